@@ -1,0 +1,106 @@
+"""Arrays that are read and written in chunks: what files, memory and the stream agree on.
+
+A chunk is a run of values in C order, held as a flat, contiguous, native-endian array of
+`dtype.storage`. A chunk of four-bit values starts at an even index.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from qtool import codec
+from qtool.dtypes import DType, NDArray, Shape
+from qtool.grid import PER_TENSOR, Granularity
+
+
+class Header:
+    """An array's type and logical shape."""
+
+    def __init__(self, dtype: DType, shape: Shape) -> None:
+        self.dtype = dtype
+        self.shape = shape
+        self.size = math.prod(shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.dtype.nbytes(self.size)
+
+
+class Reader(Header):
+    """An array that any number of threads read."""
+
+    sequential = False  # if so, it can be read only once, and in order
+
+    def read(self, start: int, count: int, buffer: NDArray) -> NDArray:
+        """`count` values from `start` on: `buffer`, which is exactly that long, or a view."""
+        raise NotImplementedError
+
+    def chunk(self, start: int, count: int) -> NDArray:
+        """`read`, into new memory."""
+        buffer = np.empty(self.dtype.length(count), self.dtype.storage)
+        return self.read(start, count, buffer) if count else buffer
+
+    def values(self) -> NDArray:
+        """The whole array in its logical shape, widened. For parameters and other small arrays."""
+        return codec.decode(self.chunk(0, self.size), self.dtype, self.size).reshape(self.shape)
+
+
+class Writer(Header):
+    """An array that any number of threads write, each value once."""
+
+    sequential = False  # if so, its chunks must come in order
+
+    def write(self, start: int, data: NDArray) -> None:
+        """Store the chunk that begins at value `start`. The caller reuses `data` afterwards."""
+        raise NotImplementedError
+
+
+class Memory(Reader, Writer):
+    """An array in memory. Kernels work on its views, so nothing is copied."""
+
+    def __init__(self, dtype: DType, shape: Shape, data: NDArray | None = None) -> None:
+        super().__init__(dtype, shape)
+        self.data = np.empty(dtype.length(self.size), dtype.storage) if data is None else data
+
+    @classmethod
+    def of(cls, values: object, dtype: DType) -> Memory:
+        """Hold `values`, each of which `dtype` represents exactly."""
+        array = np.asarray(values)
+        return cls(dtype, array.shape, codec.encode(array, dtype))
+
+    def view(self, start: int, count: int) -> NDArray:
+        return self.data[self.dtype.length(start) : self.dtype.length(start + count)]
+
+    def read(self, start: int, count: int, buffer: NDArray) -> NDArray:
+        return self.view(start, count)
+
+    def write(self, start: int, data: NDArray) -> None:
+        first = self.dtype.length(start)
+        self.data[first : first + data.size] = data
+
+
+Part = TypeVar("Part", bound=Header, covariant=True)
+
+
+@dataclass(frozen=True)
+class Entry(Generic[Part]):
+    """A tensor with its parameters: of Readers as input, Headers as planned, Writers as output.
+
+    `parameters` is empty for a plain tensor. Otherwise it has `scale`, whose shape is
+    `granularity.scale_shape(values.shape)`; for integer codes `offset`, of that shape or 0-d; for
+    nvfp4 the 0-d `global_scale`; and for a product's accumulators `a_scale` and `b_scale`.
+    """
+
+    name: str
+    values: Part
+    granularity: Granularity = PER_TENSOR
+    parameters: Mapping[str, Part] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (self.values, *self.parameters.values()))

@@ -1,0 +1,36 @@
+"""The protocol behind which the three devices stand."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qtool.dtypes import NDArray
+from qtool.ops.base import Kernel, Op
+
+
+class Device:
+    """A device module has one function, `open_device(selector: str) -> Device`.
+
+    The selector is what follows the colon in `cl:gpu`, or "". It raises `DeviceError`, with the
+    reason and the way out, if there is no such device.
+    """
+
+    name: str  # canonical: cpu-ref, cpu-vectorised or cl
+    description: str  # the instruction set, or the device and its driver
+    chunk_values = 1 << 18  # how many values a call should get
+    any_chunk = False  # whether a call runs as well on far more, in no extra memory
+    max_threads: int | None = None  # more callers than this gain nothing
+    product_rows = 256  # how many rows of a matrix product a call should get
+
+    def prepare(self, op: Op) -> Kernel:
+        """A kernel that equals `op.reference`, or `DeviceError` with the reason there is none.
+
+        This is called for every tensor, and by `qtool devices` for every type, so costly work
+        waits for the kernel's first call. Any number of threads may call a kernel at once.
+        A kernel may tally its own `upload`, `compute` and `download` seconds.
+        """
+        raise NotImplementedError
+
+    def buffer(self, nbytes: int) -> NDArray:
+        """Bytes for the calling thread to keep chunks in, where this device reaches them fastest."""
+        return np.empty(nbytes, np.uint8)

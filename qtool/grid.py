@@ -1,0 +1,153 @@
+"""Which values share a scale. Every granularity is one block shape over three dimensions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from qtool.dtypes import NDArray, Shape
+from qtool.errors import InputError
+
+Triple = tuple[int, int, int]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class Grid(NamedTuple):
+    """A tensor seen as planes of rows of columns, cut into blocks; the last ones may be short.
+
+    Values and blocks are both numbered in C order, and no extent of `block` is 0.
+    """
+
+    shape: Triple
+    block: Triple
+
+    @property
+    def blocks(self) -> Triple:
+        planes, rows, columns = map(ceil_div, self.shape, self.block)
+        return planes, rows, columns
+
+    def block_of(self, index: NDArray) -> NDArray:
+        """The block that holds each flat index."""
+        line, column = np.divmod(index, self.shape[2])
+        plane, row = np.divmod(line, self.shape[1])
+        _, rows, columns = self.blocks
+        block_line = plane // self.block[0] * rows + row // self.block[1]
+        return np.asarray(block_line * columns + column // self.block[2])
+
+    def window(self, start: int, count: int) -> range:
+        """The shortest run of blocks that includes every block which these values touch."""
+        first, last = self._position(start), self._position(start + count - 1)
+        low = high = 0
+        split = False  # whether an outer dimension already differs between the two ends
+        for a, b, block, blocks in zip(first, last, self.block, self.blocks, strict=True):
+            # Inside one block of an outer dimension, the range wraps around the inner ones.
+            low, high = low * blocks, high * blocks
+            low += 0 if split else a // block
+            high += blocks - 1 if split else b // block
+            split = split or (a != b and block > 1)
+        return range(low, high + 1)
+
+    def spans(self, target: int) -> Iterator[range]:
+        """Cut the values into runs of whole blocks, of about `target` values where possible.
+
+        Every run starts at an even index, so that none shares a byte of four-bit codes.
+        """
+        planes, rows, columns = self.shape
+        size = planes * rows * columns
+        # Whole blocks end every `unit` values, counted anew in each `period`.
+        if self.block[0] > 1:
+            period, unit = size, size
+        elif self.block[1] > 1:
+            period, unit = rows * columns, self.block[1] * columns
+        else:
+            period, unit = columns, self.block[2]
+        start = 0
+        while start < size:
+            base, within = divmod(start + target, period)
+            stop = base * period + (0 if period <= target else within // unit * unit)
+            while stop < size and (stop <= start or stop % 2):
+                stop = min(stop + unit, (stop // period + 1) * period)
+            yield range(start, min(stop, size))
+            start = stop
+
+    def _position(self, index: int) -> Triple:
+        line, column = divmod(index, self.shape[2])
+        return (*divmod(line, self.shape[1]), column)
+
+
+class Granularity(NamedTuple):
+    """One scale per tensor, per index of `axis`, per block along `block_axis`, or per tile."""
+
+    axis: int | None = None
+    block_size: int | tuple[int, int] | None = None
+    block_axis: int | None = None
+
+    @property
+    def per_tensor(self) -> bool:
+        return self.axis is None and self.block_size is None
+
+    def __str__(self) -> str:
+        if isinstance(self.block_size, tuple):
+            return "{}x{} tiles".format(*self.block_size)
+        if self.block_size:
+            return f"blocks of {self.block_size} along axis {self.block_axis}"
+        return "per tensor" if self.per_tensor else f"per axis {self.axis}"
+
+    def resolve(self, shape: Shape) -> Granularity:
+        """Check this against a shape, and count its axes from the front."""
+        if self.axis is not None and self.block_size is not None:
+            raise InputError("--axis and --block-size exclude each other: blocks take --block-axis")
+        if self.block_axis is not None and not isinstance(self.block_size, int):
+            raise InputError("--block-axis needs --block-size N")
+        if self.axis is not None:
+            return Granularity(axis=_axis(self.axis, shape, "--axis"))
+        if self.block_size is None:
+            return self
+        if np.min(self.block_size) < 1:
+            raise InputError(f"--block-size must be 1 or more, not {self.block_size}")
+        if isinstance(self.block_size, tuple):
+            if len(shape) < 2:
+                raise InputError(f"--block-size RxC needs a matrix, and the shape is {shape}")
+            return self
+        along = -1 if self.block_axis is None else self.block_axis
+        return Granularity(None, self.block_size, _axis(along, shape, "--block-axis"))
+
+    def scale_shape(self, shape: Shape) -> Shape:
+        """The shape of the scales, as ONNX defines it. This and `grid` come after `resolve`."""
+        if isinstance(self.block_size, tuple):
+            return (*shape[:-2], *map(ceil_div, shape[-2:], self.block_size))
+        if self.block_size is not None:
+            size = self.block_size
+            return tuple(
+                ceil_div(n, size) if i == self.block_axis else n for i, n in enumerate(shape)
+            )
+        return () if self.axis is None else (shape[self.axis],)
+
+    def grid(self, shape: Shape) -> Grid:
+        along = self.block_axis if self.axis is None else self.axis
+        if isinstance(self.block_size, tuple):
+            view, block = (math.prod(shape[:-2]), shape[-2], shape[-1]), (1, *self.block_size)
+        elif along is None:
+            view = block = (1, 1, math.prod(shape))
+        else:
+            view = (math.prod(shape[:along]), shape[along], math.prod(shape[along + 1 :]))
+            block = (1, self.block_size, 1) if self.block_size else (view[0], 1, view[2])
+        while view[2] == 1 and view != (1, 1, 1):  # kernels run along rows, so make them long
+            view, block = (1, view[0], view[1]), (1, block[0], block[1])
+        planes, rows, columns = (max(1, min(pair)) for pair in zip(view, block, strict=True))
+        return Grid(view, (planes, rows, columns))
+
+
+PER_TENSOR = Granularity()
+
+
+def _axis(axis: int, shape: Shape, option: str) -> int:
+    if not -len(shape) <= axis < len(shape):
+        raise InputError(f"{option} {axis} is out of range for the shape {shape}")
+    return axis % len(shape)

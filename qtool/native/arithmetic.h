@@ -1,0 +1,303 @@
+/* The arithmetic of one value, in the common subset of C and OpenCL C.
+ *
+ * Both fast devices include this file, and qtool/ops/ is its definition in NumPy. Each float
+ * operation here is one IEEE float32 operation: build without contraction or fast-math.
+ * Switches and formats are arguments, so that constants fold after inlining.
+ *
+ * An includer may first define qt_divide(a, b), where `/` is not correctly rounded, and
+ * QT_NO_FLOAT64. */
+#ifndef QT_ARITHMETIC_H
+#define QT_ARITHMETIC_H
+
+#ifdef __OPENCL_VERSION__
+#pragma OPENCL FP_CONTRACT OFF
+typedef int i32;
+typedef uint u32;
+typedef long i64;
+typedef ulong u64;
+#define QT_INLINE static inline __attribute__((always_inline))
+#define qt_bits(x) as_uint(x)
+#define qt_float(x) as_float((uint)(x))
+#define qt_rint rint
+#define qt_trunc trunc
+#define qt_abs fabs
+#define qt_copysign copysign
+#define qt_fma fma
+#else
+#include <math.h>
+#include <stdint.h>
+typedef int32_t i32;
+typedef uint32_t u32;
+typedef int64_t i64;
+typedef uint64_t u64;
+#define QT_INLINE static inline __attribute__((always_inline))
+QT_INLINE u32 qt_bits(float x) { return (union { float f; u32 u; }){.f = x}.u; }
+QT_INLINE float qt_float(u32 x) { return (union { u32 u; float f; }){.u = x}.f; }
+#define qt_rint rintf
+#define qt_trunc truncf
+#define qt_abs fabsf
+#define qt_copysign copysignf
+#define qt_fma fmaf
+#endif
+
+#ifndef qt_divide
+#define qt_divide(a, b) ((a) / (b))
+#endif
+
+#define QT_FLOAT_MAX 0x1.fffffep127f
+#define QT_INFINITY_BITS 0x7f800000u
+#define QT_NAN_BITS 0x7fc00000u
+
+/* Each list is in the order of the Literal of the same name in Python. */
+enum { QT_HALF_EVEN, QT_HALF_AWAY, QT_TOWARD_ZERO };
+enum { QT_OFFSET_AFTER, QT_OFFSET_BEFORE, QT_OFFSET_FUSED };
+enum { QT_BOOL, QT_INT, QT_UINT, QT_FLOAT, QT_EXPONENT };
+enum { QT_IEEE, QT_NAN_ONLY, QT_FINITE };
+enum {
+    QT_STAGE_FLOAT, QT_STAGE_FLOAT_EVEN, QT_STAGE_FLOAT64, QT_STAGE_DOUBLE, QT_STAGE_DOUBLE_UP,
+    QT_STAGE_SINGLE, QT_STAGE_INTEGER, QT_STAGE_INTEGER_AWAY
+};
+
+/* A row of the type table. */
+typedef struct { i32 kind, bits, exponent_bits, specials; } qt_type;
+
+/* A quantize rule. */
+typedef struct { i32 reciprocal, offset, rounding; } qt_rule;
+
+/* A NaN in `a` gives `b`. */
+QT_INLINE float qt_min(float a, float b) { return a < b ? a : b; }
+QT_INLINE float qt_max(float a, float b) { return a > b ? a : b; }
+QT_INLINE float qt_clamp(float x, float low, float high) { return qt_min(qt_max(x, low), high); }
+QT_INLINE float qt_power(i32 exponent) { return qt_float((u32)(exponent + 127) << 23); }
+
+QT_INLINE float qt_round(float x, i32 rounding) {
+    if (rounding == QT_HALF_EVEN) return qt_rint(x);
+    /* The float just below one half: adding 0.5 itself would carry 0.49999997 up to 1. */
+    return qt_trunc(rounding == QT_HALF_AWAY ? x + qt_copysign(0x1.fffffep-2f, x) : x);
+}
+
+/* ---- Floats narrower than float32 ---- */
+
+QT_INLINE i32 qt_mantissa_bits(qt_type t) { return t.bits - 1 - t.exponent_bits; }
+QT_INLINE i32 qt_min_exponent(qt_type t) { return 2 - (1 << (t.exponent_bits - 1)); }
+QT_INLINE i32 qt_max_exponent(qt_type t) {
+    return (1 << (t.exponent_bits - 1)) - (t.specials == QT_IEEE);
+}
+
+/* The codes of the largest finite value and of the quiet NaN. Infinity follows the former. */
+QT_INLINE u32 qt_highest_code(qt_type t) {
+    u32 all = (1u << (t.bits - 1)) - 1;
+    return t.specials == QT_IEEE ? all - (1u << qt_mantissa_bits(t)) : all - (t.specials == QT_NAN_ONLY);
+}
+QT_INLINE u32 qt_nan_code(qt_type t) {
+    return qt_highest_code(t) + 1 + (t.specials == QT_IEEE ? 1u << (qt_mantissa_bits(t) - 1) : 0);
+}
+
+/* The code of |x|, rounded to nearest even. Above qt_highest_code it means overflow (or NaN). */
+QT_INLINE u32 qt_narrow_magnitude(float x, qt_type t) {
+    i32 dropped = 23 - qt_mantissa_bits(t);
+    u32 bits = qt_bits(x) & 0x7fffffffu;
+    if (dropped == 0) return bits;
+    u32 rounded = (bits + (1u << (dropped - 1)) - 1 + ((bits >> dropped) & 1)) >> dropped;
+    if (t.exponent_bits == 8) return rounded;
+    u32 normal = rounded - ((u32)(126 + qt_min_exponent(t)) << qt_mantissa_bits(t));
+    /* Adding a float whose last place is the subnormals' spacing rounds to that spacing. */
+    float anchor = qt_power(qt_min_exponent(t) + dropped);
+    u32 subnormal = qt_bits(qt_float(bits) + anchor) - qt_bits(anchor);
+    return (i32)bits < (i32)qt_bits(qt_power(qt_min_exponent(t))) ? subnormal : normal;
+}
+
+QT_INLINE u32 qt_sign_code(float x, qt_type t) { return (qt_bits(x) >> 31) << (t.bits - 1); }
+
+/* The value of a code of a float type of 32 bits or fewer, or of a power-of-two scale. */
+QT_INLINE float qt_widen(u32 code, qt_type t) {
+    if (t.kind == QT_EXPONENT)
+        return qt_float(code == 0 ? 0x00400000u : code == 255 ? QT_NAN_BITS : code << 23);
+    if (t.exponent_bits == 8) return qt_float(code << (32 - t.bits));
+    i32 mantissa_bits = qt_mantissa_bits(t);
+    i32 magnitude = (i32)(code & ((1u << (t.bits - 1)) - 1)), highest = (i32)qt_highest_code(t);
+    u32 bits = ((u32)magnitude << (23 - mantissa_bits)) + ((u32)(126 + qt_min_exponent(t)) << 23);
+    u32 subnormal = qt_bits((float)magnitude * qt_power(qt_min_exponent(t) - mantissa_bits));
+    bits = magnitude < (1 << mantissa_bits) ? subnormal : bits;
+    u32 special = t.specials == QT_IEEE && magnitude == highest + 1 ? QT_INFINITY_BITS : QT_NAN_BITS;
+    bits = magnitude > highest ? special : bits;
+    return qt_float(bits | (code >> (t.bits - 1)) << 31);
+}
+
+/* Whether x, cast to this float type, overflows; and the code that it gets. */
+QT_INLINE i32 qt_float_overflows(float x, qt_type t) {
+    i32 last = (i32)QT_INFINITY_BITS - (t.specials == QT_IEEE);
+    i32 is_number = (i32)(qt_bits(x) & 0x7fffffffu) <= last;
+    return is_number & ((i32)qt_narrow_magnitude(x, t) > (i32)qt_highest_code(t));
+}
+QT_INLINE u32 qt_cast_float(float x, qt_type t, i32 wrap) {
+    u32 highest = qt_highest_code(t), magnitude = qt_narrow_magnitude(x, t);
+    i32 is_infinite = t.specials == QT_IEEE && (qt_bits(x) & 0x7fffffffu) == QT_INFINITY_BITS;
+    i32 over = (i32)magnitude > (i32)highest;
+    u32 code = (over ? highest + (u32)(wrap | is_infinite) : magnitude) | qt_sign_code(x, t);
+    return (x != x) | (over & wrap & (t.specials != QT_IEEE)) ? qt_nan_code(t) : code;
+}
+
+/* ---- quantize and dequantize ---- */
+
+/* The limits of a type of codes. Those of int32 round to -2^31 and 2^31. */
+QT_INLINE float qt_highest(qt_type t) {
+    if (t.kind == QT_FLOAT) return qt_widen(qt_highest_code(t), t);
+    return (float)(0xffffffffu >> (32 - t.bits + (t.kind == QT_INT)));
+}
+QT_INLINE float qt_lowest(qt_type t) {
+    return t.kind == QT_FLOAT ? -qt_highest(t) : t.kind == QT_INT ? -qt_power(t.bits - 1) : 0.0f;
+}
+
+/* What qt_integer_code takes as `factor`: the scale, or its reciprocal, kept finite. */
+QT_INLINE float qt_factor(float scale, qt_rule rule) {
+    return rule.reciprocal ? qt_min(qt_divide(1.0f, scale), QT_FLOAT_MAX) : scale;
+}
+
+/* The integer code of x before it is clamped; NaN for NaN. */
+QT_INLINE float qt_integer_code(float x, float factor, float offset, qt_rule rule) {
+    if (rule.offset == QT_OFFSET_FUSED) return qt_round(qt_fma(x, factor, offset), rule.rounding);
+    float scaled = rule.reciprocal ? x * factor : qt_divide(x, factor);
+    if (rule.offset == QT_OFFSET_BEFORE) return qt_round(scaled + offset, rule.rounding);
+    return qt_round(scaled, rule.rounding) + offset;
+}
+
+/* Whether a whole number is outside an integer type of 32 bits or fewer. */
+QT_INLINE i32 qt_outside(float code, qt_type t) {
+    return (code < qt_lowest(t)) | (code >= qt_power(t.bits - (t.kind == QT_INT)));
+}
+
+/* The stored bits for x in a type of codes. *saturated is set to whether it was clamped. */
+QT_INLINE i32 qt_quantize(float x, float factor, float offset, qt_type t, qt_rule rule,
+                          i32 *saturated) {
+    if (t.kind == QT_FLOAT) {
+        float scaled = x != x ? 0.0f : qt_divide(x, factor);
+        i32 magnitude = (i32)qt_narrow_magnitude(scaled, t), highest = (i32)qt_highest_code(t);
+        *saturated = magnitude > highest;
+        return (magnitude > highest ? highest : magnitude) | (i32)qt_sign_code(scaled, t);
+    }
+    float code = qt_integer_code(x, factor, offset, rule);
+    *saturated = qt_outside(code, t);
+    code = x != x ? offset : code;
+    if (t.bits < 32) return (i32)qt_clamp(code, qt_lowest(t), qt_highest(t));
+    return code >= 0x1p31f ? 0x7fffffff : (i32)qt_clamp(code, -0x1p31f, 0x1.fffffep30f);
+}
+
+/* The value of a code; an integer one is already sign-extended. */
+QT_INLINE float qt_code_value(i32 code, qt_type t) {
+    return t.kind == QT_FLOAT ? qt_widen((u32)code, t) : (float)code;
+}
+
+QT_INLINE float qt_dequantize(float code, float scale, float offset, i32 distribute) {
+    return distribute ? code * scale + (0.0f - offset) * scale : (code - offset) * scale;
+}
+
+/* ---- Scales from the data ---- */
+
+/* One candidate for a block: the scale's bits as stored, and what they stand for. */
+typedef struct { u32 stored; float scale, offset; i32 subnormal, unfit; } qt_fit;
+
+/* The scale that stored bits stand for. Float8 scales are relative to a global one. */
+QT_INLINE float qt_scale(u32 stored, qt_type scale_type, float global_scale) {
+    float scale = qt_widen(stored, scale_type);
+    return scale_type.kind == QT_FLOAT && scale_type.bits == 8 ? qt_divide(scale, global_scale) : scale;
+}
+
+/* Parameters for the range [low, high], which includes 0, times `ratio`. A symmetric fit keeps
+ * `offset`. */
+QT_INLINE qt_fit qt_choose(float low, float high, float ratio, qt_type t, qt_type scale_type,
+                           i32 asymmetric, float offset, float global_scale) {
+    qt_fit fit;
+    fit.unfit = (low < -QT_FLOAT_MAX) | (high > QT_FLOAT_MAX);
+    fit.subnormal = 0;
+    low = qt_max(low * ratio, -QT_FLOAT_MAX);
+    high = qt_min(high * ratio, QT_FLOAT_MAX);
+    float largest = qt_max(high, 0.0f - low);
+    if (scale_type.kind == QT_EXPONENT) {
+        i32 exponent = (i32)((qt_bits(largest) >> 23) & 255) - qt_max_exponent(t);
+        fit.stored = (u32)(exponent < 0 ? 0 : exponent);
+    } else if (scale_type.bits == 8) {
+        u32 code = qt_narrow_magnitude(qt_divide(largest, qt_highest(t)) * global_scale, scale_type);
+        fit.stored = code < 1 ? 1 : code > qt_highest_code(scale_type) ? qt_highest_code(scale_type) : code;
+    } else {
+        float width = asymmetric ? high - low : largest;
+        float steps = qt_highest(t) - (asymmetric ? qt_lowest(t) : offset);
+        float wanted = qt_divide(width, steps);
+        if (asymmetric && width > QT_FLOAT_MAX) wanted = qt_divide(high, steps) - qt_divide(low, steps);
+        u32 code = qt_narrow_magnitude(wanted, scale_type), highest = qt_highest_code(scale_type);
+        fit.subnormal = (wanted < qt_power(qt_min_exponent(scale_type))) & (width > 0.0f);
+        code += (u32)(fit.subnormal & (qt_widen(code, scale_type) * steps < width));
+        fit.unfit |= code > highest;
+        fit.stored = width > 0.0f && code <= highest ? code : qt_narrow_magnitude(1.0f, scale_type);
+    }
+    fit.scale = qt_scale(fit.stored, scale_type, global_scale);
+    fit.offset = offset;
+    if (asymmetric) {
+        float zero = qt_rint(qt_lowest(t) - qt_divide(low, fit.scale));
+        fit.offset = qt_clamp(zero, qt_lowest(t), qt_highest(t));
+    }
+    return fit;
+}
+
+/* One value's share of a candidate's cost. `first_scale` is min-max's, which is candidate 0. */
+QT_INLINE u32 qt_cost(float x, float scale, float offset, float first_scale, i32 is_first,
+                      qt_type t, qt_rule rule) {
+    i32 saturated;
+    x = x != x ? 0.0f : x;
+    i32 code = qt_quantize(x, qt_factor(scale, rule), offset, t, rule, &saturated);
+    float restored = qt_dequantize(qt_code_value(code, t), scale, offset, 0);
+    float parts = t.kind == QT_FLOAT ? qt_power(7 - qt_max_exponent(t) + qt_mantissa_bits(t)) : 128.0f;
+    float error = qt_divide(x - restored, first_scale) * parts;
+    u32 cost = (u32)(i32)qt_min(error * error, 0x1.fffffep30f);
+    return is_first ? cost : cost + (cost >> 19) + 2;
+}
+
+/* An unsigned key that sorts as the floats do. */
+QT_INLINE u32 qt_sort_key(float x) {
+    return qt_bits(x) >> 31 ? ~qt_bits(x) : qt_bits(x) | 0x80000000u;
+}
+
+/* ---- Output stages ----
+ * Each returns the code before the clamp to [lowest, highest], or any value beyond 16 bits on the
+ * same side. `a` is the accumulator plus its bias. */
+
+QT_INLINE i32 qt_wrapping_add(i32 a, i32 b) { return (i32)((u32)a + (u32)b); }
+QT_INLINE i32 qt_limit(i32 x) { return x < -(1 << 30) ? -(1 << 30) : x > 1 << 30 ? 1 << 30 : x; }
+
+/* x / 2^shift with ties up, or away from zero; shift is in [0, 31]. */
+QT_INLINE i32 qt_rounding_shift(i32 x, i32 shift, i32 away) {
+    i32 mask = (i32)((1u << shift) - 1), half_below = (mask - 1) >> 1;
+    return (x >> shift) + (((x & mask) > half_below + (away & (x < 0))) & (shift > 0));
+}
+
+QT_INLINE i32 qt_float_stage(i32 a, float multiplier, i32 offset, i32 variant) {
+    float scaled = (float)a * multiplier;
+    float code = variant == QT_STAGE_FLOAT ? qt_round(scaled + (float)offset, QT_HALF_AWAY)
+                                           : qt_rint(scaled) + (float)offset;
+    return (i32)qt_clamp(code, -0x1p30f, 0x1p30f);
+}
+
+#ifndef QT_NO_FLOAT64
+QT_INLINE i32 qt_float64_stage(i32 a, double multiplier, i32 offset) {
+    double scaled = (double)a * multiplier;
+    scaled = scaled < -0x1p30 ? -0x1p30 : scaled > 0x1p30 ? 0x1p30 : scaled;
+    return (i32)(scaled + copysign(0x1.fffffffffffffp-2, scaled)) + offset;
+}
+#endif
+
+QT_INLINE i32 qt_integer_stage(i32 a, i32 multiplier, i32 shift, i32 offset, i32 variant) {
+    if (variant == QT_STAGE_INTEGER || variant == QT_STAGE_INTEGER_AWAY) {
+        i32 product = (i32)((u32)qt_wrapping_add(a, offset) * (u32)multiplier);
+        return variant == QT_STAGE_INTEGER ? product >> shift : qt_rounding_shift(product, shift, 1);
+    }
+    if (variant == QT_STAGE_SINGLE) {
+        i64 code = ((i64)a * multiplier + ((i64)1 << (30 + shift))) >> (31 + shift);
+        return (i32)(code < -(1 << 30) ? -(1 << 30) : code > 1 << 30 ? 1 << 30 : code) + offset;
+    }
+    i32 left = shift < 0 ? -shift : 0, shifted = (i32)((u32)a << left);
+    shifted = shifted >> left == a ? shifted : (a >> 31) ^ 0x7fffffff;
+    i32 high = (i32)(((i64)shifted * multiplier + (1 << 30)) >> 31);
+    return qt_limit(qt_rounding_shift(high, shift < 0 ? 0 : shift, variant == QT_STAGE_DOUBLE)) + offset;
+}
+
+#endif

@@ -1,0 +1,1 @@
+"""The operations: frozen parameters, each with its NumPy definition."""

@@ -1,0 +1,134 @@
+"""What every kernel takes and returns, on every device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from qtool import codec
+from qtool.dtypes import E4M3, FLOAT32, DType, NDArray
+from qtool.grid import Grid
+
+Rounding = Literal["half-even", "half-away", "toward-zero"]
+
+
+class Chunk(NamedTuple):
+    """One call's work: `count` values, at least one, from the flat index `start` on.
+
+    Arrays are flat, contiguous and of their stored type. For an op with an `Encoding`, `scale`
+    and `offset` hold the blocks `grid.window(start, count)`; `offset` is None unless the encoding
+    has one per block.
+    """
+
+    start: int
+    count: int  # type: ignore[assignment]
+    data: NDArray
+    out: NDArray
+    scale: NDArray | None = None
+    offset: NDArray | None = None
+
+
+@dataclass
+class Tally:
+    """What a kernel saw. Counts are equal on every device; the error sums agree closely."""
+
+    saturated: int = 0
+    nans: int = 0
+    unfit: int = 0  # blocks whose chosen scale is infinite: infinite data, or a narrow scale type
+    subnormal: int = 0  # blocks whose chosen scale was rounded up to a subnormal
+    signal: float = 0.0  # sum of x^2
+    noise: float = 0.0  # sum of (x - dequantized)^2
+    max_error: float = 0.0
+    seconds: dict[str, float] = field(default_factory=dict)  # by phase
+
+    def add(self, other: Tally) -> None:
+        self.saturated += other.saturated
+        self.nans += other.nans
+        self.unfit += other.unfit
+        self.subnormal += other.subnormal
+        self.signal += other.signal
+        self.noise += other.noise
+        self.max_error = max(self.max_error, other.max_error)
+        for phase, seconds in other.seconds.items():
+            self.spend(phase, seconds)
+
+    def spend(self, phase: str, seconds: float) -> None:
+        self.seconds[phase] = self.seconds.get(phase, 0.0) + seconds
+
+
+Kernel = Callable[[Chunk], Tally]
+
+
+class Op:
+    """Frozen parameters, and in `reference` the NumPy definition of what they mean."""
+
+    def reference(self, chunk: Chunk) -> Tally:
+        raise NotImplementedError
+
+
+class Source(NamedTuple):
+    """How input becomes float32. Codes are dequantized, with one scale and offset."""
+
+    dtype: DType
+    scale: float = 1.0
+    offset: int = 0
+
+    def load(self, chunk: Chunk) -> NDArray:
+        values = codec.decode(chunk.data, self.dtype, chunk.count).astype(np.float32)
+        if self.dtype.quantized:
+            return (values - np.float32(self.offset)) * np.float32(self.scale)
+        return values
+
+
+class Encoding(NamedTuple):
+    """How codes stand for values: `(code - offset) * scale`, with a scale per block of `grid`."""
+
+    dtype: DType
+    grid: Grid
+    scale_dtype: DType = FLOAT32
+    # The offset of all blocks, or None if chunks bring one per block, as `dtype.offset_dtype`.
+    # It is a float32: Compute Library requantizes with a fractional one.
+    offset: float | None = 0
+    global_scale: float = 1.0  # divides float8 scales (nvfp4)
+
+    def blocks(self, chunk: Chunk) -> NDArray:
+        """For each value of the chunk, its block's place in the chunk's window."""
+        window = self.grid.window(chunk.start, chunk.count)
+        if len(window) == 1:
+            return np.zeros(chunk.count, np.intp)
+        return self.grid.block_of(np.arange(chunk.start, chunk.start + chunk.count)) - window.start
+
+    def parameters(self, chunk: Chunk) -> tuple[NDArray, NDArray]:
+        """The chunk's scales and offsets as float32."""
+        assert chunk.scale is not None
+        scale = self.effective(codec.decode(chunk.scale, self.scale_dtype, chunk.scale.size))
+        if chunk.offset is None:
+            return scale, np.full(scale.shape, self.offset, np.float32)
+        return scale, chunk.offset.astype(np.float32)
+
+    def effective(self, stored: NDArray) -> NDArray:
+        """The float32 scales that stored ones stand for."""
+        scale = stored.astype(np.float32)
+        return scale / np.float32(self.global_scale) if self.scale_dtype is E4M3 else scale
+
+
+def round_to_integer(values: NDArray, rounding: Rounding) -> NDArray:
+    if rounding == "half-even":
+        return np.asarray(np.rint(values))
+    whole = np.trunc(values)
+    if rounding == "half-away":  # adding 0.5 first would round twice
+        return np.where(np.abs(values - whole) >= 0.5, whole + np.sign(values), whole)
+    return np.asarray(whole)
+
+
+def clamp(values: NDArray, lowest: float, highest: float) -> tuple[NDArray, int]:
+    """The values within their limits, and how many were not."""
+    outside = np.count_nonzero((values < lowest) | (values > highest))
+    return np.clip(values, lowest, highest), int(outside)
+
+
+def count(mask: NDArray) -> int:
+    return int(np.count_nonzero(mask))

@@ -1,0 +1,180 @@
+"""Scales from the data: the formulas, and the reductions that feed them.
+
+Nothing here depends on the order of the values: ranges are minima and maxima, and errors are
+summed as integers. So every device, thread count and chunk size chooses the same scales.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from qtool import codec
+from qtool.dtypes import E4M3, E8M0, DType, NDArray
+from qtool.ops.base import Chunk, Encoding, Op, Source, Tally, count
+from qtool.ops.rule import Rule
+
+FLOAT32_MAX = np.finfo(np.float32).max
+STEP_PARTS = 128  # errors are measured in this many parts of min-max's widest step
+COST_LIMIT = 2.0**31 - 128  # one value's cost; only a result that overflowed reaches it
+HISTOGRAM_BITS = 11
+
+
+class Candidates(NamedTuple):
+    """Parameters as [candidate, block] arrays. Candidate 0 is min-max."""
+
+    scale: NDArray  # float32, exact in the encoding's scale type; infinite if it does not fit
+    offset: NDArray  # float32
+    subnormal: NDArray
+
+    def store_best(
+        self, costs: NDArray | None, encoding: Encoding, scale: NDArray, offset: NDArray | None
+    ) -> Tally:
+        """Write each block's first cheapest candidate into `scale` and `offset`."""
+        best = 0 if costs is None else np.argmin(costs, axis=0)
+        chosen = best, np.arange(scale.size)
+        unfit = np.isinf(self.scale[0])
+        scale[:] = codec.encode(np.where(unfit, 1, self.scale[chosen]), encoding.scale_dtype)
+        if offset is not None:
+            offset[:] = np.where(unfit, 0, self.offset[chosen])
+        return Tally(unfit=count(unfit), subnormal=count(self.subnormal[chosen]))
+
+
+class Fit(NamedTuple):
+    """Choose each block's parameters from its range: asymmetric if it has an offset of its own.
+
+    Each of `ratios` (float32 values, the first 1) scales the range to make one candidate.
+    """
+
+    ratios: tuple[float, ...] = (1.0,)
+
+    def candidates(self, encoding: Encoding, low: NDArray, high: NDArray) -> Candidates:
+        ratios = np.array(self.ratios, np.float32)[:, None]
+        infinite = np.isinf(low) | np.isinf(high)
+        low, high = np.maximum(low * ratios, -FLOAT32_MAX), np.minimum(high * ratios, FLOAT32_MAX)
+        scale, subnormal = _scale(encoding, low, high)
+        if encoding.offset is None:
+            lowest, highest = encoding.dtype.lowest, encoding.dtype.highest
+            offset = np.clip(np.rint(np.float32(lowest) - low / scale), lowest, highest)
+        else:
+            offset = np.full(scale.shape, encoding.offset, np.float32)
+        return Candidates(np.where(infinite, np.float32(np.inf), scale), offset, subnormal)
+
+
+def _scale(encoding: Encoding, low: NDArray, high: NDArray) -> tuple[NDArray, NDArray]:
+    """The scale to store for each range, and whether it is subnormal in its type."""
+    dtype, stored = encoding.dtype, encoding.scale_dtype
+    largest, never = np.maximum(high, 0 - low), np.zeros(low.shape, bool)
+    if stored is E8M0:
+        exponent = np.where(largest > 0, np.frexp(largest)[1] - 1 - dtype.max_exponent, -127)
+        return np.ldexp(1.0, np.maximum(exponent, -127)).astype(np.float32), never
+    if stored is E4M3:
+        wanted = largest / np.float32(dtype.highest) * np.float32(encoding.global_scale)
+        rounded = codec.round_float(wanted.astype(np.float64), stored)
+        return np.clip(rounded, 2.0**-9, stored.highest).astype(np.float32), never
+
+    if encoding.offset is None:
+        width, steps = high - low, np.float32(dtype.highest - dtype.lowest)
+        wanted = np.where(np.isinf(width), high / steps - low / steps, width / steps)
+    else:
+        width, steps = largest, np.float32(dtype.highest - encoding.offset)
+        wanted = width / steps
+    scale = codec.round_float(wanted.astype(np.float64), stored)
+    # A subnormal has few digits: where it cannot span the range, take the next one up.
+    subnormal = (wanted < 2.0**stored.min_exponent) & (width > 0)
+    short = scale.astype(np.float32) * steps < width
+    scale += (subnormal & short) * 2.0 ** (stored.min_exponent - stored.mantissa_bits)
+    scale = np.where(scale > stored.highest, np.inf, np.where(width > 0, scale, 1))
+    return scale.astype(np.float32), subnormal
+
+
+def block_ranges(values: NDArray, blocks: NDArray, size: int) -> tuple[NDArray, NDArray]:
+    """The least and greatest value of each block, widened to include 0. NaN is passed over."""
+    low, high = np.zeros((2, size), np.float32)
+    np.minimum.at(low, blocks, np.where(values < 0, values, 0))
+    np.maximum.at(high, blocks, np.where(values > 0, values, 0))
+    return low, high
+
+
+def widest_step(dtype: DType) -> float:
+    """The largest gap between neighbouring codes."""
+    return 2.0 ** (dtype.max_exponent - dtype.mantissa_bits) if dtype.is_float else 1.0
+
+
+def block_costs(
+    rule: Rule, dtype: DType, values: NDArray, blocks: NDArray, scale: NDArray, offset: NDArray
+) -> NDArray:
+    """The squared error of each [candidate, block], as a sum of integers.
+
+    Min-max's terms are rounded down and the others' up, by more than float32 can have erred, so a
+    candidate that costs less is better in exact arithmetic too.
+    """
+    costs = np.zeros(scale.shape, np.uint64)
+    values = np.where(np.isnan(values), 0, values)
+    for k in range(len(scale)):
+        s, z = scale[k][blocks], offset[k][blocks]
+        restored = (rule.codes(values, s, z, dtype)[0].astype(np.float32) - z) * s
+        error = (values - restored) / scale[0][blocks] * np.float32(STEP_PARTS / widest_step(dtype))
+        cost = np.fmin(error * error, np.float32(COST_LIMIT)).astype(np.uint64)
+        np.add.at(costs[k], blocks, cost + (cost >> 19) + 2 if k else cost)
+    return costs
+
+
+@dataclass(frozen=True)
+class Ranges(Op):
+    """Writes `block_ranges` of the chunk's window into float32 `out`: all lows, then all highs."""
+
+    source: Source
+    encoding: Encoding
+
+    def reference(self, chunk: Chunk) -> Tally:
+        values, blocks = self.source.load(chunk), self.encoding.blocks(chunk)
+        chunk.out[:] = np.concatenate(block_ranges(values, blocks, chunk.out.size // 2))
+        return Tally()
+
+
+@dataclass(frozen=True)
+class Costs(Op):
+    """Writes `block_costs` of the chunk into uint64 `out`.
+
+    `out`, `scale` and `offset` are flattened [candidate, block of the window] arrays; the last two
+    are float32 whatever the encoding stores, and the scales are the effective ones.
+    """
+
+    source: Source
+    encoding: Encoding
+    rule: Rule
+    candidates: int
+
+    def reference(self, chunk: Chunk) -> Tally:
+        assert chunk.scale is not None and chunk.offset is not None
+        values, blocks = self.source.load(chunk), self.encoding.blocks(chunk)
+        scale, offset = (a.reshape(self.candidates, -1) for a in (chunk.scale, chunk.offset))
+        chunk.out[:] = block_costs(
+            self.rule, self.encoding.dtype, values, blocks, scale, offset
+        ).flat
+        return Tally()
+
+
+@dataclass(frozen=True)
+class Histogram(Op):
+    """One step of a radix search for two ranks, over keys that sort as the float32 values do.
+
+    For each of the two `prefixes`, uint32 `out` counts the 11-bit digit `key >> shift` among the
+    keys whose higher bits equal that prefix. NaNs are tallied and not counted.
+    """
+
+    source: Source
+    shift: int
+    prefixes: tuple[int, int]
+
+    def reference(self, chunk: Chunk) -> Tally:
+        values = self.source.load(chunk)
+        bits = values[~np.isnan(values)].view(np.uint32)
+        keys = np.where(bits >> 31, ~bits, bits | 1 << 31) >> self.shift
+        bins = 1 << HISTOGRAM_BITS
+        for out, prefix in zip(chunk.out.reshape(2, bins), self.prefixes, strict=True):
+            out[:] = np.bincount(keys[keys // bins == prefix] % bins, minlength=bins)
+        return Tally(nans=values.size - bits.size)

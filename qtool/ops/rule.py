@@ -1,0 +1,58 @@
+"""The switches that tell one runtime's quantize from another's."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from qtool import codec
+from qtool.dtypes import DType, NDArray
+from qtool.ops.base import Rounding, clamp, round_to_integer
+
+
+class Rule(NamedTuple):
+    """How `x`, scale `s` and offset `z` make an integer code. Each step is one float32 operation."""
+
+    reciprocal: bool = False  # x * (1/s) in place of x / s
+    offset: Literal["after", "before", "fused"] = "after"  # when z goes in; fused needs reciprocal
+    rounding: Rounding = "half-even"
+
+    def __str__(self) -> str:
+        name = {"half-even": "even", "half-away": "away", "toward-zero": "trunc"}[self.rounding]
+        scaled = "x*r" if self.reciprocal else "x/s"
+        forms = {"after": f"({scaled}) + z", "before": f"({scaled} + z)", "fused": "(fma(x, r, z))"}
+        return name + forms[self.offset]
+
+    def codes(
+        self, x: NDArray, scale: NDArray, offset: NDArray, dtype: DType
+    ) -> tuple[NDArray, int]:
+        """The codes' values as float64, and how many were clamped. Small floats take `x / s`."""
+        if dtype.is_float:
+            rounded = codec.round_float((x / scale).astype(np.float64), dtype)
+            return clamp(np.where(np.isnan(x), 0.0, rounded), dtype.lowest, dtype.highest)
+        # The reciprocal of a subnormal scale stays finite, so that 0 still gives z.
+        inverse = np.minimum(1 / scale, np.finfo(np.float32).max)
+        scaled = x * inverse if self.reciprocal else x / scale
+        if self.offset == "after":
+            rounded = round_to_integer(scaled, self.rounding) + offset
+        else:
+            shifted = _fma(x, inverse, offset) if self.offset == "fused" else scaled + offset
+            rounded = round_to_integer(shifted, self.rounding)
+        rounded = np.where(np.isnan(x), offset, rounded).astype(np.float64)
+        return clamp(rounded, dtype.lowest, dtype.highest)
+
+
+def _fma(a: NDArray, b: NDArray, c: NDArray) -> NDArray:
+    """`a * b + c` in float32 with one rounding.
+
+    The product is exact in float64. The sum is rounded to odd there, which keeps enough of what
+    was lost for the rounding to float32 to be right.
+    """
+    product = a.astype(np.float64) * b
+    total = product + c
+    from_c = total - product
+    lost = (product - (total - from_c)) + (c - from_c)
+    nudge = (lost != 0) & np.isfinite(total) & (total.view(np.int64) & 1 == 0)
+    odd = np.where(nudge, np.nextafter(total, np.copysign(np.inf, lost)), total)
+    return odd.astype(np.float32)

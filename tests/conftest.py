@@ -1,0 +1,60 @@
+"""Fixtures that every test module shares."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from qtool.devices import MODULES, open_device
+from qtool.errors import DeviceError
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+COMMAND = str(Path(sys.executable).with_name("qtool"))
+
+
+def require_device(name):
+    """The device; without it the test is skipped, or fails in CI."""
+    try:
+        return open_device(name)[0]
+    except DeviceError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+
+
+@pytest.fixture(params=list(MODULES))
+def device(request):
+    """The name of each device in turn."""
+    require_device(request.param)
+    return request.param
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """An empty working folder."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def qtool_command(folder):
+    """Run the installed command in `folder`, and check its status. Output comes back as bytes."""
+
+    def run(*args, status=0, env=None, **options):
+        environment = {k: v for k, v in os.environ.items() if k != "PYTHONUNBUFFERED"} | (env or {})
+        command = [COMMAND, *map(str, args)]
+        done = subprocess.run(command, capture_output=True, env=environment, timeout=300, **options)
+        assert done.returncode == status, done.stderr.decode(errors="replace")
+        assert b"Traceback" not in done.stderr, done.stderr.decode(errors="replace")
+        return done
+
+    return run
