@@ -1,0 +1,397 @@
+"""Seeded kernel calls on hard input, and the check that holds a kernel equal to cpu-ref.
+
+for name, op, chunk in cases("quantize"):
+    check(device.prepare(op), op, chunk)
+"""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from kernel_inputs import FIT_STYLES, floats, integers, pick, scales_for, stored, values_of
+
+from qtool import dtypes
+from qtool.devices.cpu_ref import Reference
+from qtool.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT8
+from qtool.grid import Granularity
+from qtool.ops.base import Chunk, Encoding, Op, Source
+from qtool.ops.calibrate import HISTOGRAM_BITS, Costs, Fit, Histogram, Ranges
+from qtool.ops.cast import Cast
+from qtool.ops.dequantize import Dequantize
+from qtool.ops.gemm import FAMILIES, Product, Stage
+from qtool.ops.quantize import Quantize
+from qtool.ops.rule import Rule
+
+GUARD = 64
+LENGTHS = [1, 2, 3, 7, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 129, 511, 513, 1023, 1025, 2049]
+ROUNDINGS = ["half-even", "half-away", "toward-zero"]
+RULES = [
+    Rule(reciprocal, offset, rounding)
+    for reciprocal, offset in [
+        *itertools.product([False, True], ["after", "before"]),
+        (True, "fused"),
+    ]
+    for rounding in ROUNDINGS
+]
+MSE = Fit(tuple(np.float32([1, 1.1, 0.97, 0.9, 0.8, 0.55]).tolist()))
+CODES = [row for row in dtypes.QUANTIZED_TYPES if not row.block_size]
+BLOCK_FORMATS = [row for row in dtypes.QUANTIZED_TYPES if row.block_size]
+LAYOUTS = [
+    ((4099,), Granularity()),
+    ((5, 1301), Granularity(axis=0)),
+    ((301, 7), Granularity(axis=0)),
+    ((3, 9000), Granularity(axis=0)),
+    ((40, 96), Granularity(axis=0)),
+    ((6, 1100), Granularity(axis=1)),
+    ((1500, 3), Granularity(axis=1)),
+    ((70, 48), Granularity(axis=1)),
+    ((4, 5, 131), Granularity(axis=1)),
+    ((30, 11, 9), Granularity(axis=1)),
+    ((9, 576), Granularity(block_size=32)),
+    ((9, 304), Granularity(block_size=16)),
+    ((5, 1024), Granularity(block_size=128)),
+    ((13, 101), Granularity(block_size=32)),
+    ((21, 50), Granularity(block_size=3)),
+    ((33, 9), Granularity(block_size=1)),
+    ((3, 2500), Granularity(block_size=1100)),
+    ((70, 45), Granularity(block_size=32, block_axis=0)),
+    ((3, 10, 1030), Granularity(block_size=4, block_axis=1)),
+    ((2, 37, 70), Granularity(block_size=(16, 32))),
+    ((11, 23), Granularity(block_size=(3, 5))),
+    ((1,), Granularity()),
+]
+
+
+class Case(NamedTuple):
+    id: str
+    op: Op
+    chunk: Chunk
+
+
+def cases(group=None, small=False):
+    """The cases of one of `GROUPS`, or of all. `small` has far fewer types and switches."""
+    for name in [group] if group else GROUPS:
+        rng = np.random.default_rng(list(GROUPS).index(name))
+        for number, (label, op, chunk) in enumerate(GROUPS[name](rng, small)):
+            yield Case(f"{name} {number}: {label} [{chunk.start}:+{chunk.count}]", op, chunk)
+
+
+def check(kernel, op, chunk):
+    """Run `kernel` and cpu-ref on copies of the chunk. All outputs and counts must be equal."""
+    fitted = isinstance(op, Quantize) and op.fit
+    names = [
+        n for n in ("out", "scale", "offset")[: 3 if fitted else 1] if getattr(chunk, n) is not None
+    ]
+    wanted = chunk._replace(**{name: getattr(chunk, name).copy() for name in names})
+    expected = Reference().prepare(op)(wanted)
+
+    padded = {
+        name: np.full(getattr(chunk, name).nbytes + 2 * GUARD, 0xA5, np.uint8) for name in names
+    }
+    views = {n: padded[n][GUARD:-GUARD].view(getattr(chunk, n).dtype) for n in names}
+    before = chunk.data.tobytes()
+    tally = kernel(chunk._replace(**views))
+
+    assert chunk.data.tobytes() == before, "the input changed"
+    for name in names:
+        guards = np.concatenate([padded[name][:GUARD], padded[name][-GUARD:]])
+        assert (guards == 0xA5).all(), f"a write beside {name}"
+    assert tally.unfit == expected.unfit, f"{tally} is not {expected}"
+    if expected.unfit:
+        return
+    for name in reversed(names):
+        bits = f"u{views[name].itemsize}"
+        got, want = views[name].view(bits), getattr(wanted, name).view(bits)
+        wrong = np.flatnonzero(got != want)
+        assert not wrong.size, (
+            f"{name} differs in {wrong.size} of {got.size} items, first at {wrong[:4]}: "
+            f"{got[wrong[:4]]} is not {want[wrong[:4]]}"
+        )
+    for name in ("saturated", "nans", "subnormal", "max_error"):
+        assert getattr(tally, name) == getattr(expected, name), f"{tally} is not {expected}"
+    for name in ("signal", "noise"):
+        close = pytest.approx(getattr(expected, name), rel=1e-4, abs=0)
+        assert getattr(tally, name) == close, f"{tally} is not {expected}"
+
+
+def _output(dtype, count):
+    return np.zeros(dtype.length(count), dtype.storage)
+
+
+def _runs(rng, size):
+    """The whole tensor, and runs that start and end anywhere; starts are even."""
+    yield 0, size
+    for longest in (size, 70) if size > 2 else ():
+        start = int(rng.integers(size // 2)) * 2
+        yield start, int(rng.integers(1, min(longest, size - start) + 1))
+
+
+def _encoding(rng, dtype, layout, scale_dtype=FLOAT32, asymmetric=False):
+    shape, granularity = layout
+    offset = 0
+    if dtype.is_integer and dtype.bits < 32:
+        offset = None if asymmetric else int(rng.integers(dtype.lowest, dtype.highest))
+    if dtype.block_size:
+        scale_dtype = dtype.scale_dtype
+    grid = granularity.resolve(shape).grid(shape)
+    return Encoding(dtype, grid, scale_dtype, offset, float(np.float32(pick(rng, [2688, 3.7]))))
+
+
+def _parameters(rng, encoding, start, count):
+    """A chunk that has only parameters, and each of its values' scale."""
+    blocks, dtype = len(encoding.grid.window(start, count)), encoding.dtype
+    offset = None
+    if encoding.offset is None:
+        offset = rng.integers(dtype.lowest, dtype.highest + 1, blocks).astype(dtype.widened)
+    chunk = Chunk(start, count, None, None, scales_for(rng, encoding.scale_dtype, blocks), offset)
+    return chunk, encoding.parameters(chunk)[0][encoding.blocks(chunk)]
+
+
+def _source(rng, dtype):
+    if not dtype.quantized:
+        return Source(dtype)
+    offset = int(rng.integers(dtype.lowest, dtype.highest)) if dtype.is_integer else 0
+    return Source(dtype, float(np.float32(0.37)), offset if dtype.bits < 32 else 0)
+
+
+def _layouts(rng, dtype, how_many):
+    if dtype.block_size:
+        size = dtype.block_size
+        return [
+            ((7, 320), Granularity(block_size=size)),
+            ((5, 75), Granularity(block_size=size)),
+            ((40, 9), Granularity(block_size=size, block_axis=0)),
+        ]
+    return [LAYOUTS[i] for i in sorted(rng.permutation(len(LAYOUTS))[:how_many])]
+
+
+def _variants(small):
+    """(source, codes, scale type, asymmetric, number of layouts)"""
+    every = len(LAYOUTS)
+    yield FLOAT32, UINT8, FLOAT32, True, every
+    yield BFLOAT16, dtypes.INT4, BFLOAT16, False, every
+    yield FLOAT16, dtypes.E4M3, FLOAT16, False, 4
+    yield from ((FLOAT32, dtype, FLOAT32, False, 3) for dtype in BLOCK_FORMATS)
+    if small:
+        return
+    for i, dtype in enumerate(CODES):
+        yield FLOAT32, dtype, FLOAT32, False, 6
+        yield dtypes.WIDE_FLOATS[i % 4], dtype, dtypes.SCALE_TYPES[i % 3], True, 4
+        yield dtype, CODES[(i + 3) % len(CODES)], FLOAT32, False, 2
+    yield BFLOAT16, dtypes.UINT4, FLOAT16, True, every
+    yield FLOAT64, INT8, FLOAT32, False, 3
+
+
+def _cast(rng, small):
+    types = dtypes.ELEMENT_TYPES
+    pairs = list(itertools.product(types, types))
+    if small:
+        pairs = [(t, types[(5 * i + 3) % len(types)]) for i, t in enumerate(types)]
+        pairs += [(FLOAT32, t) for t in (UINT8, FLOAT16, BFLOAT16, dtypes.E4M3, dtypes.INT64)]
+    pools = {source: values_of(rng, source) for source in types}
+    for source, target in pairs:
+        ops = [Cast(source, target)]
+        if not small and source.is_float and target.is_integer:
+            ops += [Cast(source, target, True, rounding) for rounding in ROUNDINGS[:2]]
+        elif not small:
+            ops.append(Cast(source, target, True))
+        pool = pools[source]
+        for op in ops:
+            for values in (pool, rng.choice(pool, pick(rng, LENGTHS))):
+                chunk = Chunk(0, values.size, stored(values, source), _output(target, values.size))
+                yield op, op, chunk
+
+
+def _quantize_case(rng, op, start, count):
+    chunk, scale = _parameters(rng, op.encoding, start, count)
+    data = floats(rng, op.source.dtype, op.encoding.dtype, scale)
+    return op, op, chunk._replace(data=data, out=_output(op.encoding.dtype, count))
+
+
+def _quantize(rng, small):
+    for i, (source, dtype, scale_dtype, asymmetric, layouts) in enumerate(_variants(small)):
+        for layout in _layouts(rng, dtype, layouts):
+            encoding = _encoding(rng, dtype, layout, scale_dtype, asymmetric)
+            op = Quantize(_source(rng, source), encoding, stats=i % 3 == 1)
+            for start, count in _runs(rng, math.prod(layout[0])):
+                yield _quantize_case(rng, op, start, count)
+    for i, rule in enumerate(RULES[1::4] if small else RULES):
+        dtype = [UINT8, INT8, dtypes.UINT16, dtypes.INT4][i % 4]
+        for layout in [LAYOUTS[0]] * 4 + [LAYOUTS[5], LAYOUTS[10]]:
+            encoding = _encoding(rng, dtype, layout)
+            if rule.offset != "after" and rng.random() < 0.3:
+                encoding = encoding._replace(offset=encoding.offset + 0.375)
+            op = Quantize(Source(FLOAT32), encoding, rule)
+            yield _quantize_case(rng, op, 0, math.prod(layout[0]))
+    for count, dtype in itertools.product(LENGTHS, [UINT8, dtypes.INT4]):
+        op = Quantize(Source(FLOAT32), _encoding(rng, dtype, ((count,), Granularity())))
+        yield _quantize_case(rng, op, 0, count)
+    for source in [BFLOAT16] if small else [BFLOAT16, FLOAT16, INT8, dtypes.UINT16, dtypes.E5M2]:
+        data = stored(values_of(rng, source), source)
+        op = Quantize(_source(rng, source), _encoding(rng, INT8, (data.shape, Granularity())))
+        for scale in (0.25, 0.011257382109761238):
+            yield op, op, Chunk(0, data.size, data, _output(INT8, data.size), np.float32([scale]))
+
+
+def _fit_data(rng, source, encoding, start, count, style):
+    if source.quantized:
+        return stored(rng.choice(values_of(rng, source), count), source)
+    blocks = encoding.blocks(Chunk(start, count, None, None))
+    with np.errstate(all="ignore"):
+        return stored(FIT_STYLES[style](rng, blocks), source, rounded=True)
+
+
+def _fit(rng, small):
+    styles = itertools.cycle(FIT_STYLES)
+    for i, (source, dtype, scale_dtype, asymmetric, layouts) in enumerate(_variants(small)):
+        if dtype is INT32:
+            continue
+        for j, layout in enumerate(_layouts(rng, dtype, layouts) * (3 if dtype.block_size else 1)):
+            encoding = _encoding(rng, dtype, layout, scale_dtype, asymmetric)
+            if encoding.offset is not None:
+                middle = (dtype.highest + 1) // 2 if dtype.kind == "uint" else 0
+                encoding = encoding._replace(offset=middle)
+            rule = RULES[i % len(RULES)] if i > 5 and dtype.is_integer else Rule()
+            fits = [Fit(), MSE] if i < 6 else [MSE if i % 2 else Fit()]
+            spans = list(encoding.grid.spans(700))
+            for fit, span in itertools.product(
+                fits, [range(spans[-1].stop), spans[j % len(spans)]]
+            ):
+                op, style = Quantize(_source(rng, source), encoding, rule, fit, True), next(styles)
+                chunk, _ = _parameters(rng, encoding, span.start, len(span))
+                data = _fit_data(rng, source, encoding, span.start, len(span), style)
+                yield f"{style} {op}", op, chunk._replace(data=data, out=_output(dtype, len(span)))
+
+
+def _dequantize(rng, small):
+    for i, (_, dtype, scale_dtype, asymmetric, layouts) in enumerate(_variants(small)):
+        pool, target = values_of(rng, dtype), dtypes.SCALE_TYPES[i // 2 % 3]
+        for layout in [(pool.shape, Granularity()), *_layouts(rng, dtype, layouts)]:
+            encoding = _encoding(rng, dtype, layout, scale_dtype, asymmetric)
+            op = Dequantize(encoding, target, distribute=dtype.is_integer and i % 4 == 1)
+            for start, count in _runs(rng, math.prod(layout[0])):
+                data = stored(np.resize(rng.permutation(pool), count), dtype)
+                chunk, _ = _parameters(rng, encoding, start, count)
+                yield op, op, chunk._replace(data=data, out=_output(target, count))
+
+
+def _reductions(rng, small):
+    """(source, encoding, a chunk with only its data, the size of its window)"""
+    styles = itertools.cycle(FIT_STYLES)
+    for source, dtype, scale_dtype, asymmetric, layouts in list(_variants(small))[
+        : 4 if small else 15
+    ]:
+        for layout in _layouts(rng, dtype, layouts):
+            encoding = _encoding(rng, dtype, layout, scale_dtype, asymmetric)
+            for start, count in _runs(rng, math.prod(layout[0])):
+                data = _fit_data(rng, source, encoding, start, count, next(styles))
+                blocks = len(encoding.grid.window(start, count))
+                yield _source(rng, source), encoding, Chunk(start, count, data, None), blocks
+
+
+def _ranges(rng, small):
+    for source, encoding, chunk, blocks in _reductions(rng, small):
+        op = Ranges(source, encoding)
+        yield op, op, chunk._replace(out=np.zeros(2 * blocks, np.float32))
+
+
+def _costs(rng, small):
+    for source, encoding, chunk, blocks in _reductions(rng, small):
+        ranges = np.zeros(2 * blocks, np.float32)
+        Reference().prepare(Ranges(source, encoding))(chunk._replace(out=ranges))
+        with np.errstate(all="ignore"):
+            scale, offset, _ = MSE.candidates(encoding, *ranges.reshape(2, -1))
+            scale = encoding.effective(scale)
+        if np.isfinite(scale[0]).all():
+            op, out = Costs(source, encoding, Rule(), len(scale)), np.zeros(scale.size, np.uint64)
+            yield op, op, chunk._replace(out=out, scale=scale.ravel(), offset=offset.ravel())
+
+
+def _histogram(rng, small):
+    for dtype in [FLOAT32] if small else [*dtypes.WIDE_FLOATS, INT8]:
+        for count, shift in itertools.product([1, 33, 5001], [21, 10, 0]):
+            source = _source(rng, dtype)
+            data = floats(rng, dtype, INT8, np.full(count, 0.5, np.float32))
+            chunk = Chunk(0, count, data, np.zeros(2 << HISTOGRAM_BITS, np.uint32))
+            with np.errstate(all="ignore"):
+                bits = source.load(chunk)[[0, -1]].view(np.uint32).tolist()
+            keys = [b ^ (0xFFFFFFFF if b >> 31 else 1 << 31) for b in bits]
+            op = Histogram(source, shift, tuple(k >> shift >> HISTOGRAM_BITS for k in keys))
+            yield op, op, chunk
+
+
+def _make_stage(rng, source, target, variant, columns, typical):
+    """A stage that maps accumulators of about `typical` into the target, with some extremes."""
+    real = 2.0 ** rng.integers(-1, 3, columns) * 2.0 ** round(math.log2(target.highest / typical))
+    real *= np.where(rng.random(columns) < 0.5, 1, rng.uniform(0.5, 1, columns))
+    extreme = rng.random(columns) < 0.15
+    offset, shift = int(rng.integers(target.lowest, target.highest)) // 2, np.zeros(columns)
+    if variant in FAMILIES["float"]:
+        real[extreme] = rng.choice([1e-30, 2.0**29, 1], extreme.sum())
+        multiplier = real.astype(np.float64 if variant == "float64" else np.float32)
+    elif variant in FAMILIES["fixed-point"]:
+        fraction, exponent = np.frexp(real)
+        multiplier = np.where(extreme, rng.choice([0, 1, 2**31 - 1], columns), fraction * 2**31)
+        shift = np.where(
+            extreme, rng.choice([-30, -9, 0, 1, 31], columns), np.minimum(-exponent, 31)
+        )
+    else:
+        shift = np.where(extreme, rng.choice([0, 31], columns), 12)
+        multiplier = np.where(extreme, rng.choice([-3, 2**31 - 1], columns), np.ceil(real * 4096))
+        offset = pick(rng, [offset, offset, -(2**31)])
+    if variant not in FAMILIES["float"]:
+        multiplier = multiplier.astype(np.int32)
+    bias = rng.integers(-typical // 4, typical // 4 + 1, columns)
+    bias[rng.random(columns) < 0.05] = 2**31 - 1
+    lowest, highest = target.lowest + pick(rng, [0, 3]), target.highest - pick(rng, [0, 20])
+    bias, shift = bias.astype(np.int32), shift.astype(np.int32)
+    return Stage(source, target, variant, bias, multiplier, shift, offset, lowest, highest)
+
+
+def _stage(rng, small):
+    targets = [UINT8, INT8, dtypes.INT16, dtypes.UINT16]
+    for i, variant in enumerate(itertools.chain(*FAMILIES.values())):
+        pairs = [(INT32, targets[i % 4]), (INT32, targets[(i + 2) % 4]), (targets[i % 4], INT8)]
+        for source, target in pairs[: 1 if small else 3]:
+            for columns in [1] * 8 + [3, 64, 203, 1500]:
+                typical = pick(rng, [300, 2**17, 2**30])
+                op = _make_stage(rng, source, target, variant, columns, typical)
+                count = pick(rng, LENGTHS) + pick(rng, [0, 3000])
+                data = integers(rng, source, count, typical)
+                chunk = Chunk(int(rng.integers(5000)), count, data, _output(target, count))
+                yield f"{variant} {source} to {target}, {columns} columns", op, chunk
+
+
+def _product(rng, small):
+    shapes = [(1, 1, 1), (3, 5, 0), (7, 33, 2), (13, 65, 67), (2, 17, 1), (64, 128, 64)]
+    shapes += [(131, 79, 259), (9, 300, 31), (5, 19, 4500), (270, 3, 5), (1, 70, 1031)]
+    variants = itertools.cycle(["double"] if small else itertools.chain(*FAMILIES.values()))
+    for a_type, b_type in itertools.product([UINT8, INT8], repeat=2):
+        for i, (rows, columns, depth) in enumerate([*shapes, (2, 3, 70001)]):
+            a, b = integers(rng, a_type, rows * depth), integers(rng, b_type, depth * columns)
+            b_offset = integers(rng, b_type, columns).astype(np.int32) * (i % 3 > 0)
+            a_offset = int(integers(rng, a_type, 1)[0]) * (i % 4 > 0)
+            if depth > 70000:  # the sum wraps int32, and pairs of products pass int16
+                a[:], b[:], b_offset[:] = a_type.highest, b_type.highest, b_type.lowest
+            b = b.reshape((depth, columns), order="CF"[i % 2])
+            typical, per_column = 5000 * math.isqrt(depth + 1), pick(rng, [1, columns])
+            fused = _make_stage(rng, INT32, a_type, next(variants), per_column, typical)
+            for stage in (None, fused):
+                op, out = Product(a_type, a_offset, b, b_offset, stage), a_type if stage else INT32
+                label = f"{a_type} x {b_type}, {rows}x{depth}x{columns}, {stage and stage.variant}"
+                yield label, op, Chunk(3 * columns, rows * columns, a, _output(out, rows * columns))
+
+
+GROUPS = {
+    "cast": _cast,
+    "quantize": _quantize,
+    "fit": _fit,
+    "dequantize": _dequantize,
+    "ranges": _ranges,
+    "costs": _costs,
+    "histogram": _histogram,
+    "stage": _stage,
+    "product": _product,
+}
