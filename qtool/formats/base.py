@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from qtool.arrays import Entry, Header, Reader
+from qtool.arrays import Entry, Header, Reader, Writer
 from qtool.dtypes import DType, Shape
+from qtool.errors import InputError
+
+if TYPE_CHECKING:
+    from qtool.formats.source import Source
+
+Writers = dict[str, Entry[Writer]]
 
 LONE_NAME = "data"  # the name of the one tensor of a file that names none
 
@@ -32,6 +40,31 @@ class Input:
     others: Mapping[str, str] = {}
     # What the user should hear before these tensors become codes, if anything.
     codes_warning: str | None = None
+    # Further names of tensors (HDF5 links), each with the name that its tensor has in `entries`.
+    aliases: Mapping[str, str] = {}
+    # Why a name cannot be read or carried over. Each stops a run, unless another tensor is picked.
+    refusals: Mapping[str, str] = {}
+    # The device and inode of each file that is read, to know it under any name.
+    identities: frozenset[tuple[int, int]] = frozenset()
+
+    def pick(self, name: str) -> None:
+        """Narrow this input to one tensor, as `FILE:NAME` does."""
+        if not self.container:
+            raise InputError(f"{self.label} holds one unnamed tensor: leave out {':' + name!r}")
+        if name in self.refusals:
+            raise InputError(self.refusals[name])
+        if name in self.others:
+            raise InputError(f"{self.label}: {name!r} is {self.others[name]}, not real numbers")
+        entry = self.entries.get(self.aliases.get(name, name))
+        if entry is None:
+            raise InputError(f"{self.label} has no tensor {name!r}: it has {listed(self.entries)}")
+        self.entries = {name: Entry(name, entry.values, entry.granularity, entry.parameters)}
+        self.container = False
+        self.others = self.aliases = self.refusals = {}
+
+    def read_file(self, name: str) -> bytes | None:
+        """A checkpoint folder's file of that name, such as config.json, if there is one."""
+        return None
 
     def spool(self) -> None:
         """Replace sequential readers in `entries` by ones that can be read again."""
@@ -58,3 +91,29 @@ class Output(NamedTuple):
     # the source's.
     origins: Mapping[str, str] = {}
     files: Mapping[str, bytes] = {}
+
+    @property
+    def carried(self) -> Input | None:
+        """The source, if what it holds beside its tensors is to be carried over."""
+        return self.source if self.source and self.source.container else None
+
+
+class Format(Protocol):
+    """What the module of a file format offers."""
+
+    def read(self, source: Source, options: ReadOptions) -> Input:
+        """Check the headers, and read no data."""
+
+    def check(self, output: Output) -> None:
+        """Refuse what this format cannot hold."""
+
+    def write(self, output: Output) -> AbstractContextManager[Writers]:
+        """Writers by entry name. A clean exit commits the output; any other leaves nothing."""
+
+
+def listed(names: Iterable[str], most: int = 8) -> str:
+    """Names for a message: quoted, so that they stay text, and not too many."""
+    rest = iter(names)
+    shown = ", ".join(map(repr, islice(rest, most))) or "none"
+    more = sum(1 for _ in rest)
+    return f"{shown} and {more:,} more" if more else shown

@@ -1,0 +1,132 @@
+"""Open files that threads read and write by offset, and the arrays that lie in them."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from qtool.arrays import Reader, Writer
+from qtool.dtypes import DType, NDArray, Shape
+from qtool.errors import InputError
+
+PIECE = 1 << 20  # bytes copied at a time
+Bytes = bytes | bytearray | memoryview
+
+
+def blame(error: OSError, label: str) -> OSError:
+    """Give `error` the name that the user knows, in place of none or a temporary one."""
+    error.filename, error.filename2 = label, None
+    return error
+
+
+@contextmanager
+def blaming(label: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        blame(error, label)
+        raise
+
+
+def identity(status: os.stat_result) -> tuple[int, int]:
+    return status.st_dev, status.st_ino
+
+
+class File:
+    """An open file, with the name that messages give it."""
+
+    def __init__(self, stream: BinaryIO, label: str) -> None:
+        self.stream = stream
+        self.label = label
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        while buffer:
+            try:
+                count = os.preadv(self.stream.fileno(), [buffer], offset)
+            except OSError as error:
+                raise blame(error, self.label) from None
+            if not count:
+                raise self.truncated(offset, offset + len(buffer))
+            offset, buffer = offset + count, buffer[count:]
+
+    def read(self, offset: int, count: int) -> bytes:
+        buffer = bytearray(count)
+        self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def pieces(self, start: int, stop: int) -> Iterator[bytes]:
+        for offset in range(start, stop, PIECE):
+            yield self.read(offset, min(PIECE, stop - offset))
+
+    def write(self, offset: int, data: Bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            try:
+                count = os.pwrite(self.stream.fileno(), rest, offset)
+            except OSError as error:
+                raise blame(error, self.label) from None
+            offset, rest = offset + count, rest[count:]
+
+    def truncated(self, found: int, needed: int) -> InputError:
+        return InputError(
+            f"{self.label} is truncated: it ends after {found:,} bytes, and should have at least "
+            f"{needed:,}. Copy or produce it again"
+        )
+
+    def close(self) -> None:
+        with blaming(self.label):
+            self.stream.close()
+
+
+class Spool:
+    """Scratch space in one file that has no name, made when it is first needed."""
+
+    def __init__(self, folder: Path | None, label: str) -> None:
+        self._folder = folder
+        self._label = f"{label} (its spool file in {folder or 'the temporary folder'})"
+        self._file: File | None = None
+        self._used = 0
+        self._lock = threading.Lock()
+
+    def reserve(self, nbytes: int) -> tuple[File, int]:
+        """The file, and the offset of `nbytes` in it."""
+        with self._lock, blaming(self._label):
+            if self._file is None:
+                import tempfile
+
+                stream = tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
+                self._file = File(stream, self._label)
+            self._used += nbytes
+            return self._file, self._used - nbytes
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+
+class Region(Reader, Writer):
+    """An array in C order at some offset of a file. Only one that is read may be big-endian."""
+
+    def __init__(
+        self, dtype: DType, shape: Shape, file: File, offset: int, swapped: bool = False
+    ) -> None:
+        super().__init__(dtype, shape)
+        self.file = file
+        self.offset = offset
+        self.swapped = swapped
+
+    def read(self, start: int, count: int, buffer: NDArray) -> NDArray:
+        self.file.read_into(self.offset + self.dtype.nbytes(start), buffer.view(np.uint8).data)
+        return buffer.byteswap(inplace=True) if self.swapped else buffer
+
+    def write(self, start: int, data: NDArray) -> None:
+        self.file.write(self.offset + self.dtype.nbytes(start), data.view(np.uint8).data)
+
+    def pieces(self) -> Iterator[bytes]:
+        return self.file.pieces(self.offset, self.offset + self.nbytes)

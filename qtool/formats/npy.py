@@ -1,0 +1,119 @@
+"""`.npy`: the array as `np.save` writes it; then, as further arrays, its record and parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from qtool.arrays import Entry, Header, Reader
+from qtool.dtypes import DType, Shape
+from qtool.errors import InputError
+from qtool.formats import npy_header, record
+from qtool.formats.base import LONE_NAME, Input, Output, ReadOptions, Writers
+from qtool.formats.disk import Region
+from qtool.formats.sink import Pipe, open_sink
+from qtool.formats.source import FileInput, Source
+
+
+class _Arrays:
+    """The arrays of a file, one after another."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.position = 0
+
+    def take(self, count: int) -> bytes:
+        data = self.source.peek(self.position, count)
+        self.position += len(data)
+        return data
+
+    def header(self) -> npy_header.NpyHeader:
+        return npy_header.parse(self.take, self.source.label)
+
+    def array(self, header: npy_header.NpyHeader, given: DType | None = None) -> Reader:
+        def region(dtype: DType, shape: Shape) -> Reader:
+            return Region(dtype, shape, self.source, self.position, header.swapped)
+
+        array = npy_header.reader(header, given, region, self.source.scratch)
+        if array is None:
+            raise InputError(npy_header.refusal(header, self.source.label))
+        self.position += header.nbytes
+        self.source.require(self.position)
+        return array
+
+    def record(self) -> str | None:
+        following = self.source.peek(self.position, len(npy_header.MAGIC))
+        if not following or not npy_header.MAGIC.startswith(following):
+            return None
+        header = self.header()
+        if header.may_be_record:
+            self.source.require(self.position + header.nbytes)
+        return npy_header.record_in(header, self.take)
+
+
+def read(source: Source, options: ReadOptions) -> Input:
+    arrays = _Arrays(source)
+    header = arrays.header()
+    values = arrays.array(header, options.dtype)
+    # Floats have no record to wait for, so they can stream.
+    if not (values.dtype.is_wide_float and isinstance(values, Region)):
+        source.spool()
+        source.require(arrays.position)
+    values.sequential = source.piped
+    if not source.piped and (text := arrays.record()):
+        entry = record.restore(
+            LONE_NAME, text, values, lambda _: arrays.array(arrays.header()), source.label
+        )
+        _check_options(entry.values, options, source.label)
+    else:
+        entry = Entry(LONE_NAME, _as_told(values, options, source.label))
+    opened = FileInput(source, ".npy", container=False)
+    opened.entries = {LONE_NAME: entry}
+    return opened
+
+
+def check(output: Output) -> None:
+    """Any one tensor fits."""
+
+
+@contextmanager
+def write(output: Output) -> Iterator[Writers]:
+    (entry,) = output.entries
+    if output.bare:
+        entry = Entry(entry.name, entry.values)
+    text = record.describe(entry, native=output.bare or entry.values.dtype.in_numpy)
+    first = npy_header.encode(entry.values)
+    trailer = npy_header.encode_text(text) if text else b""
+    end = len(first) + entry.values.nbytes
+    headers, starts, size = {0: first, end: trailer}, [len(first)], end + len(trailer)
+    for part in entry.parameters.values():
+        headers[size] = npy_header.encode(part)
+        starts.append(size + len(headers[size]))
+        size = starts[-1] + part.nbytes
+    with open_sink(output.target, size, in_order=end) as file:
+        for offset, header in headers.items():
+            if header:
+                file.write(offset, header)
+        made = record.rebuilt(entry, lambda _, a: Region(a.dtype, a.shape, file, starts.pop(0)))
+        made.values.sequential = isinstance(file, Pipe)
+        yield {entry.name: made}
+
+
+def _as_told(values: Reader, options: ReadOptions, label: str) -> Reader:
+    """Apply --input-dtype and --shape to unsigned bits, such as --bare writes."""
+    dtype = options.dtype
+    if dtype and dtype is not values.dtype and record.bits_of(dtype) is values.dtype:
+        unpacked = (2 * values.size,) if dtype.bits == 4 else values.shape
+        shape = unpacked if options.shape is None else options.shape
+        if Header(dtype, shape).nbytes == values.nbytes:
+            return record.Retyped(dtype, shape, values)
+    _check_options(values, options, label)
+    return values
+
+
+def _check_options(values: Header, options: ReadOptions, label: str) -> None:
+    if options.dtype not in (None, values.dtype) or options.shape not in (None, values.shape):
+        raise InputError(
+            f"{label} says that it holds {values.dtype} {values.shape}, which --input-dtype or "
+            "--shape contradicts: they are for files that do not say"
+        )

@@ -1,0 +1,60 @@
+"""Raw `.bin` and `.raw` files: values in C order, little-endian, and nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from qtool.arrays import Entry
+from qtool.errors import InputError
+from qtool.formats import limits
+from qtool.formats.base import LONE_NAME, Input, Output, ReadOptions, Writers
+from qtool.formats.disk import Region
+from qtool.formats.sink import Pipe, open_sink
+from qtool.formats.source import FileInput, Source
+
+
+class _RawInput(FileInput):
+    def spool(self) -> None:
+        super().spool()
+        self.finish()
+
+    def finish(self) -> None:
+        values, found = self.entries[LONE_NAME].values, self.source.drain()
+        if found != values.nbytes:
+            raise InputError(
+                f"{self.label} has {found:,} bytes, and {values.dtype} {values.shape} takes "
+                f"{values.nbytes:,}: check --input-dtype and --shape"
+            )
+
+
+def read(source: Source, options: ReadOptions) -> Input:
+    if options.dtype is None:
+        raise InputError(
+            f"{source.label} does not say what it holds: for raw values, give --input-dtype and "
+            "--shape"
+        )
+    shape = options.shape
+    if shape is None:
+        source.spool()
+        shape = (source.size * 8 // options.dtype.bits,)
+    values = Region(options.dtype, limits.checked_shape(shape, "--shape"), source, 0)
+    values.sequential = source.piped
+    opened = _RawInput(source, ".bin", container=False)
+    opened.entries = {LONE_NAME: Entry(LONE_NAME, values)}
+    if not source.piped:
+        opened.finish()
+    return opened
+
+
+def check(output: Output) -> None:
+    """Any one tensor fits."""
+
+
+@contextmanager
+def write(output: Output) -> Iterator[Writers]:
+    (entry,) = output.entries
+    with open_sink(output.target, entry.values.nbytes, in_order=entry.values.nbytes) as file:
+        values = Region(entry.values.dtype, entry.values.shape, file, 0)
+        values.sequential = isinstance(file, Pipe)
+        yield {entry.name: Entry(entry.name, values)}

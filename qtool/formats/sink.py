@@ -1,0 +1,162 @@
+"""Where output goes: a file that appears whole or not at all, or a pipe that is written through."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from qtool.formats.disk import PIECE, Bytes, File, Spool, blaming
+from qtool.formats.source import widen_pipe
+
+
+def status_of(target: str) -> os.stat_result | None:
+    """What is there now, links followed."""
+    try:
+        return os.fstat(1) if target == "-" else os.stat(target)
+    except FileNotFoundError:
+        return None
+
+
+def is_stream(name: str) -> bool:
+    """Whether this is a pipe, a device or an open descriptor, rather than a place in a folder."""
+    if name in ("-", "/dev/stdin", "/dev/stdout") or name.startswith(("/dev/fd/", "/proc/")):
+        return True
+    return os.path.exists(name) and not (os.path.isfile(name) or os.path.isdir(name))
+
+
+def spool_folder(target: str) -> Path | None:
+    """Where spool files go: beside the output, or None for the system's temporary folder."""
+    return None if is_stream(target) else Path(os.path.realpath(target)).parent
+
+
+def temporary_name(path: str) -> str:
+    return os.path.join(os.path.dirname(path), f".qtool-{os.urandom(6).hex()}.tmp")
+
+
+def sync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def new_file(path: str, label: str, size: int = 0) -> Iterator[File]:
+    """Create a file. Reserving its size finds a full disk at once, and makes writes cheaper."""
+    with blaming(label):
+        file = File(open(path, "x+b", buffering=0), label)  # noqa: SIM115
+    try:
+        if size > PIECE and hasattr(os, "posix_fallocate"):
+            try:
+                with blaming(label):
+                    os.posix_fallocate(file.stream.fileno(), 0, size)
+            except OSError as error:
+                if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+                    raise
+        yield file
+    finally:
+        file.close()
+
+
+@contextmanager
+def whole_file(target: str) -> Iterator[str]:
+    """A path at which to build a file. On a clean exit, that file becomes `target`."""
+    if is_stream(target):
+        import tempfile
+
+        with _pipe(target, 0) as pipe, tempfile.TemporaryDirectory(prefix="qtool-") as folder:
+            path = os.path.join(folder, "output")
+            yield path
+            with open(path, "rb") as built:
+                while piece := built.read(PIECE):
+                    pipe.send(piece)
+        return
+    final = os.path.realpath(target)  # a symbolic link stays, and what it points to is replaced
+    path = temporary_name(final)
+    try:
+        yield path
+        with blaming(target):
+            if earlier := status_of(final):
+                # Without this, a power cut could leave neither the old contents nor the new.
+                sync(path)
+                with suppress(PermissionError):  # some file systems have no modes
+                    os.chmod(path, stat.S_IMODE(earlier.st_mode) & 0o777)
+            os.replace(path, final)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(path)
+        raise
+
+
+@contextmanager
+def open_sink(target: str, size: int, in_order: int = 0) -> Iterator[File]:
+    """A file of `size` bytes, to write by offset. A `Pipe` takes the first `in_order` in order."""
+    if is_stream(target):
+        with _pipe(target, in_order, size) as pipe:
+            yield pipe
+    else:
+        with whole_file(target) as path, new_file(path, target, size) as file:
+            yield file
+
+
+class Pipe(File):
+    """Sends its first `in_order` bytes as they come, and spools the rest until `commit`.
+
+    The first write (a header) waits for the second, and the last one for `commit`, so that the
+    reader of a failed run finds the stream cut short.
+    """
+
+    def __init__(self, target: str, in_order: int, size: int) -> None:
+        label = "standard output" if target == "-" else target
+        with blaming(label):
+            stream = open(1 if target == "-" else target, "wb", 0, closefd=target != "-")  # noqa: SIM115
+        super().__init__(stream, label)
+        widen_pipe(stream.fileno())
+        self._in_order = in_order
+        self._held: list[bytes] = []
+        self._spool = Spool(None, label)
+        self._later = size - in_order
+
+    def write(self, offset: int, data: Bytes) -> None:
+        if offset >= self._in_order:
+            self._spool.reserve(0)[0].write(offset - self._in_order, data)
+        elif offset == 0 or offset + len(data) == self._in_order:
+            self._held.append(bytes(data))
+        else:
+            self._release()
+            self.send(data)
+
+    def send(self, data: Bytes) -> None:
+        rest = memoryview(data)
+        with blaming(self.label):
+            while rest:
+                rest = rest[os.write(self.stream.fileno(), rest) :]
+
+    def commit(self) -> None:
+        self._release()
+        if self._later:
+            for piece in self._spool.reserve(0)[0].pieces(0, self._later):
+                self.send(piece)
+
+    def close(self) -> None:
+        self._spool.close()
+        super().close()
+
+    def _release(self) -> None:
+        while self._held:
+            self.send(self._held.pop(0))
+
+
+@contextmanager
+def _pipe(target: str, in_order: int, size: int = 0) -> Iterator[Pipe]:
+    pipe = Pipe(target, in_order, size)
+    try:
+        yield pipe
+        pipe.commit()
+    finally:
+        pipe.close()

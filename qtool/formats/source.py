@@ -1,0 +1,129 @@
+"""Where input comes from: a file, read by offset, or a pipe, read once unless it is spooled."""
+
+from __future__ import annotations
+
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+from qtool.errors import InputError
+from qtool.formats.base import Input
+from qtool.formats.disk import PIECE, File, Spool, blaming, identity
+
+
+def widen_pipe(descriptor: int) -> None:
+    """Ask Linux for a pipe that holds a whole chunk, which saves most context switches."""
+    import fcntl
+
+    with suppress(AttributeError, OSError):
+        fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, PIECE)
+
+
+class Source(File):
+    """An input file. What `peek` takes from a pipe is kept, so headers can be read again."""
+
+    def __init__(self, name: str, spool_folder: Path | None) -> None:
+        label = "standard input" if name == "-" else name
+        with blaming(label):
+            stream = open(0 if name == "-" else name, "rb", 0, closefd=name != "-")  # noqa: SIM115
+        super().__init__(stream, label)
+        self.path = None if name == "-" else Path(name)
+        self.scratch = Spool(spool_folder, label)
+        self._copy = Spool(spool_folder, label)
+        self._head = b""
+        self._position = 0
+        status = os.fstat(stream.fileno())
+        self.identity = identity(status)
+        self.size = status.st_size  # of a pipe, known once it is spooled
+        self.piped = not stat.S_ISREG(status.st_mode) or stream.tell() > 0
+        if stream.isatty():
+            self.close()
+            raise InputError(f"{label} is a terminal: name a file, or pipe one in")
+        if self.piped:
+            widen_pipe(stream.fileno())
+
+    def peek(self, offset: int, count: int) -> bytes:
+        """Up to `count` bytes: fewer at the end of the input."""
+        if not self.piped:
+            return self.read(offset, max(0, min(count, self.size - offset)))
+        buffer = bytearray(max(0, offset + count - len(self._head)))
+        self._head += buffer[: self._receive(memoryview(buffer))]
+        return self._head[offset : offset + count]
+
+    def require(self, end: int) -> None:
+        """Refuse a file that is shorter than its header says. A pipe shows that as it is read."""
+        if not self.piped and end > self.size:
+            raise self.truncated(self.size, end)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        if not self.piped:
+            return super().read_into(offset, buffer)
+        kept = self._head[offset : offset + len(buffer)]
+        buffer[: len(kept)] = kept
+        rest = buffer[len(kept) :]
+        if rest and offset + len(kept) != self._position:
+            raise RuntimeError(f"{self.label} is a pipe, and was read out of order")
+        if self._receive(rest) < len(rest):
+            raise self.truncated(self._position, offset + len(buffer))
+
+    def spool(self) -> None:
+        """Copy a pipe, of which only headers were read, to a file, and read that from now on."""
+        if not self.piped:
+            return
+        copy, _ = self._copy.reserve(0)
+        copy.write(0, self._head)
+        buffer = memoryview(bytearray(PIECE))
+        while count := self._receive(buffer):
+            copy.write(self._position - count, buffer[:count])
+        self.stream.close()
+        self.stream, self.size, self.piped = copy.stream, self._position, False
+
+    def drain(self) -> int:
+        """Read a pipe to its end, so that its writer can finish. Gives the input's length."""
+        if not self.piped:
+            return self.size
+        buffer = memoryview(bytearray(PIECE))
+        while self._receive(buffer):
+            pass
+        return self._position
+
+    def close(self) -> None:
+        super().close()
+        self.scratch.close()
+        self._copy.close()
+
+    def _receive(self, buffer: memoryview) -> int:
+        """Fill `buffer` from the pipe, however little it delivers at a time."""
+        filled = 0
+        with blaming(self.label):
+            while filled < len(buffer):
+                count = os.readv(self.stream.fileno(), [buffer[filled:]])
+                if not count:
+                    break
+                filled += count
+        self._position += filled
+        return filled
+
+
+class FileInput(Input):
+    """An input that is one file."""
+
+    def __init__(self, source: Source, suffix: str, container: bool) -> None:
+        self.source = source
+        self.label = source.label
+        self.path = source.path
+        self.identities = frozenset([source.identity])
+        self.suffix = suffix
+        self.container = container
+
+    def spool(self) -> None:
+        self.source.spool()
+        for entry in self.entries.values():
+            entry.values.sequential = False
+
+    def finish(self) -> None:
+        self.source.drain()
+
+    def close(self) -> None:
+        self.source.close()
