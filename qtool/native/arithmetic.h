@@ -167,6 +167,14 @@ QT_INLINE i32 qt_outside(float code, qt_type t) {
     return (code < qt_lowest(t)) | (code >= qt_power(t.bits - (t.kind == QT_INT)));
 }
 
+/* qt_quantize for an integer type of 16 bits or fewer, given its limits. */
+QT_INLINE i32 qt_quantize_within(float x, float factor, float offset, float lowest, float highest,
+                                 qt_rule rule, i32 *saturated) {
+    float code = qt_integer_code(x, factor, offset, rule);
+    *saturated = (code < lowest) | (code > highest);
+    return (i32)qt_clamp(x != x ? offset : code, lowest, highest);
+}
+
 /* The stored bits for x in a type of codes. *saturated is set to whether it was clamped. */
 QT_INLINE i32 qt_quantize(float x, float factor, float offset, qt_type t, qt_rule rule,
                           i32 *saturated) {
@@ -176,10 +184,11 @@ QT_INLINE i32 qt_quantize(float x, float factor, float offset, qt_type t, qt_rul
         *saturated = magnitude > highest;
         return (magnitude > highest ? highest : magnitude) | (i32)qt_sign_code(scaled, t);
     }
+    if (t.bits < 32)
+        return qt_quantize_within(x, factor, offset, qt_lowest(t), qt_highest(t), rule, saturated);
     float code = qt_integer_code(x, factor, offset, rule);
     *saturated = qt_outside(code, t);
     code = x != x ? offset : code;
-    if (t.bits < 32) return (i32)qt_clamp(code, qt_lowest(t), qt_highest(t));
     return code >= 0x1p31f ? 0x7fffffff : (i32)qt_clamp(code, -0x1p31f, 0x1.fffffep30f);
 }
 
@@ -192,6 +201,43 @@ QT_INLINE float qt_dequantize(float code, float scale, float offset, i32 distrib
     return distribute ? code * scale + (0.0f - offset) * scale : (code - offset) * scale;
 }
 
+/* ---- Casts of wide types ---- */
+
+QT_INLINE u64 qt_highest_integer(qt_type t) { return ~(u64)0 >> (64 - t.bits + (t.kind == QT_INT)); }
+QT_INLINE i64 qt_lowest_integer(qt_type t) { return t.kind == QT_INT ? ~(i64)qt_highest_integer(t) : 0; }
+
+#ifndef QT_NO_FLOAT64
+QT_INLINE double qt_round_float64(double x, i32 rounding) {
+    if (rounding == QT_HALF_EVEN) return rint(x);
+    return trunc(rounding == QT_HALF_AWAY ? x + copysign(0x1.fffffffffffffp-2, x) : x);
+}
+
+/* The bits of x in an integer type; NaN gives 0. *saturated is set to whether it was clamped. */
+QT_INLINE i64 qt_float64_to_integer(double x, qt_type t, i32 rounding, i32 *saturated) {
+    /* The highest value of a 64-bit type is no float64, but the one after it is. */
+    double whole = qt_round_float64(x, rounding), beyond = (double)(qt_highest_integer(t) / 2 + 1) * 2;
+    i32 low = whole < (double)qt_lowest_integer(t), high = whole >= beyond;
+    double inside = low | high | (x != x) ? 0.0 : whole;
+    i64 bits = (i64)(inside >= 0x1p63 ? inside - 0x1p64 : inside);
+    *saturated = low | high;
+    return low ? qt_lowest_integer(t) : high ? (i64)qt_highest_integer(t) : bits;
+}
+
+/* Rounding to odd cuts toward zero and sets the last bit if anything was lost. A second rounding,
+ * to at least two bits fewer, then gives what a single one would. */
+QT_INLINE float qt_float64_to_odd(double x) {
+    float nearest = (float)x;
+    u32 cut = qt_bits(nearest) - (u32)(fabs((double)nearest) > fabs(x));
+    return qt_float(cut | (u32)((double)nearest != x));
+}
+QT_INLINE double qt_integer_to_odd(i64 x, i32 is_unsigned) {
+    i64 odd = (x | ((x & 0x7ff) + 0x7ff)) & ~(i64)0x7ff;
+    i32 is_exact = is_unsigned ? (u64)x >> 53 == 0 : ((u64)x + ((u64)1 << 53)) >> 54 == 0;
+    x = is_exact ? x : odd;
+    return is_unsigned ? (double)(u64)x : (double)x;
+}
+#endif
+
 /* ---- Scales from the data ---- */
 
 /* One candidate for a block: the scale's bits as stored, and what they stand for. */
@@ -203,10 +249,18 @@ QT_INLINE float qt_scale(u32 stored, qt_type scale_type, float global_scale) {
     return scale_type.kind == QT_FLOAT && scale_type.bits == 8 ? qt_divide(scale, global_scale) : scale;
 }
 
+/* All that a fit needs to know of a type of codes. */
+typedef struct { float lowest, highest; i32 max_exponent; } qt_limits;
+
+QT_INLINE qt_limits qt_limits_of(qt_type t) {
+    qt_limits limits = {qt_lowest(t), qt_highest(t), t.kind == QT_FLOAT ? qt_max_exponent(t) : 0};
+    return limits;
+}
+
 /* Parameters for the range [low, high], which includes 0, times `ratio`. A symmetric fit keeps
  * `offset`. */
-QT_INLINE qt_fit qt_choose(float low, float high, float ratio, qt_type t, qt_type scale_type,
-                           i32 asymmetric, float offset, float global_scale) {
+QT_INLINE qt_fit qt_choose_within(float low, float high, float ratio, qt_limits t, qt_type scale_type,
+                                  i32 asymmetric, float offset, float global_scale) {
     qt_fit fit;
     fit.unfit = (low < -QT_FLOAT_MAX) | (high > QT_FLOAT_MAX);
     fit.subnormal = 0;
@@ -214,14 +268,14 @@ QT_INLINE qt_fit qt_choose(float low, float high, float ratio, qt_type t, qt_typ
     high = qt_min(high * ratio, QT_FLOAT_MAX);
     float largest = qt_max(high, 0.0f - low);
     if (scale_type.kind == QT_EXPONENT) {
-        i32 exponent = (i32)((qt_bits(largest) >> 23) & 255) - qt_max_exponent(t);
+        i32 exponent = (i32)((qt_bits(largest) >> 23) & 255) - t.max_exponent;
         fit.stored = (u32)(exponent < 0 ? 0 : exponent);
     } else if (scale_type.bits == 8) {
-        u32 code = qt_narrow_magnitude(qt_divide(largest, qt_highest(t)) * global_scale, scale_type);
+        u32 code = qt_narrow_magnitude(qt_divide(largest, t.highest) * global_scale, scale_type);
         fit.stored = code < 1 ? 1 : code > qt_highest_code(scale_type) ? qt_highest_code(scale_type) : code;
     } else {
         float width = asymmetric ? high - low : largest;
-        float steps = qt_highest(t) - (asymmetric ? qt_lowest(t) : offset);
+        float steps = t.highest - (asymmetric ? t.lowest : offset);
         float wanted = qt_divide(width, steps);
         if (asymmetric && width > QT_FLOAT_MAX) wanted = qt_divide(high, steps) - qt_divide(low, steps);
         u32 code = qt_narrow_magnitude(wanted, scale_type), highest = qt_highest_code(scale_type);
@@ -233,23 +287,36 @@ QT_INLINE qt_fit qt_choose(float low, float high, float ratio, qt_type t, qt_typ
     fit.scale = qt_scale(fit.stored, scale_type, global_scale);
     fit.offset = offset;
     if (asymmetric) {
-        float zero = qt_rint(qt_lowest(t) - qt_divide(low, fit.scale));
-        fit.offset = qt_clamp(zero, qt_lowest(t), qt_highest(t));
+        float zero = qt_rint(t.lowest - qt_divide(low, fit.scale));
+        fit.offset = qt_clamp(zero, t.lowest, t.highest);
     }
     return fit;
 }
 
-/* One value's share of a candidate's cost. `first_scale` is min-max's, which is candidate 0. */
+QT_INLINE qt_fit qt_choose(float low, float high, float ratio, qt_type t, qt_type scale_type,
+                           i32 asymmetric, float offset, float global_scale) {
+    return qt_choose_within(low, high, ratio, qt_limits_of(t), scale_type, asymmetric, offset, global_scale);
+}
+
+/* Errors are measured in this many parts of a scale: 128 to the widest step between codes. */
+QT_INLINE float qt_error_parts(qt_type t) {
+    return t.kind == QT_FLOAT ? qt_power(7 - qt_max_exponent(t) + qt_mantissa_bits(t)) : 128.0f;
+}
+
+/* The cost of getting `restored` for x. `first_scale` is min-max's, which is candidate 0. */
+QT_INLINE u32 qt_error_cost(float x, float restored, float first_scale, float parts, i32 is_first) {
+    float error = qt_divide((x != x ? 0.0f : x) - restored, first_scale) * parts;
+    u32 cost = (u32)(i32)qt_min(error * error, 0x1.fffffep30f);
+    return is_first ? cost : cost + (cost >> 19) + 2;
+}
+
+/* One value's share of a candidate's cost. */
 QT_INLINE u32 qt_cost(float x, float scale, float offset, float first_scale, i32 is_first,
                       qt_type t, qt_rule rule) {
     i32 saturated;
-    x = x != x ? 0.0f : x;
     i32 code = qt_quantize(x, qt_factor(scale, rule), offset, t, rule, &saturated);
     float restored = qt_dequantize(qt_code_value(code, t), scale, offset, 0);
-    float parts = t.kind == QT_FLOAT ? qt_power(7 - qt_max_exponent(t) + qt_mantissa_bits(t)) : 128.0f;
-    float error = qt_divide(x - restored, first_scale) * parts;
-    u32 cost = (u32)(i32)qt_min(error * error, 0x1.fffffep30f);
-    return is_first ? cost : cost + (cost >> 19) + 2;
+    return qt_error_cost(x, restored, first_scale, qt_error_parts(t), is_first);
 }
 
 /* An unsigned key that sorts as the floats do. */

@@ -1,0 +1,56 @@
+# The compiled core of cpu-vectorised: one library for each instruction set, from the same source.
+cmake_minimum_required(VERSION 3.18)
+project(qtool LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(C)
+if(NOT CMAKE_C_COMPILER)
+  message(WARNING "There is no C compiler: qtool is installed without cpu-vectorised.")
+  return()
+endif()
+enable_language(C)
+if(NOT CMAKE_C_COMPILER_ID MATCHES "GNU|Clang" OR MSVC)
+  message(WARNING "The core needs GCC or Clang: qtool is installed without cpu-vectorised.")
+  return()
+endif()
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# No flag here changes a result. The last two let loops with rounding and selects vectorise: the
+# core reads neither errno nor the exception flags.
+add_compile_options(-O3 -Wall -Wextra -fno-fast-math -ffp-contract=off -fno-math-errno -fno-trapping-math)
+if(CMAKE_C_COMPILER_ID STREQUAL "GNU")
+  # Copying loops stay vector loops, and branches stay in a form that turns into selects.
+  add_compile_options(-fno-tree-loop-distribute-patterns -fno-thread-jumps -fno-split-paths)
+endif()
+
+set(tile_sources calibrate.c cast.c core.c dequantize.c quantize.c stage.c tile.c walk.c)
+list(TRANSFORM tile_sources PREPEND qtool/native/)
+
+# A library with the product built for `isa`, and the other kernels for `tiles`.
+function(add_core isa tiles)
+  if(isa STREQUAL tiles)
+    add_library(tiles-${isa} OBJECT ${tile_sources})
+    target_compile_options(tiles-${isa} PRIVATE ${ARGN})
+  endif()
+  add_library(core-${isa} MODULE qtool/native/product.c $<TARGET_OBJECTS:tiles-${tiles}>)
+  target_compile_options(core-${isa} PRIVATE ${ARGN})
+  target_link_libraries(core-${isa} PRIVATE m)
+  set_target_properties(core-${isa} PROPERTIES PREFIX "" SUFFIX ".so")
+  install(TARGETS core-${isa} LIBRARY DESTINATION qtool/native)
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$" AND CMAKE_SIZEOF_VOID_P EQUAL 8)
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+  add_core(baseline baseline)
+  add_core(avx2 avx2 ${avx2})
+  add_core(avx512 avx512 ${avx512})
+  add_core(avx512-vnni avx512 ${avx512} -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  add_core(neon neon)
+  add_core(neon-dot neon -march=armv8.2-a+dotprod)
+else()
+  add_core(baseline baseline)
+endif()

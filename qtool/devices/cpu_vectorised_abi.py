@@ -1,0 +1,108 @@
+"""The compiled core as Python sees it: the structures of native/core.h, and its libraries."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from enum import IntEnum
+from functools import cache
+
+from qtool.dtypes import DType, NDArray
+from qtool.errors import DeviceError
+
+FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "native")
+# Of those that are built, each needs more of the CPU than the one before.
+INSTRUCTION_SETS = ["baseline", "avx2", "avx512", "avx512-vnni", "neon", "neon-dot"]
+STAGE_REPEAT = 1024
+
+Entry = IntEnum(
+    "Entry",
+    "CAST QUANTIZE DEQUANTIZE RANGES COSTS HISTOGRAM STAGE PACKED_SIZE PACK PRODUCT",
+    start=0,
+)
+Type = ctypes.c_int32 * 4
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Parameters(ctypes.Structure):
+    """`qt_op`"""
+
+    _fields_ = [
+        *_fields(Type, "source target scale_type offset_type"),
+        *_fields(ctypes.c_int32, "reciprocal offset_rule rounding wrap distribute stats"),
+        *_fields(ctypes.c_int32, "candidates variant stage_offset lowest highest shift"),
+        *_fields(ctypes.c_uint32 * 2, "prefixes"),
+        *_fields(ctypes.c_int32, "a_offset b_transposed"),
+        *_fields(ctypes.c_int64 * 3, "shape block"),
+        *_fields(ctypes.c_int64, "stage_columns depth columns"),
+        *_fields(ctypes.c_double, "source_scale source_offset offset global_scale"),
+    ]
+
+
+class Call(ctypes.Structure):
+    """`qt_call`"""
+
+    _fields_ = [
+        *_fields(ctypes.c_int64, "start count"),
+        *_fields(ctypes.c_void_p, "data out scale offset table packed"),
+        *_fields(ctypes.c_int64, "saturated nans unfit subnormal"),
+        *_fields(ctypes.c_double, "signal noise max_error"),
+    ]
+
+
+@cache
+def type_of(dtype: DType) -> ctypes.Array[ctypes.c_int32]:
+    """`qt_type`"""
+    kind = ("bool", "int", "uint", "float", "exponent").index(dtype.kind)
+    specials = ("ieee", "nan", "none").index(dtype.specials)
+    return Type(kind, dtype.bits, dtype.exponent_bits, specials)
+
+
+@cache
+def offset_type_of(dtype: DType) -> ctypes.Array[ctypes.c_int32]:
+    return type_of(dtype.offset_dtype)
+
+
+class Core:
+    """One instruction set's library. Calls release the GIL."""
+
+    def __init__(self, path: str) -> None:
+        try:
+            self.library = ctypes.CDLL(path)
+        except OSError as error:
+            raise DeviceError(
+                f"the compiled core does not load: {error}; reinstall qtool"
+            ) from None
+        self._run = self.library.qt_run
+        self._run.restype = ctypes.c_int64
+
+    def run(
+        self, entry: int, op: Parameters, start: int, count: int, *buffers: NDArray | None
+    ) -> tuple[int, Call]:
+        """`qt_run` on the buffers of `Call`, in its order: the result, and the call's tally."""
+        call = Call(start, count, *[None if b is None else b.ctypes.data for b in buffers])
+        return self._run(entry, ctypes.byref(op), ctypes.byref(call)), call
+
+
+@cache
+def load(isa: str) -> Core:
+    return Core(_path(isa))
+
+
+@cache
+def supported() -> list[str]:
+    """The instruction sets that are built and that this CPU has, the best last."""
+    built = [isa for isa in INSTRUCTION_SETS if os.path.exists(_path(isa))]
+    if not built:
+        raise DeviceError(
+            "cpu-vectorised was not built, since qtool was installed without a C compiler: "
+            "install GCC or Clang, then reinstall qtool"
+        )
+    return [isa for isa in built if load(built[0]).library.qt_supports(isa.encode())]
+
+
+def _path(isa: str) -> str:
+    return os.path.join(FOLDER, f"core-{isa}.so")

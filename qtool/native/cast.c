@@ -1,0 +1,233 @@
+/* cast. A tile holds int32, float32, int64 or float64: the narrowest that keeps its values exact. */
+#include "quantize.h"
+
+#define EACH(n) VECTORISED for (i64 i = 0; i < (n); i++)
+
+typedef struct {
+    const qt_op *op;
+    qt_call *call;
+    void *out;
+    i64 n;
+    Ahead ahead;
+    const float *ones, *zeros;
+} Cast;
+
+#define TO_BOOL(c, values) EACH((c)->n) ((any_u8 *)(c)->out)[i] = (values)[i] != 0
+
+static bool fits_int32(qt_type t) { return t.bits < 32 || same_type(t, INT32); }
+
+static void store_wide_codes(const Cast *c, const any_i64 *codes) {
+    i32 low[TILE] ALIGNED;
+    i64 n = c->n;
+    if (c->op->target.bits == 64) {
+        memcpy(c->out, codes, n * sizeof(i64));
+        return;
+    }
+    EACH(n) low[i] = (i32)codes[i];
+    store_codes(c->out, c->op->target.bits, low, n);
+}
+
+/* ---- From floats ---- */
+
+/* The largest magnitude, as bits. */
+static i32 largest_of(const Cast *c, const any_float *x) {
+    i32 largest[LANES] = {0};
+    Ahead ahead = c->ahead;
+    EACH_VECTOR(c->n) {
+        prefetch(&ahead);
+        EACH_LANE largest[lane] = MAX(largest[lane], magnitude_bits(x[i]));
+    }
+    return max_lanes(largest);
+}
+
+/* Without NaN or overflow, a cast to a small float is a quantize with scale 1. */
+QT_INLINE bool narrow_ordinary(const Cast *c, i32 *codes, const any_float *x, qt_type t) {
+    i32 largest[LANES] = {0};
+    Ahead ahead = c->ahead;
+    i64 n = c->n;
+    EACH_VECTOR(n) {
+        prefetch(&ahead);
+        EACH_LANE {
+            largest[lane] = MAX(largest[lane], magnitude_bits(x[i]));
+            codes[i] = (i32)(qt_narrow_magnitude(x[i], t) | qt_sign_code(x[i], t));
+        }
+    }
+    return max_lanes(largest) <= magnitude_bits(qt_highest(t));
+}
+
+/* `x` is padded with 0. */
+static void float32_to_float(const Cast *c, const any_float *x) {
+    qt_type t = c->op->target;
+    bool ordinary;
+    if (t.bits > 8) {
+        ordinary = largest_of(c, x) <= magnitude_bits(qt_highest(t));
+        if (ordinary) store_ordinary(c->out, t, x, c->n);
+    } else {
+        i32 codes[TILE] ALIGNED;
+        WITH_SMALL_FLOAT(t, ordinary = narrow_ordinary(c, codes, x, T))
+        if (ordinary) store_codes(c->out, t.bits, codes, c->n);
+    }
+    if (ordinary) return;
+    c->call->saturated += store_floats(c->out, t, x, c->n, c->op->wrap);
+}
+
+QT_INLINE void float64_to_integer(const Cast *c, const any_double *x, i32 rounding) {
+    i64 codes[TILE] ALIGNED, n = c->n, saturated = 0, nans = 0;
+    qt_type t = c->op->target;
+    EACH(n) {
+        i32 outside;
+        codes[i] = qt_float64_to_integer(x[i], t, rounding, &outside);
+        saturated += outside;
+        nans += x[i] != x[i];
+    }
+    c->call->saturated += saturated;
+    c->call->nans += nans;
+    store_wide_codes(c, codes);
+}
+
+static void float64_to_float32(const Cast *c, const any_double *x) {
+    i64 n = c->n;
+    i32 overflows = 0, step_back = !c->op->wrap; /* the largest finite value precedes infinity */
+    any_u32 *out = c->out;
+    EACH(n) {
+        float nearest = (float)x[i];
+        i32 over = (qt_abs(nearest) == INFINITY) & (fabs(x[i]) != INFINITY);
+        overflows += over;
+        out[i] = nearest != nearest ? QT_NAN_BITS : qt_bits(nearest) - (over & step_back);
+    }
+    c->call->saturated += overflows;
+}
+
+static void from_float64(const Cast *c, const any_double *x) {
+    qt_type t = c->op->target;
+    i64 n = c->n;
+    if (t.kind == QT_BOOL) {
+        TO_BOOL(c, x);
+    } else if (t.kind != QT_FLOAT) {
+        WITH_ROUNDING(c->op->rule.rounding, float64_to_integer(c, x, ROUNDING))
+    } else if (t.bits == 64) {
+        any_double *out = c->out;
+        EACH(n) out[i] = x[i] != x[i] ? NAN : x[i];
+    } else if (t.bits == 32) {
+        float64_to_float32(c, x);
+    } else {
+        float odd[TILE] ALIGNED;
+        EACH(n) odd[i] = qt_float64_to_odd(x[i]);
+        while (n % LANES) odd[n++] = 0;
+        float32_to_float(c, odd);
+    }
+}
+
+static void from_float32(const Cast *c, const void *data) {
+    qt_type t = c->op->target;
+    float tile[TILE] ALIGNED;
+    i64 n = c->n;
+    const any_float *x = load_floats(tile, data, c->op->source, n, t.kind == QT_FLOAT ? 0 : NAN);
+    if (t.kind == QT_BOOL) {
+        TO_BOOL(c, x);
+    } else if (t.kind == QT_FLOAT && t.bits <= 32) {
+        float32_to_float(c, x);
+    } else if (fits_int32(t)) {
+        i32 codes[TILE] ALIGNED;
+        qt_rule rule = {1, QT_OFFSET_AFTER, c->op->rule.rounding};
+        quantize_tile(codes, &(Operands){x, c->ones, c->ones, c->zeros, n}, t, rule, c->ahead, c->call);
+        store_codes(c->out, t.bits, codes, n);
+    } else {
+        double wide[TILE] ALIGNED;
+        EACH(n) wide[i] = x[i];
+        from_float64(c, wide);
+    }
+}
+
+/* ---- From integers ---- */
+
+/* `x` holds the bits of uint64 values if the source has that type. */
+static void from_int64(const Cast *c, const any_i64 *x) {
+    qt_type t = c->op->target;
+    i64 n = c->n;
+    bool is_unsigned = c->op->source.kind == QT_UINT;
+    if (t.kind == QT_BOOL) {
+        TO_BOOL(c, x);
+    } else if (t.kind == QT_FLOAT) {
+        double wide[TILE] ALIGNED;
+        if (t.bits == 64 && is_unsigned) { EACH(n) wide[i] = (double)(u64)x[i]; }
+        else if (t.bits == 64) { EACH(n) wide[i] = (double)x[i]; }
+        else if (is_unsigned) { EACH(n) wide[i] = qt_integer_to_odd(x[i], 1); }
+        else { EACH(n) wide[i] = qt_integer_to_odd(x[i], 0); }
+        from_float64(c, wide);
+    } else {
+        /* Flipping the top bit orders unsigned values as signed ones. */
+        i64 flip = is_unsigned ? INT64_MIN : 0, codes[TILE] ALIGNED, saturated = 0;
+        i64 lowest = is_unsigned ? INT64_MIN : qt_lowest_integer(t);
+        i64 highest = (i64)MIN(qt_highest_integer(t), is_unsigned ? UINT64_MAX : INT64_MAX) ^ flip;
+        EACH(n) {
+            i64 value = x[i] ^ flip, above = MAX(value, lowest), clamped = MIN(above, highest);
+            saturated += clamped != value;
+            codes[i] = clamped ^ flip;
+        }
+        c->call->saturated += saturated;
+        store_wide_codes(c, c->op->wrap ? x : codes);
+    }
+}
+
+static void int32_to_integer(const Cast *c, const any_i32 *x) {
+    qt_type t = c->op->target;
+    i32 lowest = (i32)MAX(qt_lowest_integer(t), INT32_MIN), highest = (i32)MIN(qt_highest_integer(t), INT32_MAX);
+    i32 codes[TILE] ALIGNED, saturated[LANES] = {0};
+    Ahead ahead = c->ahead;
+    i64 n = c->n;
+    EACH_VECTOR(n) {
+        prefetch(&ahead);
+        EACH_LANE {
+            i32 value = x[i], above = MAX(value, lowest), clamped = MIN(above, highest);
+            saturated[lane] += clamped != value;
+            codes[i] = clamped;
+        }
+    }
+    c->call->saturated += sum_lanes(saturated);
+    store_codes(c->out, t.bits, c->op->wrap ? x : codes, n);
+}
+
+static void from_int32(const Cast *c, const void *data) {
+    qt_type source = c->op->source, t = c->op->target;
+    i64 n = c->n;
+    /* Float32 holds 16-bit values exactly, and rounds wider ones once if it is the target. */
+    if (t.kind == QT_FLOAT && (source.bits <= 16 || t.bits == 32)) {
+        from_float32(c, data);
+        return;
+    }
+    i32 tile[TILE] ALIGNED;
+    const any_i32 *x = load_integers(tile, data, source, n);
+    if (t.kind == QT_BOOL) {
+        TO_BOOL(c, x);
+    } else if (t.kind == QT_FLOAT) {
+        double wide[TILE] ALIGNED;
+        EACH(n) wide[i] = x[i];
+        from_float64(c, wide);
+    } else {
+        int32_to_integer(c, x);
+    }
+}
+
+i64 run_cast(const qt_op *op, qt_call *call) {
+    qt_type source = op->source;
+    float ones[TILE] ALIGNED, zeros[TILE] ALIGNED;
+    EACH_VECTOR(MIN(TILE, call->count)) EACH_LANE ones[i] = 1, zeros[i] = 0;
+    for (i64 index = 0; index < call->count; index += TILE) {
+        const void *data = address(call->data, source, index);
+        i64 n = MIN(TILE, call->count - index);
+        Cast c = {op, call, address(call->out, op->target, index), n, look_ahead(op, call, index, TILE), ones, zeros};
+        if (source.kind == QT_FLOAT) {
+            source.bits == 64 ? from_float64(&c, data) : from_float32(&c, data);
+        } else if (fits_int32(source)) {
+            from_int32(&c, data);
+        } else if (source.bits == 64) {
+            from_int64(&c, data);
+        } else {
+            i64 wide[TILE] ALIGNED;
+            EACH(n) wide[i] = ((const any_u32 *)data)[i];
+            from_int64(&c, wide);
+        }
+    }
+    return 0;
+}
