@@ -73,6 +73,10 @@ class File:
                 raise blame(error, self.label) from None
             offset, rest = offset + count, rest[count:]
 
+    def copy(self, offset: int, source: File, start: int, count: int) -> None:
+        for i, piece in enumerate(source.pieces(start, start + count)):
+            self.write(offset + i * PIECE, piece)
+
     def truncated(self, found: int, needed: int) -> InputError:
         return InputError(
             f"{self.label} is truncated: it ends after {found:,} bytes, and should have at least "

@@ -69,8 +69,8 @@ def rebuilt(entry: Entry[Part], make: Callable[[str, Part], Made]) -> Entry[Made
     return Entry(entry.name, values, entry.granularity, parameters)
 
 
-def check_names(names: Iterable[str], target: str) -> None:
-    """Refuse names that repeat, that are not text, or that are too many to read back."""
+def check_names(names: Iterable[str], target: str, any_bytes: bool = False) -> None:
+    """Refuse names that repeat, are too many to read back, or (unless `any_bytes`) are no text."""
     seen = set()
     for name in names:
         if name in seen:
@@ -78,7 +78,7 @@ def check_names(names: Iterable[str], target: str) -> None:
                 f"{target}: two things would be named {name!r}, as parameters are stored beside "
                 "their tensor. Rename the one in the input, or leave that tensor out with --skip"
             )
-        if name.encode(errors="replace").decode() != name:
+        if not any_bytes and name.encode(errors="replace").decode() != name:
             raise InputError(f"{target}: the name {name!r} is not valid Unicode: rename it")
         seen.add(name)
     limits.at_most(len(seen), limits.TENSORS, "arrays", target)
@@ -174,12 +174,12 @@ def _typed(stored: Reader, type_name: object, shape: Shape, what: str) -> Reader
 
 def _granularity(fields: dict[str, Any], shape: Shape) -> Granularity:
     axis, size, along = (fields.get(key) for key in Granularity._fields)
-    tile = isinstance(size, list) and len(size) == 2 and None not in size
-    numbers = [n for n in (axis, along, *(size if tile else [size])) if n is not None]
+    tile = tuple(size) if isinstance(size, list) and len(size) == 2 and None not in size else ()
+    numbers = [n for n in (axis, along, *(tile or [size])) if n is not None]
     wrong = f"axis {axis!r:.20}, block size {size!r:.40} and block axis {along!r:.20} do not fit"
     _expect(all(type(n) is int and abs(n) <= limits.VALUES for n in numbers), wrong)
     try:
-        return Granularity(axis, tuple(size) if tile else size, along).resolve(shape)
+        return Granularity(axis, tile or size, along).resolve(shape)
     except InputError:
         raise ValueError(f"{wrong} the shape {shape}") from None
 

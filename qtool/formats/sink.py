@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from qtool.formats.disk import PIECE, Bytes, File, Spool, blaming
+from qtool.formats.disk import PIECE, Bytes, File, Spool, blame, blaming
 from qtool.formats.source import widen_pipe
 
 
@@ -45,19 +45,22 @@ def sync(path: str) -> None:
         os.close(descriptor)
 
 
+def reserve(file: File, size: int) -> None:
+    """Allocate a file's blocks, which finds a full disk at once and makes writes cheaper."""
+    if size > PIECE and hasattr(os, "posix_fallocate"):
+        try:
+            os.posix_fallocate(file.stream.fileno(), 0, size)
+        except OSError as error:
+            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+                raise blame(error, file.label) from None
+
+
 @contextmanager
 def new_file(path: str, label: str, size: int = 0) -> Iterator[File]:
-    """Create a file. Reserving its size finds a full disk at once, and makes writes cheaper."""
     with blaming(label):
         file = File(open(path, "x+b", buffering=0), label)  # noqa: SIM115
     try:
-        if size > PIECE and hasattr(os, "posix_fallocate"):
-            try:
-                with blaming(label):
-                    os.posix_fallocate(file.stream.fileno(), 0, size)
-            except OSError as error:
-                if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
-                    raise
+        reserve(file, size)
         yield file
     finally:
         file.close()

@@ -34,8 +34,8 @@ BY_SUFFIX = {suffix: row for row in FORMATS for suffix in row.suffixes}
 
 PICKLE_SUFFIXES = (".pt", ".pth", ".ckpt", ".pkl", ".pickle")
 # Weights in formats that qtool neither reads nor writes.
-FOREIGN_SUFFIXES = (*PICKLE_SUFFIXES, ".onnx", ".gguf", ".ggml", ".tflite", ".pb", ".keras")
-FOREIGN_SUFFIXES += (".msgpack", ".ot", ".mlmodel", ".onnx_data", ".pte", ".nemo")
+FOREIGN_SUFFIXES = {*PICKLE_SUFFIXES, ".onnx", ".gguf", ".ggml", ".tflite", ".pb", ".keras"}
+FOREIGN_SUFFIXES |= {".msgpack", ".ot", ".mlmodel", ".onnx_data", ".pte", ".nemo"}
 
 
 def suffix_of(name: str) -> str:

@@ -1,0 +1,10 @@
+"""`.h5` and `.hdf5`: the output mirrors the input's tree, with its attributes and links.
+
+A record is the attribute `qtool` of its dataset. A single scale or offset is an attribute too, and
+an array of them is the dataset NAME.scale or NAME.offset.
+"""
+
+from qtool.formats.hdf5_input import read
+from qtool.formats.hdf5_output import check, write
+
+__all__ = ["check", "read", "write"]

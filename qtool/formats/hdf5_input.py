@@ -1,0 +1,292 @@
+"""Reading HDF5: h5py walks the tree, and contiguous data comes straight from the file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+from typing import Literal, NamedTuple
+
+import h5py
+import numpy as np
+from h5py import h5d, h5g, h5l, h5o, h5p, h5s, h5t, h5z
+
+from qtool.arrays import Entry, Memory, Reader
+from qtool.dtypes import BFLOAT16, TYPES, DType, Shape
+from qtool.errors import InputError
+from qtool.formats import hdf5_objects as objects
+from qtool.formats import limits, record, staging
+from qtool.formats.base import Input, ReadOptions
+from qtool.formats.disk import Region, identity
+from qtool.formats.hdf5_objects import Handle, decoded, encoded
+from qtool.formats.sink import is_stream
+from qtool.formats.source import FileInput, Source
+
+_NOT_NUMBERS = {h5t.STRING: "text", h5t.COMPOUND: "compound data", h5t.ENUM: "an enumeration"}
+_NOT_NUMBERS |= {h5t.OPAQUE: "opaque bytes", h5t.REFERENCE: "references"}
+
+
+class Node(NamedTuple):
+    """One name in the tree. An "array" is a tensor or a parameter; "hard" is a second name."""
+
+    kind: Literal["group", "array", "other", "hard", "soft", "external"]
+    target: str = ""  # of a link
+    file: str = ""  # of an external link that leads nowhere
+
+
+class Hdf5Input(FileInput):
+    def __init__(self, source: Source, options: ReadOptions) -> None:
+        super().__init__(source, ".h5", container=True)
+        self._options = options
+        self.nodes = {"": Node("group")}  # parents come before their children
+        self.first_names: dict[tuple[int, int], str] = {}
+        self.keras_bfloat16: set[str] = set()
+        self.others: dict[str, str] = {}
+        self.refusals: dict[str, str] = {}
+        self._arrays: dict[str, Reader] = {}
+        self.records: dict[str, str] = {}
+        self._external_files: list[Handle] = []  # kept open, so that their addresses stay valid
+        self._closed_doors = False  # whether there are external links that may not be followed
+        with self.reading():
+            name = str(source.path or "-")
+            self.file = h5py.File(source.stream if is_stream(name) else name, "r")
+            try:
+                self._load()
+            except BaseException:
+                self.file.close()
+                raise
+
+    def reading(self) -> AbstractContextManager[None]:
+        return objects.explained(self.label, "is a truncated or damaged HDF5 file")
+
+    def open(self, name: str) -> Handle:
+        return h5o.open(self.file.id, encoded(name))
+
+    def pick(self, name: str) -> None:
+        path = objects.normal(name)
+        first = self._resolved(path) or path
+        for door, reason in self.refusals.items():
+            if first == door or path.startswith(door + "/"):
+                raise InputError(reason)
+        self.aliases = {path: first}
+        super().pick(path)
+
+    def close(self) -> None:
+        self._external_files.clear()
+        self.file.close()
+        super().close()
+
+    def _load(self) -> None:
+        root = self.open("")
+        self._file_number = objects.address(root)[0]
+        self.first_names[objects.address(root)] = ""
+        self._walk(root, "")
+        links = (name for name, node in self.nodes.items() if node.kind in ("hard", "soft"))
+        resolved = ((name, self._resolved(name)) for name in links)
+        self.aliases = {name: first for name, first in resolved if first and first in self._arrays}
+        self.entries = {name: Entry(name, array) for name, array in self._arrays.items()}
+        self._names = {name: [name] for name in self.records}
+        for name, first in self.aliases.items():
+            self._names.get(first, []).append(name)
+        for name, text in self.records.items():
+            where, find = f"{self.label}: {name!r}", partial(self._parameter, name)
+            self.entries[name] = record.restore(name, text, self._arrays[name], find, where)
+        self.keras = "keras_version" in self.file.attrs or {"layers", "vars"} <= self.nodes.keys()
+        if self.keras or self.label.endswith(".weights.h5"):
+            self.keras = True
+            self.codes_warning = (
+                f"{self.label} is a Keras file, and Keras loads codes as weights without scaling "
+                "them: to try the accuracy in Keras, use --fake"
+            )
+
+    def _parameter(self, name: str, role: str) -> Reader | None:
+        for alias in self._names[name]:  # it lies beside the name that was first when written
+            if f"{alias}.{role}" in self.entries and f"{alias}.{role}" not in self.records:
+                return self.entries.pop(f"{alias}.{role}").values
+        value = objects.read_attribute(self.open(name), role)
+        if value is None or value.dtype.name not in TYPES:
+            return None
+        dtype = TYPES[value.dtype.name]
+        return Memory(dtype, (), value.astype(dtype.storage).reshape(1))
+
+    def _resolved(self, name: str) -> str | None:
+        """The first name of the object that `name` leads to."""
+        node = self.nodes.get(name)
+        if node and node.kind != "soft":
+            return node.target if node.kind == "hard" else name
+        if self._closed_doors:  # the way might lead through one
+            return objects.normal(node.target) if node and node.target.startswith("/") else None
+        try:
+            return self.first_names.get(objects.address(self.open(name)))
+        except (KeyError, RuntimeError, ValueError):  # a link to nothing, or a cycle of them
+            return None
+
+    def _walk(self, group: Handle, prefix: str) -> None:
+        limits.at_most(prefix.count("/"), limits.NESTING, "levels of groups", self.label)
+        limits.at_most(len(self.nodes) + len(group), limits.TENSORS, "objects", self.label)
+        tracked = group.get_create_plist().get_link_creation_order()
+        links: list[tuple[bytes, int]] = []
+        order = h5py.h5.INDEX_CRT_ORDER if tracked else h5py.h5.INDEX_NAME
+        group.links.iterate(lambda n, link: links.append((n, link.type)), info=True, idx_type=order)
+        for link, kind in links:
+            name = prefix + decoded(link)
+            handle = self._follow(group, link, kind, name)
+            if handle is None:
+                continue
+            place = objects.address(handle)
+            if (first := self.first_names.setdefault(place, name)) != name:
+                self.nodes[name] = Node("hard", first)
+            elif isinstance(handle, h5g.GroupID):
+                self.nodes[name] = Node("group")
+                self._walk(handle, name + "/")
+            elif isinstance(handle, h5d.DatasetID):
+                self._add(name, handle, inside=place[0] == self._file_number)
+            else:
+                self.nodes[name], self.others[name] = Node("other"), "a named type"
+
+    def _follow(self, group: Handle, link: bytes, kind: int, name: str) -> Handle | None:
+        """The object behind a link, or None if the link itself is what is mirrored."""
+        if kind == h5l.TYPE_HARD:
+            return h5o.open(group, link)
+        if kind == h5l.TYPE_SOFT:
+            self.nodes[name] = Node("soft", decoded(group.links.get_val(link)))
+            if objects.address(group)[0] != self._file_number:  # its path is one of another file
+                with suppress(KeyError, RuntimeError):
+                    return h5o.open(group, link)
+            return None
+        file, target = map(decoded, group.links.get_val(link))
+        self.nodes[name] = Node("external", target, file)
+        if not self._options.follow_external:
+            self._closed_doors = True
+            self._refuse_external(name, file)
+            return None
+        try:
+            handle = h5o.open(group, link)
+        except (KeyError, RuntimeError):
+            self.others[name] = f"a link to nothing in {file!r}"
+            return None
+        self._external_files.append(handle)
+        self.identities |= {identity(os.stat(h5py.h5f.get_name(handle)))}
+        return handle
+
+    def _refuse_external(self, name: str, file: str) -> None:
+        self.refusals[name] = (
+            f"{self.label}: the data of {name!r} lives in the file {file!r}: if that may be "
+            "read, give --follow-external"
+        )
+
+    def _add(self, name: str, dataset: Handle, inside: bool) -> None:
+        kind, storage = dataset.get_type(), dataset.get_create_plist()
+        local = self._check_storage(name, dataset, storage)
+        dtype = None if dataset.shape is None else self._dtype(name, dataset, kind)
+        if dtype is None:
+            self.nodes[name] = Node("other")
+            self.others[name] = _NOT_NUMBERS.get(kind.get_class(), "data of another kind")
+            if (numpy_type := objects.numpy_type(dataset)) is not None and numpy_type.kind == "c":
+                self.others[name] = "complex data"
+            return
+        self.nodes[name] = Node("array")
+        self._check_filters(name, storage)
+        shape = limits.checked_shape(dataset.shape, f"{self.label}: {name!r}")
+        opaque = kind.get_class() == h5t.OPAQUE
+        array: Reader = Region(dtype, shape, self.source, 0)
+        plain = inside and local and storage.get_layout() == h5d.CONTIGUOUS
+        plain = plain and (opaque or kind == h5t.py_create(dataset.dtype))
+        if plain and array.size and dataset.get_storage_size() == array.nbytes:
+            offset = dataset.get_offset()
+            self.source.require(offset + array.nbytes)
+            array = Region(dtype, shape, self.source, offset, not dataset.dtype.isnative)
+        else:
+            chunked = storage.get_layout() == h5d.CHUNKED
+            unit = storage.get_chunk() if chunked else (1,) * len(shape)
+            array = staging.Staged(
+                dtype, shape, partial(self._fill, name, unit), self.source.scratch
+            )
+        self._arrays[name] = array
+        if (text := objects.read_text(dataset, record.KEY)) and record.is_record(text):
+            self.records[name] = text
+
+    def _dtype(self, name: str, dataset: Handle, kind: Handle) -> DType | None:
+        if kind.get_class() == h5t.OPAQUE:
+            if kind.get_size() == 2 and objects.read_text(dataset, "dtype") == "bfloat16":
+                self.keras_bfloat16.add(name)
+                return BFLOAT16
+            given = self._options.dtype
+            return given if given and given.bits == 8 * kind.get_size() else None
+        dtype = objects.numpy_type(dataset)
+        if dtype is None or (kind.get_class() == h5t.ENUM and dtype.kind != "b"):
+            return None
+        return TYPES.get(dtype.name)
+
+    def _check_storage(self, name: str, dataset: Handle, storage: Handle) -> bool:
+        """Whether the data is in the dataset's own file. If not, it must be allowed, and there."""
+        files = [decoded(storage.get_external(i)[0]) for i in range(storage.get_external_count())]
+        virtual = storage.get_layout() == h5d.VIRTUAL
+        if virtual:
+            files = [storage.get_virtual_filename(i) for i in range(storage.get_virtual_count())]
+        if files and not self._options.follow_external:
+            self._refuse_external(name, files[0])
+            return False
+        for i, file in enumerate(files):
+            own = os.fsdecode(h5py.h5f.get_name(dataset))
+            places = [own] if file == "." else [os.path.join(os.path.dirname(own), file), file]
+            found = next(filter(os.path.isfile, places), None)
+            if found and virtual:
+                with h5py.File(found, "r") as other:
+                    found = found if storage.get_virtual_dsetname(i) in other else None
+            if found:
+                self.identities |= {identity(os.stat(found))}
+            else:  # HDF5 would give fill values for a virtual dataset, without a word
+                self.refusals[name] = f"{self.label}: the data of {name!r} is missing in {file!r}"
+        return not files
+
+    def _check_filters(self, name: str, storage: Handle) -> None:
+        for number, _, _, title in map(storage.get_filter, range(storage.get_nfilters())):
+            if not h5z.filter_avail(number):
+                with suppress(ImportError):
+                    import hdf5plugin  # noqa: F401  (registers its filters)
+            if not h5z.filter_avail(number):
+                self.refusals[name] = (
+                    f"{self.label}: {name!r} needs the HDF5 filter {number} "
+                    f"({decoded(title).split(';')[0]!r:.40}). The package hdf5plugin has the "
+                    "common ones: pip install hdf5plugin"
+                )
+
+    def _fill(self, name: str, unit: Shape, out: Memory | Region) -> Iterator[int]:
+        """Read boxes of whole stored chunks, so that each is decoded once."""
+        extents = staging.grown(out.shape, unit, staging.BOX_BYTES // out.dtype.storage.itemsize)
+        for box in staging.boxes(out.shape, extents):
+            data = np.empty(staging.box_shape(box), out.dtype.storage)
+            with objects.explained(f"{self.label}: {name!r}", "is damaged"):
+                dataset = self._open_data(name)
+                kind = dataset.get_type()
+                in_memory = kind if kind.get_class() == h5t.OPAQUE else None
+                dataset.read(*selection(dataset, box), data, in_memory)
+            yield staging.scatter(out, box, data)
+
+    def _open_data(self, name: str) -> Handle:
+        dataset = self.open(name)
+        storage = dataset.get_create_plist()
+        if storage.get_external_count():
+            # HDF5 looks for external storage in the current folder, not beside the file.
+            folder = os.path.dirname(os.path.abspath(h5py.h5f.get_name(dataset)))
+            if os.path.exists(os.path.join(folder, storage.get_external(0)[0])):
+                dataset.close()
+                access = h5p.create(h5p.DATASET_ACCESS)
+                access.set_efile_prefix(folder)
+                return h5d.open(self.file.id, encoded(name), access)
+        return dataset
+
+
+def selection(dataset: Handle, box: staging.Box) -> tuple[Handle, Handle]:
+    """The spaces in memory and in the file that a read or a write of `box` takes."""
+    if not box:
+        return h5s.ALL, h5s.ALL
+    space = dataset.get_space()
+    space.select_hyperslab(tuple(side.start for side in box), staging.box_shape(box))
+    return h5s.create_simple(staging.box_shape(box)), space
+
+
+def read(source: Source, options: ReadOptions) -> Input:
+    return Hdf5Input(source, options)

@@ -1,0 +1,192 @@
+"""`.safetensors`: the length of a JSON header, that header, and the arrays with no gap between."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from qtool.arrays import Entry, Header, Reader
+from qtool.dtypes import TYPES, Shape
+from qtool.errors import InputError
+from qtool.formats import limits, record
+from qtool.formats.base import Input, Output, ReadOptions, Writers
+from qtool.formats.disk import File, Region
+from qtool.formats.sink import open_sink
+from qtool.formats.source import FileInput, Source
+
+_METADATA = "__metadata__"
+_BY_CODE = {row.safetensors: row for row in TYPES.values() if row.safetensors}
+
+
+class Foreign(NamedTuple):
+    """An array of a type that is not in the table. Its bytes are carried over."""
+
+    code: str
+    shape: Shape
+    file: File
+    offset: int
+    nbytes: int
+
+
+class Contents(Input):
+    """What one safetensors file and a folder of them have in common."""
+
+    metadata: dict[str, str]  # without the records
+    foreign: dict[str, Foreign]
+
+
+class SafetensorsInput(FileInput, Contents):
+    def __init__(self, source: Source) -> None:
+        super().__init__(source, ".safetensors", container=True)
+        source.require(8)
+        length = int.from_bytes(source.read(0, 8), "little")
+        limits.at_most(length, limits.JSON_BYTES, "bytes of safetensors header", self.label)
+        source.require(8 + length)
+        header = limits.json_object(source.read(8, length), f"{self.label}: the header")
+        records = self._split_metadata(header.pop(_METADATA, None))
+        limits.at_most(len(header), limits.TENSORS, "tensors", self.label)
+        self.names = list(header)
+        self.foreign = {}
+        arrays: dict[str, Reader] = {}
+        spans = []
+        for name in self.names:
+            code, shape, begin, end = self._described(name, header.pop(name))
+            spans.append((begin, end, name))
+            if code in _BY_CODE:
+                arrays[name] = Region(_BY_CODE[code], shape, source, 8 + length + begin)
+            else:
+                self.foreign[name] = Foreign(code, shape, source, 8 + length + begin, end - begin)
+        self._check_spans(spans, 8 + length)
+        self.entries = record.assemble(arrays, records, self.label)
+        self.others = {name: f"{array.code!r:.20} data" for name, array in self.foreign.items()}
+
+    def _split_metadata(self, metadata: object) -> dict[str, str]:
+        metadata = {} if metadata is None else metadata
+        if not isinstance(metadata, dict) or not all(type(v) is str for v in metadata.values()):
+            raise InputError(f"{self.label} is damaged: its metadata is not a map of strings")
+        self.metadata, records = {}, {}
+        for key, text in metadata.items():
+            if key.endswith(record.SUFFIX) and record.is_record(text):
+                records[key.removesuffix(record.SUFFIX)] = text
+            else:
+                self.metadata[key] = text
+        return records
+
+    def _described(self, name: str, fields: object) -> tuple[str, Shape, int, int]:
+        where = f"{self.label}: {name!r}"
+        match fields:
+            case {"dtype": str(code), "shape": sizes, "data_offsets": [int(begin), int(end)]} if (
+                0 <= begin <= end
+            ):
+                shape = limits.checked_shape(sizes, where)
+            case _:
+                raise InputError(f"{where} is damaged: the header describes it as {fields!r:.120}")
+        if code in _BY_CODE and end - begin != (needed := _BY_CODE[code].nbytes(math.prod(shape))):
+            raise InputError(
+                f"{where} is damaged: {code} {shape} takes {needed:,} bytes, and the header gives "
+                f"it {end - begin:,}"
+            )
+        return code, shape, begin, end
+
+    def _check_spans(self, spans: list[tuple[int, int, str]], start: int) -> None:
+        position, previous = 0, ""
+        for begin, end, name in sorted(spans):
+            if begin < position:
+                raise InputError(
+                    f"{self.label} is damaged: the data of {previous!r} and {name!r} overlap"
+                )
+            if begin > position:
+                raise InputError(
+                    f"{self.label} is damaged: {begin - position:,} bytes before {name!r} belong "
+                    "to no tensor"
+                )
+            position, previous = end, name
+        self.source.require(start + position)
+        if extra := self.source.size - start - position:
+            raise InputError(f"{self.label} is damaged: {extra:,} bytes follow its last tensor")
+
+
+class Layout:
+    """Where everything goes in one file."""
+
+    def __init__(
+        self,
+        entries: Iterable[Entry[Header]],
+        foreign: Mapping[str, Foreign],
+        metadata: Mapping[str, str],
+        label: str,
+    ) -> None:
+        self._entries = list(entries)
+        self._foreign = foreign
+        arrays: list[tuple[str, str, Shape, int]] = []
+        records = []
+        for entry in self._entries:
+            for name, part in record.parts(entry).items():
+                code = part.dtype.safetensors or "U8"
+                arrays.append((name, code, record.stored_shape(part), part.nbytes))
+            if text := record.describe(entry, native=entry.values.dtype.safetensors is not None):
+                records.append((entry.name + record.SUFFIX, text))
+        arrays += [(name, array.code, array.shape, array.nbytes) for name, array in foreign.items()]
+        self.names = [name for name, *_ in arrays]
+        record.check_names(self.names, label)
+        record.check_names([*metadata, *(key for key, _ in records)], label)
+        if _METADATA in self.names:
+            raise InputError(f"{label} cannot hold a tensor named {_METADATA!r}: rename it")
+        self._offsets, self.data_bytes = {}, 0
+        for name, *_, nbytes in sorted(arrays, key=_alignment, reverse=True):
+            self._offsets[name] = self.data_bytes
+            self.data_bytes += nbytes
+        header: dict[str, object] = {}
+        if metadata or records:
+            header[_METADATA] = {**metadata, **dict(records)}
+        for name, code, shape, nbytes in arrays:
+            span = (self._offsets[name], self._offsets[name] + nbytes)
+            header[name] = {"dtype": code, "shape": shape, "data_offsets": span}
+        encoded = json.dumps(header, separators=(",", ":")).encode()
+        encoded += b" " * (-len(encoded) % 8)
+        limits.at_most(len(encoded), limits.JSON_BYTES, "bytes of safetensors header", label)
+        self._header = len(encoded).to_bytes(8, "little") + encoded
+        self.size = len(self._header) + self.data_bytes
+
+    def begin(self, file: File) -> Writers:
+        """Write all but the entries, and give their Writers."""
+        file.write(0, self._header)
+        start = len(self._header)
+        for name, array in self._foreign.items():
+            file.copy(start + self._offsets[name], array.file, array.offset, array.nbytes)
+
+        def region(name: str, part: Header) -> Region:
+            return Region(part.dtype, part.shape, file, start + self._offsets[name])
+
+        return {entry.name: record.rebuilt(entry, region) for entry in self._entries}
+
+
+def read(source: Source, options: ReadOptions) -> Input:
+    return SafetensorsInput(source)
+
+
+def check(output: Output) -> None:
+    _layout(output)
+
+
+@contextmanager
+def write(output: Output) -> Iterator[Writers]:
+    layout = _layout(output)
+    with open_sink(output.target, layout.size) as file:
+        yield layout.begin(file)
+
+
+def _layout(output: Output) -> Layout:
+    source = output.carried
+    if isinstance(source, Contents):
+        return Layout(output.entries, source.foreign, source.metadata, output.target)
+    return Layout(output.entries, {}, {}, output.target)
+
+
+def _alignment(array: tuple[str, str, Shape, int]) -> int:
+    """Wide types go first, so that every array is aligned for readers that map the file."""
+    _, code, _, nbytes = array
+    return _BY_CODE[code].storage.itemsize if code in _BY_CODE else math.gcd(nbytes, 8)
