@@ -50,6 +50,7 @@ class ProductKernel:
     def __init__(self, core: Core, op: Product) -> None:
         self.core, self.op = core, op
         depth, self.columns = op.b.shape
+        self.table: NDArray | None
         fields, self.table = _stage(op.stage) if op.stage else ({}, None)
         fields["source"] = type_of(op.a_dtype)
         self.parameters = Parameters(
@@ -153,6 +154,7 @@ def _stage(stage: Stage) -> tuple[Fields, NDArray]:
         "lowest": stage.lowest,
         "highest": stage.highest,
         "stage_columns": columns,
+        "shift": int(stage.shift.min()),
     }
     return fields, np.concatenate(lists)
 

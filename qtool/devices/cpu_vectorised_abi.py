@@ -13,7 +13,7 @@ from qtool.errors import DeviceError
 FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "native")
 # Of those that are built, each needs more of the CPU than the one before.
 INSTRUCTION_SETS = ["baseline", "avx2", "avx512", "avx512-vnni", "neon", "neon-dot"]
-STAGE_REPEAT = 1024
+STAGE_REPEAT = 2048
 
 Entry = IntEnum(
     "Entry",

@@ -33,11 +33,17 @@ typedef uint64_t u64;
 #define QT_INLINE static inline __attribute__((always_inline))
 QT_INLINE u32 qt_bits(float x) { return (union { float f; u32 u; }){.f = x}.u; }
 QT_INLINE float qt_float(u32 x) { return (union { u32 u; float f; }){.u = x}.f; }
-#define qt_rint rintf
-#define qt_trunc truncf
 #define qt_abs fabsf
 #define qt_copysign copysignf
 #define qt_fma fmaf
+#if defined(__x86_64__) && !defined(__SSE4_1__)
+/* There is no instruction for these. From 2^23 on, every float is whole. */
+QT_INLINE float qt_rint(float x) { return fabsf(x) < 0x1p23f ? copysignf(fabsf(x) + 0x1p23f - 0x1p23f, x) : x; }
+QT_INLINE float qt_trunc(float x) { return fabsf(x) < 0x1p23f ? copysignf((float)(i32)x, x) : x; }
+#else
+#define qt_rint rintf
+#define qt_trunc truncf
+#endif
 #endif
 
 #ifndef qt_divide
@@ -109,6 +115,13 @@ QT_INLINE u32 qt_narrow_magnitude(float x, qt_type t) {
 
 QT_INLINE u32 qt_sign_code(float x, qt_type t) { return (qt_bits(x) >> 31) << (t.bits - 1); }
 
+/* The code of an x that is within the type's limits. */
+QT_INLINE u32 qt_narrow(float x, qt_type t) {
+    if (t.exponent_bits != 8 || t.bits == 32) return qt_narrow_magnitude(x, t) | qt_sign_code(x, t);
+    i32 dropped = 32 - t.bits; /* no carry reaches the sign */
+    return (qt_bits(x) + (1u << (dropped - 1)) - 1 + ((qt_bits(x) >> dropped) & 1)) >> dropped;
+}
+
 /* The value of a code of a float type of 32 bits or fewer, or of a power-of-two scale. */
 QT_INLINE float qt_widen(u32 code, qt_type t) {
     if (t.kind == QT_EXPONENT)
@@ -167,28 +180,21 @@ QT_INLINE i32 qt_outside(float code, qt_type t) {
     return (code < qt_lowest(t)) | (code >= qt_power(t.bits - (t.kind == QT_INT)));
 }
 
-/* qt_quantize for an integer type of 16 bits or fewer, given its limits. */
-QT_INLINE i32 qt_quantize_within(float x, float factor, float offset, float lowest, float highest,
-                                 qt_rule rule, i32 *saturated) {
-    float code = qt_integer_code(x, factor, offset, rule);
-    *saturated = (code < lowest) | (code > highest);
-    return (i32)qt_clamp(x != x ? offset : code, lowest, highest);
+/* The code of a quotient in a small float type. *saturated is set to whether it was clamped. */
+QT_INLINE i32 qt_float_code(float scaled, qt_type t, i32 *saturated) {
+    i32 magnitude = (i32)qt_narrow_magnitude(scaled, t), highest = (i32)qt_highest_code(t);
+    *saturated = magnitude > highest;
+    return (magnitude > highest ? highest : magnitude) | (i32)qt_sign_code(scaled, t);
 }
 
 /* The stored bits for x in a type of codes. *saturated is set to whether it was clamped. */
 QT_INLINE i32 qt_quantize(float x, float factor, float offset, qt_type t, qt_rule rule,
                           i32 *saturated) {
-    if (t.kind == QT_FLOAT) {
-        float scaled = x != x ? 0.0f : qt_divide(x, factor);
-        i32 magnitude = (i32)qt_narrow_magnitude(scaled, t), highest = (i32)qt_highest_code(t);
-        *saturated = magnitude > highest;
-        return (magnitude > highest ? highest : magnitude) | (i32)qt_sign_code(scaled, t);
-    }
-    if (t.bits < 32)
-        return qt_quantize_within(x, factor, offset, qt_lowest(t), qt_highest(t), rule, saturated);
+    if (t.kind == QT_FLOAT) return qt_float_code(x != x ? 0.0f : qt_divide(x, factor), t, saturated);
     float code = qt_integer_code(x, factor, offset, rule);
     *saturated = qt_outside(code, t);
     code = x != x ? offset : code;
+    if (t.bits < 32) return (i32)qt_clamp(code, qt_lowest(t), qt_highest(t));
     return code >= 0x1p31f ? 0x7fffffff : (i32)qt_clamp(code, -0x1p31f, 0x1.fffffep30f);
 }
 
@@ -333,8 +339,8 @@ QT_INLINE i32 qt_limit(i32 x) { return x < -(1 << 30) ? -(1 << 30) : x > 1 << 30
 
 /* x / 2^shift with ties up, or away from zero; shift is in [0, 31]. */
 QT_INLINE i32 qt_rounding_shift(i32 x, i32 shift, i32 away) {
-    i32 mask = (i32)((1u << shift) - 1), half_below = (mask - 1) >> 1;
-    return (x >> shift) + (((x & mask) > half_below + (away & (x < 0))) & (shift > 0));
+    u32 mask = (1u << shift) - 1, half = (mask + 1 - (u32)(away & (x < 0) & (shift > 0))) >> 1;
+    return (x >> shift) + (i32)((((u32)x & mask) + half) >> shift);
 }
 
 QT_INLINE i32 qt_float_stage(i32 a, float multiplier, i32 offset, i32 variant) {
@@ -356,6 +362,11 @@ QT_INLINE i32 qt_integer_stage(i32 a, i32 multiplier, i32 shift, i32 offset, i32
     if (variant == QT_STAGE_INTEGER || variant == QT_STAGE_INTEGER_AWAY) {
         i32 product = (i32)((u32)qt_wrapping_add(a, offset) * (u32)multiplier);
         return variant == QT_STAGE_INTEGER ? product >> shift : qt_rounding_shift(product, shift, 1);
+    }
+    if (variant == QT_STAGE_SINGLE && shift >= 0) {
+        /* Shifting in two steps gives the same floor, and keeps all but the product in 32 bits. */
+        i32 high = (i32)(((i64)a * multiplier + (shift == 0 ? 1 << 30 : 0)) >> 31);
+        return qt_limit(qt_rounding_shift(high, shift, 0)) + offset;
     }
     if (variant == QT_STAGE_SINGLE) {
         i64 code = ((i64)a * multiplier + ((i64)1 << (30 + shift))) >> (31 + shift);

@@ -3,33 +3,36 @@
 
 #include "quantize.h"
 
-#define SPAN (4 * TILE) /* a fit reads about this many values at a time, twice, from cache */
-#define RUNS (TILE / LANES + 2)
+#define SPAN 4096 /* a fit reads about this many values at a time, twice, from cache */
 
 /* ---- Ranges ---- */
 
-/* Turns `count` groups of LANES into the greatest of each, by halving all groups at once. */
-static const float *fold_lanes(float *lanes, i64 count) {
-    for (i64 n = count * LANES / 2; n >= count; n /= 2) {
-        EACH_VECTOR(n) EACH_LANE lanes[i] = qt_max(lanes[2 * i], lanes[2 * i + 1]);
-    }
-    return lanes;
+/* With `magnitude`, only the greatest |x| is wanted: it goes into `high`, and `low` stays 0. */
+typedef struct { Floats low, high; } Extremes;
+
+QT_INLINE Extremes include(Extremes e, Floats values, bool magnitude) {
+    if (magnitude) return (Extremes){e.low, greater((Floats)((Ints)values & 0x7fffffff), e.high)};
+    return (Extremes){lesser(values, e.low), greater(values, e.high)};
 }
 
-/* The greatest of x and of -x in each lane of a run of at least LANES values. With `magnitude`,
- * just the greatest |x|. */
-QT_INLINE void run_extremes(float *highs, float *depths, const any_float *x, i64 length, bool magnitude) {
-    float high[LANES] = {0}, low[LANES] = {0};
-    for (i64 from = 0; from < length; from += LANES) {
-        i64 at = MIN(from, length - LANES);
-        EACH_LANE {
-            high[lane] = qt_max(magnitude ? qt_abs(x[i]) : x[i], high[lane]);
-            low[lane] = qt_min(x[i], low[lane]);
-        }
-    }
+/* The extremes in each lane of a run of at least LANES values. Its last vector may overlap. */
+QT_INLINE Extremes run_extremes(const void *x, qt_type t, i64 length, bool magnitude) {
+    Extremes e = {{0}, {0}}, other = e; /* two, so that neither waits for its last result */
     i64 at = 0;
-    EACH_LANE highs[i] = high[i];
-    if (!magnitude) EACH_LANE depths[i] = -low[i];
+    for (; at + 2 * LANES <= length; at += 2 * LANES) {
+        e = include(e, load_values(x, t, at), magnitude);
+        other = include(other, load_values(x, t, at + LANES), magnitude);
+    }
+    for (; at < length; at += LANES) e = include(e, load_values(x, t, MIN(at, length - LANES)), magnitude);
+    return (Extremes){lesser(e.low, other.low), greater(e.high, other.high)};
+}
+
+/* Lane b gets the greatest of `vectors[b]`, for each b below `count`, which is a constant. */
+QT_INLINE Floats greatest_of_each(Floats *vectors, int count) {
+    UNROLLED for (int n = LANES / 2; n; n /= 2, count = (count + 1) / 2)
+        UNROLLED for (int b = 0; b < (count + 1) / 2; b++)
+            vectors[b] = greater_of_pairs(vectors[2 * b], vectors[MIN(2 * b + 1, count - 1)]);
+    return vectors[0];
 }
 
 QT_INLINE void widen_range(any_float *low, any_float *high, float least, float greatest) {
@@ -37,50 +40,75 @@ QT_INLINE void widen_range(any_float *low, any_float *high, float least, float g
     *high = qt_max(greatest, *high);
 }
 
-QT_INLINE void widen_by_run(any_float *low, any_float *high, const any_float *x, i64 length) {
-    for (i64 i = 0; i < length; i++) widen_range(low, high, x[i], x[i]);
+/* Widens LANES ranges, or the first `count`, each by its own lane. */
+QT_INLINE void widen_ranges(any_float *low, any_float *high, Extremes e, i64 count) {
+    if (count >= LANES) {
+        *(Floats *)low = lesser(e.low, *(Floats *)low);
+        *(Floats *)high = greater(e.high, *(Floats *)high);
+    } else {
+        for (i64 b = 0; b < count; b++) widen_range(low + b, high + b, e.low[b], e.high[b]);
+    }
 }
 
-/* Widens the ranges of `count` blocks, each by its own `width` values. */
-QT_INLINE void widen_blocks(any_float *low, any_float *high, const any_float *x, i64 count, i64 width,
+/* Widens the ranges of `count` blocks, at most LANES, each by its own `width` values. */
+QT_INLINE void widen_group(any_float *low, any_float *high, const void *x, qt_type t, int count, i64 width,
+                           bool magnitude) {
+    Floats highs[LANES], depths[LANES];
+#define BLOCK(b) { Extremes e = run_extremes(address(x, t, b * width), t, width, magnitude); highs[b] = e.high, depths[b] = -e.low; }
+    if (__builtin_constant_p(width)) { UNROLLED for (int b = 0; b < count; b++) BLOCK(b) }
+    else { _Pragma("GCC unroll 1") for (int b = 0; b < count; b++) BLOCK(b) }
+    Extremes e = {magnitude ? (Floats){0} : -greatest_of_each(depths, count), greatest_of_each(highs, count)};
+    widen_ranges(low, high, e, count);
+}
+
+QT_INLINE void widen_blocks(any_float *low, any_float *high, const void *x, qt_type t, i64 count, i64 width,
                             bool magnitude) {
+    i64 b = 0;
+#define GROUPS(size, width) for (; b + size <= count; b += size) widen_group(low + b, high + b, address(x, t, b * width), t, size, width, magnitude)
+    if (width == 16) GROUPS(LANES, 16);
+    if (width == 32) GROUPS(LANES, 32);
+    GROUPS(LANES, width);
+    GROUPS(1, width);
+}
+
+static void widen_any_blocks(any_float *low, any_float *high, Values x, i64 from, i64 count, i64 width,
+                             bool magnitude) {
+    const void *data = address(x.data, x.type, from);
     if (width < LANES) {
-        for (i64 b = 0; b < count; b++) widen_by_run(low + b, high + b, x + b * width, width);
+        WITH_WIDE_FLOAT(x.type, X, for (i64 b = 0; b < count; b++) for (i64 i = b * width; i < (b + 1) * width; i++) {
+            float value = X.bits == 32 ? ((const any_float *)data)[i] : qt_widen(((const any_u16 *)data)[i], X);
+            widen_range(low + b, high + b, value, value);
+        })
         return;
     }
-    float highs[RUNS * LANES] ALIGNED, depths[RUNS * LANES] ALIGNED;
-    for (i64 b = 0; b < count; b++)
-        run_extremes(highs + b * LANES, depths + b * LANES, x + b * width, width, magnitude);
-    for (i64 i = count * LANES; i < (count + 2) * LANES; i++) highs[i] = depths[i] = 0;
-    fold_lanes(highs, count);
-    if (!magnitude) fold_lanes(depths, count);
-    VECTORISED for (i64 b = 0; b < count; b++) widen_range(low + b, high + b, magnitude ? 0 : -depths[b], highs[b]);
+    WITH_WIDE_FLOAT(x.type, X, magnitude ? widen_blocks(low, high, data, X, count, width, true)
+                                         : widen_blocks(low, high, data, X, count, width, false))
 }
 
-static void widen_any_blocks(any_float *low, any_float *high, const any_float *x, i64 count, i64 width,
-                             bool magnitude) {
-    if (!count || !width) return;
-    if (magnitude && width == 16) widen_blocks(low, high, x, count, 16, true);
-    else if (magnitude && width == 32) widen_blocks(low, high, x, count, 32, true);
-    else if (magnitude) widen_blocks(low, high, x, count, width, true);
-    else if (width == 32) widen_blocks(low, high, x, count, 32, false);
-    else widen_blocks(low, high, x, count, width, false);
+/* Blocks of one column. */
+static void widen_columns(any_float *low, any_float *high, Values x, i64 from, i64 count) {
+    i64 whole = count - count % LANES;
+    WITH_WIDE_FLOAT(x.type, X, EACH_VECTOR(whole) {
+        Floats values = load_values(x.data, X, from + at);
+        widen_ranges(low + at, high + at, (Extremes){values, values}, LANES);
+    })
+    widen_any_blocks(low + whole, high + whole, x, from + whole, count - whole, 1, false);
 }
 
-static void widen_by_tile(any_float *lows, any_float *highs, const any_float *x, const Walk *w, bool magnitude) {
-    i64 width = w->block[2];
-    for (const Piece *piece = w->pieces; piece < w->pieces + w->piece_count; x += piece++->length) {
+static void widen_by_tile(any_float *lows, any_float *highs, Values x, const Walk *w, bool magnitude) {
+    i64 width = w->block[2], from = 0;
+    for (const Piece *piece = w->pieces; piece < w->pieces + w->piece_count; from += piece++->length) {
         any_float *low = lows + piece->block, *high = highs + piece->block;
         if (width == 1) {
-            VECTORISED for (i64 i = 0; i < piece->length; i++) widen_range(low + i, high + i, x[i], x[i]);
+            widen_columns(low, high, x, from, piece->length);
             continue;
         }
         i64 head = piece->phase ? MIN(width - piece->phase, piece->length) : 0, first = head > 0;
         i64 whole = (piece->length - head) / width, tail = (piece->length - head) % width;
-        widen_any_blocks(low, high, x, 1, head, magnitude);
-        widen_any_blocks(low + first, high + first, x + head, whole, width, magnitude);
+        if (head) widen_any_blocks(low, high, x, from, 1, head, magnitude);
+        if (whole) widen_any_blocks(low + first, high + first, x, from + head, whole, width, magnitude);
         first += whole;
-        widen_any_blocks(low + first, high + first, x + piece->length - tail, 1, tail, magnitude);
+        if (tail) widen_any_blocks(low + first, high + first, x, from + piece->length - tail, 1, tail, magnitude);
     }
 }
 
@@ -90,8 +118,19 @@ static void find_ranges(any_float *low, any_float *high, const qt_op *op, const 
     float tile[TILE] ALIGNED;
     memset(low, 0, walk->window * sizeof(float));
     memset(high, 0, walk->window * sizeof(float));
-    while (walk_next(walk))
-        widen_by_tile(low, high, load_source(tile, op, call, walk->index, walk->n), walk, magnitude);
+    if (!walk->periodic || walk->window == 1) {
+        while (walk_next(walk))
+            widen_by_tile(low, high, load_source(tile, op, call, walk->index, walk->n, false), walk, magnitude);
+        return;
+    }
+    /* Short rows would make short loops. But the tiles are all alike, so merge them first. */
+    float lows[TILE] ALIGNED = {0}, highs[TILE] ALIGNED = {0};
+    while (walk_next(walk)) {
+        widen_columns(lows, highs, load_source(tile, op, call, walk->index, walk->n, false), 0, walk->n);
+        if (walk->stop - walk->index >= 2 * walk->tile) continue;
+        widen_by_tile(low, high, (Values){lows, FLOAT32}, walk, magnitude);
+        widen_by_tile(low, high, (Values){highs, FLOAT32}, walk, magnitude);
+    }
 }
 
 i64 run_ranges(const qt_op *op, qt_call *call) {
@@ -103,9 +142,36 @@ i64 run_ranges(const qt_op *op, qt_call *call) {
 
 /* ---- Costs ---- */
 
-QT_INLINE void cost_tile(u32 *costs, const i32 *codes, const Operands *in, const qt_type T,
+QT_INLINE void cost_tile(u32 *costs, const i32 *codes, qt_type t, Operands in, FORM,
                          const any_float *first_scale, float parts, i32 is_first) {
-    EACH_VECTOR(in->n) EACH_LANE costs[i] = qt_error_cost(in->x[i], RESTORED(i), first_scale[i], parts, is_first);
+    EACH_VECTOR(in.n) {
+        LANES_OF(x, load_values(in.x.data, X, at));
+        LANES_OF(restored, restore(codes, t, in, SHIFTED, at));
+        LANES_OF(first, SPREAD(first_scale, in.shift));
+        if (is_first) { EACH_LANE costs[i] = qt_error_cost(x[lane], restored[lane], first[lane], parts, 1); }
+        else { EACH_LANE costs[i] = qt_error_cost(x[lane], restored[lane], first[lane], parts, 0); }
+    }
+}
+
+QT_INLINE u64 sum_costs(const u32 *costs, i64 n) {
+    u64 sum = 0;
+    EACH(n) sum += costs[i];
+    return sum;
+}
+
+static void add_costs(any_u64 *sums, const u32 *costs, const Walk *w) {
+    i64 width = w->block[2];
+    for (const Piece *piece = w->pieces; piece < w->pieces + w->piece_count; costs += piece++->length) {
+        any_u64 *sum = sums + piece->block;
+        if (width == 1) {
+            EACH(piece->length) sum[i] += costs[i];
+            continue;
+        }
+        for (i64 from = 0, room = width - piece->phase, n; from < piece->length; from += n, room = width) {
+            n = MIN(room, piece->length - from);
+            *sum++ += n == 32 ? sum_costs(costs + from, 32) : sum_costs(costs + from, n);
+        }
+    }
 }
 
 /* The cost of one candidate for each block of a walk. All parameters are float32. */
@@ -124,8 +190,8 @@ static void find_costs(any_u64 *sums, const qt_op *op, const qt_call *call, Walk
         Operands in = load_operands(tile, op, call, walk, &p, true);
         const any_float *firsts = spread(&first, walk);
         quantize_tile(codes, &in, op->target, op->rule, (Ahead){(uintptr_t)tile, (uintptr_t)tile, 0, 0}, &unused);
-        WITH_CODES(op->target, cost_tile(costs, codes, &in, T, firsts, parts, is_first))
-        EACH_RUN(walk, u64 sum = 0; for (i64 i = from; i < from + length; i++) sum += costs[i]; sums[block] += sum)
+        WITH_CODES(op->target, WITH_OPERANDS(&in, cost_tile(costs, codes, T, in, X, SHIFTED, firsts, parts, is_first)))
+        add_costs(sums, costs, walk);
     }
 }
 
@@ -246,7 +312,7 @@ i64 run_fit(const qt_op *op, qt_call *call) {
         if (asymmetric) parameter_move(&p.offset, s.best.offset);
         walk_start(&walk, op, call->start, index, count);
         /* Fetch the next span meanwhile, unless two spans would not stay in cache. */
-        quantize_walk(op, call, &walk, &p, count <= 64 * TILE ? count : TILE);
+        quantize_walk(op, call, &walk, &p, count <= 16 * SPAN ? count : LEAD);
     }
     free(s.memory);
     return 0;
@@ -265,7 +331,7 @@ i64 run_histogram(const qt_op *op, qt_call *call) {
     u32 shift = op->shift, first = op->prefixes[0], second = op->prefixes[1];
     for (i64 index = 0; index < call->count; index += TILE) {
         i64 n = MIN(TILE, call->count - index);
-        const any_float *x = load_source(tile, op, call, index, n);
+        const any_float *x = load_source(tile, op, call, index, n, true).data;
         EACH_VECTOR(n) EACH_LANE {
             u32 key = qt_sort_key(x[i]) >> shift, prefix = key >> DIGIT_BITS, digit = key % BINS;
             u32 slot = prefix == first ? digit : prefix == second ? BINS + digit : OTHERS + (u32)lane;

@@ -1,7 +1,10 @@
 /* cast. A tile holds int32, float32, int64 or float64: the narrowest that keeps its values exact. */
+#include "dequantize.h"
 #include "quantize.h"
 
-#define EACH(n) VECTORISED for (i64 i = 0; i < (n); i++)
+/* Where a cast is a quantize or dequantize, these are the parameters of every value. */
+static const float ONE = 1, ZERO = 0;
+#define EVERY_VALUE 31
 
 typedef struct {
     const qt_op *op;
@@ -9,12 +12,11 @@ typedef struct {
     void *out;
     i64 n;
     Ahead ahead;
-    const float *ones, *zeros;
 } Cast;
 
 #define TO_BOOL(c, values) EACH((c)->n) ((any_u8 *)(c)->out)[i] = (values)[i] != 0
 
-static bool fits_int32(qt_type t) { return t.bits < 32 || same_type(t, INT32); }
+static bool fits_int32(qt_type t) { return t.bits < 32 || same_type(t, INT(32)); }
 
 static void store_wide_codes(const Cast *c, const any_i64 *codes) {
     i32 low[TILE] ALIGNED;
@@ -29,18 +31,7 @@ static void store_wide_codes(const Cast *c, const any_i64 *codes) {
 
 /* ---- From floats ---- */
 
-/* The largest magnitude, as bits. */
-static i32 largest_of(const Cast *c, const any_float *x) {
-    i32 largest[LANES] = {0};
-    Ahead ahead = c->ahead;
-    EACH_VECTOR(c->n) {
-        prefetch(&ahead);
-        EACH_LANE largest[lane] = MAX(largest[lane], magnitude_bits(x[i]));
-    }
-    return max_lanes(largest);
-}
-
-/* Without NaN or overflow, a cast to a small float is a quantize with scale 1. */
+/* False if a value is NaN or beyond the type. */
 QT_INLINE bool narrow_ordinary(const Cast *c, i32 *codes, const any_float *x, qt_type t) {
     i32 largest[LANES] = {0};
     Ahead ahead = c->ahead;
@@ -49,7 +40,7 @@ QT_INLINE bool narrow_ordinary(const Cast *c, i32 *codes, const any_float *x, qt
         prefetch(&ahead);
         EACH_LANE {
             largest[lane] = MAX(largest[lane], magnitude_bits(x[i]));
-            codes[i] = (i32)(qt_narrow_magnitude(x[i], t) | qt_sign_code(x[i], t));
+            codes[i] = (i32)qt_narrow(x[i], t);
         }
     }
     return max_lanes(largest) <= magnitude_bits(qt_highest(t));
@@ -58,17 +49,13 @@ QT_INLINE bool narrow_ordinary(const Cast *c, i32 *codes, const any_float *x, qt
 /* `x` is padded with 0. */
 static void float32_to_float(const Cast *c, const any_float *x) {
     qt_type t = c->op->target;
-    bool ordinary;
-    if (t.bits > 8) {
-        ordinary = largest_of(c, x) <= magnitude_bits(qt_highest(t));
-        if (ordinary) store_ordinary(c->out, t, x, c->n);
-    } else {
-        i32 codes[TILE] ALIGNED;
-        WITH_SMALL_FLOAT(t, ordinary = narrow_ordinary(c, codes, x, T))
-        if (ordinary) store_codes(c->out, t.bits, codes, c->n);
-    }
-    if (ordinary) return;
-    c->call->saturated += store_floats(c->out, t, x, c->n, c->op->wrap);
+    i32 codes[TILE] ALIGNED;
+    bool ordinary = false;
+    IF_TYPE(t, FLOAT16, ordinary = narrow_ordinary(c, codes, x, T))
+    IF_TYPE(t, BFLOAT16, ordinary = narrow_ordinary(c, codes, x, T))
+    WITH_SMALL_FLOAT(t, ordinary = narrow_ordinary(c, codes, x, T))
+    if (ordinary) store_codes(c->out, t.bits, codes, c->n);
+    else c->call->saturated += store_floats(c->out, t, x, c->n, c->op->wrap);
 }
 
 QT_INLINE void float64_to_integer(const Cast *c, const any_double *x, i32 rounding) {
@@ -122,6 +109,8 @@ static void from_float32(const Cast *c, const void *data) {
     qt_type t = c->op->target;
     float tile[TILE] ALIGNED;
     i64 n = c->n;
+    if (t.kind == QT_FLOAT && (t.bits == 16 || t.bits == 32) &&
+        dequantize_quickly(c->out, c->op, &(Codes){data, &ONE, &ZERO, n, EVERY_VALUE}, c->ahead)) return;
     const any_float *x = load_floats(tile, data, c->op->source, n, t.kind == QT_FLOAT ? 0 : NAN);
     if (t.kind == QT_BOOL) {
         TO_BOOL(c, x);
@@ -130,7 +119,8 @@ static void from_float32(const Cast *c, const void *data) {
     } else if (fits_int32(t)) {
         i32 codes[TILE] ALIGNED;
         qt_rule rule = {1, QT_OFFSET_AFTER, c->op->rule.rounding};
-        quantize_tile(codes, &(Operands){x, c->ones, c->ones, c->zeros, n}, t, rule, c->ahead, c->call);
+        Operands in = {{x, FLOAT32}, &ONE, &ONE, &ZERO, n, EVERY_VALUE};
+        quantize_tile(codes, &in, t, rule, c->ahead, c->call);
         store_codes(c->out, t.bits, codes, n);
     } else {
         double wide[TILE] ALIGNED;
@@ -211,12 +201,10 @@ static void from_int32(const Cast *c, const void *data) {
 
 i64 run_cast(const qt_op *op, qt_call *call) {
     qt_type source = op->source;
-    float ones[TILE] ALIGNED, zeros[TILE] ALIGNED;
-    EACH_VECTOR(MIN(TILE, call->count)) EACH_LANE ones[i] = 1, zeros[i] = 0;
     for (i64 index = 0; index < call->count; index += TILE) {
         const void *data = address(call->data, source, index);
         i64 n = MIN(TILE, call->count - index);
-        Cast c = {op, call, address(call->out, op->target, index), n, look_ahead(op, call, index, TILE), ones, zeros};
+        Cast c = {op, call, address(call->out, op->target, index), n, look_ahead(op, call, index, LEAD)};
         if (source.kind == QT_FLOAT) {
             source.bits == 64 ? from_float64(&c, data) : from_float32(&c, data);
         } else if (fits_int32(source)) {

@@ -18,7 +18,7 @@ typedef struct {
     qt_rule rule;
     i32 wrap, distribute, stats, candidates;
     i32 variant, stage_offset, lowest, highest;
-    i32 shift;
+    i32 shift; /* a histogram's; for a stage, the least of its shifts */
     u32 prefixes[2];
     i32 a_offset, b_transposed;
     i64 shape[3], block[3];

@@ -1,44 +1,60 @@
 /* dequantize. */
-#include "walk.h"
+#include "dequantize.h"
 
-/* Returns the largest magnitude, as bits. */
-QT_INLINE i32 dequantize_tile(float *values, const any_float *codes, const any_float *scale,
-                              const any_float *offset, i64 n, i32 distribute, Ahead ahead) {
+QT_INLINE void dequantize_vector(float *values, Codes in, qt_type t, bool SHIFTED, i32 distribute, i64 at) {
+    LANES_OF(code, load_values(in.data, t, at));
+    LANES_OF(scale, SPREAD(in.scale, in.shift));
+    LANES_OF(offset, SPREAD(in.offset, in.shift));
+    if (distribute) { EACH(LANES) values[i] = qt_dequantize(code[i], scale[i], offset[i], 1); }
+    else { EACH(LANES) values[i] = qt_dequantize(code[i], scale[i], offset[i], 0); }
+}
+
+QT_INLINE bool dequantize_as(void *out, qt_type target, Codes in, qt_type t, bool SHIFTED, i32 distribute, Ahead ahead) {
     i32 largest[LANES] = {0};
-    EACH_VECTOR(n) {
+    EACH_VECTOR(in.n) {
+        float values[LANES];
         prefetch(&ahead);
-        EACH_LANE {
-            values[i] = qt_dequantize(codes[i], scale[i], offset[i], distribute);
-            largest[lane] = MAX(largest[lane], magnitude_bits(values[i]));
-        }
+        dequantize_vector(values, in, t, SHIFTED, distribute, at);
+        EACH(LANES) largest[i] = MAX(largest[i], magnitude_bits(values[i]));
+        store_values(out, target, at, values);
     }
-    return max_lanes(largest);
+    return max_lanes(largest) <= magnitude_bits(qt_highest(target));
+}
+
+bool dequantize_quickly(void *out, const qt_op *op, const Codes *in, Ahead ahead) {
+    if (in->n % LANES) return false;
+    if (op->distribute) {
+        if (in->shift) { WITH_WIDE_FLOAT(op->target, TARGET, IF_INTEGER(op->source,
+            return dequantize_as(out, TARGET, *in, T, true, 1, ahead)) {}) }
+        return false;
+    }
+    WITH_WIDE_FLOAT(op->target, TARGET, WITH_SHIFT(in->shift, WITH_ANY_TYPE(op->source,
+        return dequantize_as(out, TARGET, *in, T, SHIFTED, 0, ahead))))
+}
+
+/* Returns how many values overflowed. */
+static i64 dequantize_with_care(void *out, const qt_op *op, Codes in) {
+    float tile[TILE] ALIGNED, values[TILE] ALIGNED;
+    const any_float *codes = in.data = load_floats(tile, in.data, op->source, in.n, 0);
+    EACH_VECTOR(in.n) dequantize_vector(values + at, in, FLOAT32, in.shift, op->distribute, at);
+    for (i64 i = in.n; i % LANES; i++) values[i] = 0;
+    i32 infinite = 0; /* a product may overflow float32 itself, before it is narrowed */
+    EACH(in.n) infinite += (qt_abs(values[i]) == INFINITY) & (qt_abs(codes[i]) != INFINITY);
+    return infinite + store_floats(out, op->target, values, in.n, true);
 }
 
 i64 run_dequantize(const qt_op *op, qt_call *call) {
     Walk walk;
     Parameter scales, offsets;
-    float tile[TILE] ALIGNED, values[TILE] ALIGNED;
-    i32 highest = magnitude_bits(qt_highest(op->target));
     walk_start(&walk, op, call->start, 0, call->count);
     parameter_stored(&scales, call->scale, op->scale_type, (float)op->global_scale, false);
     parameter_offsets(&offsets, op, call->offset, op->offset_type);
     while (walk_next(&walk)) {
-        i64 n = walk.n;
-        const any_float *codes = load_floats(tile, address(call->data, op->source, walk.index), op->source, n, 0);
-        const any_float *scale = spread(&scales, &walk), *offset = spread(&offsets, &walk);
-        Ahead ahead = look_ahead(op, call, walk.index, TILE);
+        const void *data = address(call->data, op->source, walk.index);
         void *out = address(call->out, op->target, walk.index);
-        i32 largest = op->distribute ? dequantize_tile(values, codes, scale, offset, n, 1, ahead)
-                                     : dequantize_tile(values, codes, scale, offset, n, 0, ahead);
-        if (largest <= highest) {
-            store_ordinary(out, op->target, values, n);
-            continue;
-        }
-        /* A product may overflow float32 itself, before it is narrowed. */
-        for (i64 i = 0; i < n; i++) call->saturated += isinf(values[i]) && !isinf(codes[i]);
-        for (i64 i = n; i % LANES; i++) values[i] = 0;
-        call->saturated += store_floats(out, op->target, values, n, true);
+        Codes in = {data, spread(&scales, &walk), spread(&offsets, &walk), walk.n, walk.shift};
+        if (!dequantize_quickly(out, op, &in, look_ahead(op, call, walk.index, LEAD)))
+            call->saturated += dequantize_with_care(out, op, in);
     }
     return 0;
 }

@@ -8,7 +8,7 @@
 
 #include "tile.h"
 
-typedef u32 Sums __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+typedef Words Sums;
 
 #if defined(__x86_64__)
 #include <immintrin.h>

@@ -90,8 +90,6 @@ static u32 pack_row(Item *restrict row, const uint8_t *restrict a, i64 n, i64 de
     return sum;
 }
 
-#define UNROLLED _Pragma("GCC unroll 16")
-
 /* The micro-kernel: adds `rows` rows of A times a panel to `out`, or with `first`, sets it. */
 QT_INLINE void multiply(u32 *out, const Item *a, i64 stride, const Item *panel, i64 depth, bool first, int rows) {
     Sums sums[ROWS][VECTORS];

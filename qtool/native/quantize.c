@@ -1,24 +1,68 @@
 /* quantize with given scales, and its error statistics. */
 #include "quantize.h"
 
-QT_INLINE void quantize_as(i32 *codes, const Operands *in, qt_type t, qt_rule rule, const float *limits,
-                           Ahead ahead, qt_call *tally) {
-    const any_float *x = in->x, *factor = in->factor, *offset = in->offset;
-    float lowest = limits ? limits[0] : 0, highest = limits ? limits[1] : 0;
-    i32 saturated[LANES] = {0}, nans[LANES] = {0};
-    i64 n = in->n;
-    EACH_VECTOR(n) {
+#define LOAD_OPERANDS                                                                              \
+    LANES_OF(x, load_values(in.x.data, X, at));                                                    \
+    LANES_OF(factor, SPREAD(in.factor, in.shift));                                                 \
+    LANES_OF(offset, SPREAD(in.offset, in.shift))
+
+/* The loop for all but int32 codes. It takes a NaN for a saturated value, and returns whether
+ * there may have been one: a sum is the cheapest way to see that. */
+QT_INLINE bool quantize_as(i32 *codes, Operands in, FORM, qt_type t, float lowest, float highest,
+                           qt_rule rule, Ahead ahead, qt_call *tally) {
+    i32 saturated[LANES] = {0};
+    Floats sum = {0};
+    EACH_VECTOR(in.n) {
         prefetch(&ahead);
+        LOAD_OPERANDS;
+        sum += *(Floats *)x;
         EACH_LANE {
-            i32 outside, is_nan = x[i] != x[i];
-            codes[i] = limits ? qt_quantize_within(x[i], factor[i], offset[i], lowest, highest, rule, &outside)
-                              : qt_quantize(x[i], factor[i], offset[i], t, rule, &outside);
-            saturated[lane] += outside;
-            nans[lane] += is_nan;
+            i32 outside;
+            if (t.kind == QT_FLOAT) {
+                codes[i] = qt_float_code(qt_divide(x[lane], factor[lane]), t, &outside);
+            } else {
+                float code = qt_integer_code(x[lane], factor[lane], offset[lane], rule);
+                float clamped = qt_clamp(code, lowest, highest);
+                codes[i] = (i32)clamped;
+                outside = clamped != code;
+            }
+            saturated[lane] = outside ? saturated[lane] + 1 : saturated[lane];
         }
     }
     tally->saturated += sum_lanes(saturated);
-    tally->nans += sum_lanes(nans) - (-n & (LANES - 1));
+    Ints unordered = sum != sum;
+    return sum_lanes((const i32 *)&unordered);
+}
+
+/* Gives each NaN the code of 0.0, which is the offset, and takes it out of `saturated`. */
+QT_INLINE void mend_nans(i32 *codes, Operands in, FORM, float lowest, float highest, qt_call *tally) {
+    i32 nans[LANES] = {0};
+    EACH_VECTOR(in.n) {
+        LOAD_OPERANDS;
+        EACH_LANE {
+            i32 code = codes[i], zero = (i32)qt_clamp(offset[lane], lowest, highest);
+            codes[i] = x[lane] != x[lane] ? zero : code;
+            nans[lane] += x[lane] != x[lane];
+        }
+    }
+    tally->saturated -= sum_lanes(nans);
+    tally->nans += sum_lanes(nans);
+}
+
+QT_INLINE void quantize_to_int32(i32 *codes, Operands in, FORM, qt_rule rule, Ahead ahead, qt_call *tally) {
+    i32 saturated[LANES] = {0}, nans[LANES] = {0};
+    EACH_VECTOR(in.n) {
+        prefetch(&ahead);
+        LOAD_OPERANDS;
+        EACH_LANE {
+            i32 outside;
+            codes[i] = qt_quantize(x[lane], factor[lane], offset[lane], INT(32), rule, &outside);
+            saturated[lane] += outside;
+            nans[lane] += x[lane] != x[lane];
+        }
+    }
+    tally->saturated += sum_lanes(saturated);
+    tally->nans += sum_lanes(nans);
 }
 
 #define IF_RULE(is_reciprocal, when, ...)                                                          \
@@ -31,48 +75,63 @@ QT_INLINE void quantize_as(i32 *codes, const Operands *in, qt_type t, qt_rule ru
     IF_RULE(1, QT_OFFSET_FUSED, __VA_ARGS__)
 
 void quantize_tile(i32 *codes, const Operands *in, qt_type t, qt_rule rule, Ahead ahead, qt_call *tally) {
+    float lowest = qt_lowest(t), highest = qt_highest(t);
+    bool suspect = false;
     if (t.kind == QT_FLOAT) {
-        WITH_SMALL_FLOAT(t, quantize_as(codes, in, T, (qt_rule){0}, NULL, ahead, tally))
-    } else if (t.bits == 32) {
-        WITH_RULE(quantize_as(codes, in, INT32, RULE, NULL, ahead, tally))
+        WITH_SMALL_FLOAT(t, WITH_OPERANDS(in,
+            suspect = quantize_as(codes, *in, X, SHIFTED, T, 0, 0, (qt_rule){0}, ahead, tally)))
+    } else if (t.bits < 32) {
+        WITH_RULE(WITH_OPERANDS(in,
+            suspect = quantize_as(codes, *in, X, SHIFTED, INT(16), lowest, highest, RULE, ahead, tally)))
     } else {
-        float limits[2] = {qt_lowest(t), qt_highest(t)};
-        WITH_RULE(quantize_as(codes, in, t, RULE, limits, ahead, tally))
+        WITH_RULE(WITH_SHIFT(in->shift, quantize_to_int32(codes, *in, FLOAT32, SHIFTED, RULE, ahead, tally)))
     }
+    if (suspect) { WITH_OPERANDS(in, mend_nans(codes, *in, X, SHIFTED, lowest, highest, tally)) }
+    tally->nans -= -in->n & (LANES - 1);
 }
 
 /* Tallies the error in float32. False, with nothing tallied, if a value is not finite or the
  * squares are too near either end of float32's range. */
-QT_INLINE bool measure_quickly(const i32 *codes, const Operands *in, const qt_type T, qt_call *tally) {
-    float signals[LANES] = {0}, noises[LANES] = {0}, signal = 0, noise = 0;
-    i32 errors[LANES] = {0};
-    EACH_VECTOR(in->n) EACH_LANE {
-        float error = in->x[i] - RESTORED(i);
-        signals[lane] += in->x[i] * in->x[i];
-        noises[lane] += error * error;
-        errors[lane] = MAX(errors[lane], magnitude_bits(error));
+QT_INLINE bool measure_quickly(const i32 *codes, qt_type t, Operands in, FORM, qt_call *tally) {
+    Floats signals = {0}, noises = {0};
+    i32 largest[LANES] = {0};
+    EACH_VECTOR(in.n) {
+        Floats x = load_values(in.x.data, X, at), errors = x - restore(codes, t, in, SHIFTED, at);
+        signals += x * x;
+        noises += errors * errors;
+        LANES_OF(error, errors);
+        EACH_LANE largest[lane] = MAX(largest[lane], magnitude_bits(error[lane]));
     }
+    float signal = 0, noise = 0;
     for (int lane = 0; lane < LANES; lane++) signal += signals[lane], noise += noises[lane];
     if (!(signal > 0x1p-100f && noise > 0x1p-100f && signal + noise <= QT_FLOAT_MAX)) return false;
     tally->signal += signal;
     tally->noise += noise;
-    tally->max_error = MAX(tally->max_error, qt_float(max_lanes(errors)));
+    tally->max_error = MAX(tally->max_error, qt_float(max_lanes(largest)));
     return true;
 }
 
-QT_INLINE void measure(const i32 *codes, const Operands *in, const qt_type T, qt_call *tally) {
-    if (in->n % LANES == 0 && measure_quickly(codes, in, T, tally)) return;
+QT_INLINE void measure(const i32 *codes, qt_type t, Operands in, FORM, qt_call *tally) {
+    if (in.n % LANES == 0 && measure_quickly(codes, t, in, X, SHIFTED, tally)) return;
     double signals[LANES] = {0}, noises[LANES] = {0};
-    i32 errors[LANES] = {0};
-    EACH_VECTOR(in->n) EACH_LANE {
-        u32 keep = magnitude_bits(in->x[i]) < (i32)QT_INFINITY_BITS ? ~0u : 0;
-        float x = qt_float(qt_bits(in->x[i]) & keep), error = qt_float(qt_bits(x - RESTORED(i)) & keep);
-        signals[lane] += (double)x * x;
-        noises[lane] += (double)error * error;
-        errors[lane] = MAX(errors[lane], magnitude_bits(error));
+    i32 largest[LANES] = {0};
+    EACH_VECTOR(in.n) {
+        Floats values = load_values(in.x.data, X, at);
+        Ints finite = values - values == 0;
+        LANES_OF(x, (Floats)((Ints)values & finite));
+        LANES_OF(error, (Floats)((Ints)(values - restore(codes, t, in, SHIFTED, at)) & finite));
+        EACH_LANE {
+            signals[lane] += (double)x[lane] * x[lane];
+            noises[lane] += (double)error[lane] * error[lane];
+            largest[lane] = MAX(largest[lane], magnitude_bits(error[lane]));
+        }
     }
     for (int lane = 0; lane < LANES; lane++) tally->signal += signals[lane], tally->noise += noises[lane];
-    tally->max_error = MAX(tally->max_error, qt_float(max_lanes(errors)));
+    tally->max_error = MAX(tally->max_error, qt_float(max_lanes(largest)));
+}
+
+static void measure_tile(const i32 *codes, qt_type t, const Operands *in, qt_call *tally) {
+    WITH_CODES(t, WITH_OPERANDS(in, measure(codes, T, *in, X, SHIFTED, tally)))
 }
 
 void parameters_start(Parameters *p, const qt_op *op, const void *scale, qt_type scale_type,
@@ -87,8 +146,8 @@ Operands load_operands(float *tile, const qt_op *op, const qt_call *call, const 
                        Parameters *p, bool wanted) {
     const any_float *factor = spread(&p->factor, walk);
     const any_float *scale = wanted && p->factor.reciprocal ? spread(&p->scale, walk) : factor;
-    const any_float *x = load_source(tile, op, call, walk->index, walk->n);
-    return (Operands){x, scale, factor, spread(&p->offset, walk), walk->n};
+    Values x = load_source(tile, op, call, walk->index, walk->n, op->target.bits == 32);
+    return (Operands){x, scale, factor, spread(&p->offset, walk), walk->n, walk->shift};
 }
 
 void quantize_walk(const qt_op *op, qt_call *call, Walk *walk, Parameters *p, i64 lead) {
@@ -98,7 +157,7 @@ void quantize_walk(const qt_op *op, qt_call *call, Walk *walk, Parameters *p, i6
         Operands in = load_operands(tile, op, call, walk, p, op->stats);
         quantize_tile(codes, &in, op->target, op->rule, look_ahead(op, call, walk->index, lead), call);
         store_codes(address(call->out, op->target, walk->index), op->target.bits, codes, in.n);
-        if (op->stats) { WITH_CODES(op->target, measure(codes, &in, T, call)) }
+        if (op->stats) measure_tile(codes, op->target, &in, call);
     }
 }
 
@@ -107,6 +166,6 @@ i64 run_quantize(const qt_op *op, qt_call *call) {
     Parameters p;
     walk_start(&walk, op, call->start, 0, call->count);
     parameters_start(&p, op, call->scale, op->scale_type, call->offset, op->offset_type);
-    quantize_walk(op, call, &walk, &p, TILE);
+    quantize_walk(op, call, &walk, &p, LEAD);
     return 0;
 }

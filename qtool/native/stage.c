@@ -2,20 +2,21 @@
 
 typedef struct { const any_i32 *bias, *shift; const void *multiplier; } Columns;
 
-QT_INLINE i32 scaled(i32 a, Columns columns, i64 i, i32 offset, i32 variant) {
+QT_INLINE i32 scaled(i32 a, Columns columns, i64 i, i32 offset, i32 variant, bool left) {
     if (variant == QT_STAGE_FLOAT64) return qt_float64_stage(a, ((const any_double *)columns.multiplier)[i], offset);
     if (variant < QT_STAGE_FLOAT64) return qt_float_stage(a, ((const any_float *)columns.multiplier)[i], offset, variant);
-    return qt_integer_stage(a, ((const any_i32 *)columns.multiplier)[i], columns.shift[i], offset, variant);
+    i32 shift = left ? columns.shift[i] : columns.shift[i] & 31; /* the mask lets left shifts fold away */
+    return qt_integer_stage(a, ((const any_i32 *)columns.multiplier)[i], shift, offset, variant);
 }
 
 QT_INLINE i64 stage_as(i32 *codes, const qt_op *op, const any_i32 *accumulators, Columns columns, i64 n,
-                       Ahead ahead, i32 variant) {
+                       Ahead ahead, i32 variant, bool left) {
     i32 offset = op->stage_offset, lowest = op->lowest, highest = op->highest;
     i32 saturated[LANES] = {0}, last[LANES] = {0};
     EACH_VECTOR(n) {
         prefetch(&ahead);
         EACH_LANE {
-            i32 code = scaled(qt_wrapping_add(accumulators[i], columns.bias[i]), columns, i, offset, variant);
+            i32 code = scaled(qt_wrapping_add(accumulators[i], columns.bias[i]), columns, i, offset, variant, left);
             i32 above = MAX(code, lowest), clamped = MIN(above, highest);
             codes[i] = clamped;
             last[lane] = clamped != code;
@@ -33,11 +34,13 @@ void stage_tile(const qt_op *op, qt_call *call, const any_i32 *accumulators, i64
     const any_i32 *table = call->table;
     i64 words = op->variant == QT_STAGE_FLOAT64 ? 2 : 1;
     Columns columns = {table + column, table + length + column, table + 2 * length + words * column};
-#define VARIANT(v) case v: call->saturated += stage_as(codes, op, accumulators, columns, n, ahead, v); break;
+#define AS(variant, left) stage_as(codes, op, accumulators, columns, n, ahead, variant, left)
+#define PLAIN(variant) case variant: call->saturated += AS(variant, false); break;
+#define FIXED_POINT(variant) case variant: call->saturated += op->shift < 0 ? AS(variant, true) : AS(variant, false); break;
     switch (op->variant) {
-        VARIANT(QT_STAGE_FLOAT) VARIANT(QT_STAGE_FLOAT_EVEN) VARIANT(QT_STAGE_FLOAT64)
-        VARIANT(QT_STAGE_DOUBLE) VARIANT(QT_STAGE_DOUBLE_UP) VARIANT(QT_STAGE_SINGLE)
-        VARIANT(QT_STAGE_INTEGER) VARIANT(QT_STAGE_INTEGER_AWAY)
+        PLAIN(QT_STAGE_FLOAT) PLAIN(QT_STAGE_FLOAT_EVEN) PLAIN(QT_STAGE_FLOAT64)
+        FIXED_POINT(QT_STAGE_DOUBLE) FIXED_POINT(QT_STAGE_DOUBLE_UP) FIXED_POINT(QT_STAGE_SINGLE)
+        PLAIN(QT_STAGE_INTEGER) PLAIN(QT_STAGE_INTEGER_AWAY)
     }
     store_codes(address(call->out, op->target, index), op->target.bits, codes, n);
 }
@@ -47,7 +50,7 @@ i64 run_stage(const qt_op *op, qt_call *call) {
     for (i64 index = 0; index < call->count; index += TILE) {
         i64 n = MIN(TILE, call->count - index);
         const any_i32 *accumulators = load_integers(tile, address(call->data, op->source, index), op->source, n);
-        stage_tile(op, call, accumulators, index, n, look_ahead(op, call, index, TILE));
+        stage_tile(op, call, accumulators, index, n, look_ahead(op, call, index, LEAD));
     }
     return 0;
 }

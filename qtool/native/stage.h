@@ -6,7 +6,7 @@
 
 /* A stage's `table` holds its biases, its shifts and then its multipliers. Each list repeats for
  * this many more items than there are columns, so that no tile has to wrap around. */
-#define STAGE_REPEAT 1024
+#define STAGE_REPEAT 2048
 _Static_assert(TILE <= STAGE_REPEAT, "a tile must fit into the repeated part");
 
 /* Writes the codes of `n` accumulators, which are padded to whole vectors, from `index` on. */

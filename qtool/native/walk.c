@@ -81,6 +81,9 @@ bool walk_next(Walk *w) {
         }
     }
     w->pattern += block_before < 0 || block_before != only_block(w);
+    i64 width = w->block[2];
+    bool regular = w->piece_count == 1 && w->pieces->phase == 0 && width >= LANES && !(width & (width - 1));
+    w->shift = only_block(w) >= 0 ? 31 : regular ? __builtin_ctzll(width) : 0;
     return true;
 }
 
@@ -136,12 +139,10 @@ static const any_float *decode(Parameter *p, const Walk *w, i64 block, i64 count
 /* Writes whole vectors: what spills over is overwritten next, or is padding. */
 QT_INLINE void fill(float *out, float value, i64 n) { EACH_VECTOR(n) EACH_LANE out[i] = value; }
 
-QT_INLINE void fill_blocks(float *out, const any_float *values, i64 count, i64 width) {
-    for (i64 b = 0; b < count; b++) fill(out + b * width, values[b], width);
-}
-
 const any_float *spread(Parameter *p, const Walk *w) {
-    if (!p->stored || p->pattern == w->pattern) return p->spread;
+    if (!p->stored) return p->spread;
+    if (w->shift) return decode(p, w, w->pieces->block, ((w->n - 1) >> w->shift) + 1);
+    if (p->pattern == w->pattern) return p->spread;
     i64 width = w->block[2];
     if (width == 1 && w->piece_count == 1 && w->n % LANES == 0)
         return decode(p, w, w->pieces->block, w->n);
@@ -155,9 +156,7 @@ const any_float *spread(Parameter *p, const Walk *w) {
         i64 whole = (piece->length - head) / width, tail = (piece->length - head) % width;
         const any_float *values = decode(p, w, piece->block, 1 + whole + (tail > 0));
         fill(out, values[0], head);
-        if (width == 16) fill_blocks(out + head, values + 1, whole, 16);
-        else if (width == 32) fill_blocks(out + head, values + 1, whole, 32);
-        else fill_blocks(out + head, values + 1, whole, width);
+        for (i64 b = 0; b < whole; b++) fill(out + head + b * width, values[1 + b], width);
         if (tail) fill(out + piece->length - tail, values[1 + whole], tail);
     }
     fill(out, 1, LANES);

@@ -14,9 +14,10 @@ typedef struct {
     i64 index, n;            /* the current tile, counted from the start of the chunk */
     i64 pattern;             /* changes unless the tile has the same blocks as the one before */
     i64 piece_count;
-    /* Private: the tile length, and the place after the current tile. */
-    i64 origin, stop, tile, place[3], block_place[3], phase[3];
-    bool periodic;
+    i32 shift;               /* value i takes item i >> shift of what `spread` returns */
+    bool periodic;           /* whether all whole tiles have the same blocks */
+    i64 tile, stop;          /* the length of a whole tile, and the end of the last one */
+    i64 place[3], block_place[3], phase[3]; /* of the value after the current tile */
     Piece pieces[TILE];
 } Walk;
 
@@ -46,17 +47,16 @@ void parameter_offsets(Parameter *p, const qt_op *op, const void *stored, qt_typ
 /* Points at the same kind of values for another window. */
 void parameter_move(Parameter *p, const void *stored);
 
+/* One item per value if the walk's `shift` is 0. Otherwise no vector spans two items. */
 const any_float *spread(Parameter *p, const Walk *walk);
 
-/* Runs a statement for each run of the tile within one block: `length` values from `from` on. */
-#define EACH_RUN(walk, ...)                                                                        \
-    for (i64 p_ = 0, from = 0, width_ = (walk)->block[2]; p_ < (walk)->piece_count; p_++) {        \
-        Piece piece_ = (walk)->pieces[p_];                                                         \
-        i64 block = piece_.block, stop_ = from + piece_.length, room_ = width_ - piece_.phase;     \
-        for (i64 length; from < stop_; from += length, room_ = width_, block++) {                  \
-            length = MIN(room_, stop_ - from);                                                     \
-            __VA_ARGS__;                                                                           \
-        }                                                                                          \
-    }
+/* A vector of what `spread` returned. WITH_SHIFT makes SHIFTED a constant. */
+QT_INLINE Floats load_spread(const any_float *items, bool shifted, i32 shift, i64 at) {
+    if (shifted) return (float)items[at >> shift] - (Floats){0};
+    return *(const Floats *)(items + at);
+}
+#define SPREAD(items, shift) load_spread(items, SHIFTED, shift, at)
+#define WITH_SHIFT(shift, ...)                                                                     \
+    if (shift) { const bool SHIFTED = true; __VA_ARGS__; } else { const bool SHIFTED = false; __VA_ARGS__; }
 
 #endif

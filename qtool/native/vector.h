@@ -1,0 +1,199 @@
+/* One vector of LANES values at a time: what compilers do not find by themselves.
+ *
+ * That is widening loads, narrowing stores and shuffles. Arithmetic is written for one value, and
+ * EACH_LANE makes it a vector operation. */
+#ifndef QT_VECTOR_H
+#define QT_VECTOR_H
+
+#include <stdbool.h>
+
+#include "arithmetic.h"
+
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX2__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+
+/* The caller's buffers lie at any address. */
+#define ANYWHERE __attribute__((aligned(1), may_alias))
+typedef int8_t any_i8;
+typedef uint8_t any_u8;
+typedef int16_t ANYWHERE any_i16;
+typedef uint16_t ANYWHERE any_u16;
+typedef i32 ANYWHERE any_i32;
+typedef u32 ANYWHERE any_u32;
+typedef i64 ANYWHERE any_i64;
+typedef u64 ANYWHERE any_u64;
+typedef float ANYWHERE any_float;
+typedef double ANYWHERE any_double;
+
+#define VECTOR(type) __attribute__((vector_size(LANES * sizeof(type)))) ANYWHERE
+typedef int16_t Shorts VECTOR(int16_t);
+typedef i32 Ints VECTOR(i32);
+typedef u32 Words VECTOR(u32);
+typedef float Floats VECTOR(float);
+
+/* EACH_LANE runs once, as vector instructions. That leaves the loop around it free to prefetch,
+ * and to keep its state in arrays of LANES, which become registers. */
+#ifdef __clang__
+#define VECTORISED _Pragma("clang loop vectorize(assume_safety) unroll(disable)")
+#else
+#define VECTORISED _Pragma("GCC ivdep") _Pragma("GCC unroll 1")
+#endif
+#define UNROLLED _Pragma("GCC unroll 16")
+#define EACH(n) VECTORISED for (i64 i = 0; i < (n); i++)
+#define EACH_VECTOR(n) for (i64 at = 0; at < (n); at += LANES)
+#define EACH_LANE VECTORISED for (i64 lane = 0, i = at; lane < LANES; lane++, i++)
+#define LANES_OF(name, vector) float name[LANES]; *(Floats *)name = vector
+
+#define FLOAT32 ((qt_type){QT_FLOAT, 32, 8, QT_IEEE})
+#define FLOAT16 ((qt_type){QT_FLOAT, 16, 5, QT_IEEE})
+#define BFLOAT16 ((qt_type){QT_FLOAT, 16, 8, QT_IEEE})
+#define E5M2 ((qt_type){QT_FLOAT, 8, 5, QT_IEEE})
+#define E4M3 ((qt_type){QT_FLOAT, 8, 4, QT_NAN_ONLY})
+#define E2M1 ((qt_type){QT_FLOAT, 4, 2, QT_FINITE})
+#define E8M0 ((qt_type){QT_EXPONENT, 8, 0, QT_FINITE})
+#define INT(bits) ((qt_type){QT_INT, bits, 0, QT_FINITE})
+#define UINT(bits) ((qt_type){QT_UINT, bits, 0, QT_FINITE})
+
+QT_INLINE bool same_type(qt_type a, qt_type b) {
+    return a.kind == b.kind && a.bits == b.bits && a.exponent_bits == b.exponent_bits &&
+           a.specials == b.specials;
+}
+
+/* ---- Each instruction set's primitives. `sign` is i or u; HALVES says that float16 converts. ---- */
+
+#if LANES == 16
+#include <immintrin.h>
+#define HALVES
+#define widen_8(sign, p) (Ints) _mm512_cvtep##sign##8_epi32(_mm_loadu_si128(p))
+#define widen_16(sign, p) (Ints) _mm512_cvtep##sign##16_epi32(_mm256_loadu_si256(p))
+#define narrow_16(v) (Shorts) _mm512_cvtepi32_epi16((__m512i)(v))
+#define bytes_to_shorts(p) (Shorts) _mm256_cvtepi8_epi16(_mm_loadu_si128(p))
+#define from_halves(v) _mm512_cvtph_ps((__m256i)(v))
+#define to_halves(v) (Shorts) _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)
+#define look_up(table, v) _mm512_permutexvar_ps((__m512i)(v), table)
+#define nibble_words(p) (Words) _mm512_mask_set1_epi32(_mm512_set1_epi32(((const any_i32 *)(p))[0]), 0xff00, ((const any_i32 *)(p))[1])
+#define greater(a, b) _mm512_max_ps(a, b)
+#define lesser(a, b) _mm512_min_ps(a, b)
+#define EVERY_OTHER(n) n, n + 2, n + 4, n + 6, n + 8, n + 10, n + 12, n + 14, n + 16, n + 18, n + 20, n + 22, n + 24, n + 26, n + 28, n + 30
+
+#elif LANES == 8
+#include <immintrin.h>
+#define HALVES
+#define widen_8(sign, p) (Ints) _mm256_cvtep##sign##8_epi32(_mm_loadu_si64(p))
+#define widen_16(sign, p) (Ints) _mm256_cvtep##sign##16_epi32(_mm_loadu_si128(p))
+#define narrow_16(v) (Shorts) _mm_packus_epi32(_mm256_castsi256_si128((__m256i)(v)), _mm256_extracti128_si256((__m256i)(v), 1))
+#define bytes_to_shorts(p) (Shorts) _mm_cvtepi8_epi16(_mm_loadu_si64(p))
+#define from_halves(v) _mm256_cvtph_ps((__m128i)(v))
+#define to_halves(v) (Shorts) _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)
+#define look_up(table, v) _mm256_permutevar8x32_ps(table, (__m256i)(v))
+#define nibble_words(p) ((Words){0} + *(const any_u32 *)(p))
+#define greater(a, b) _mm256_max_ps(a, b)
+#define lesser(a, b) _mm256_min_ps(a, b)
+#define EVERY_OTHER(n) n, n + 2, n + 4, n + 6, n + 8, n + 10, n + 12, n + 14
+
+#else
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#define HALVES
+#define four_bytes(p) vdup_n_u32(*(const any_u32 *)(p))
+#define shorts_i(p) vget_low_s16(vmovl_s8((int8x8_t)four_bytes(p)))
+#define shorts_u(p) (int16x4_t) vget_low_u16(vmovl_u8((uint8x8_t)four_bytes(p)))
+#define ints_i(v) vmovl_s16((int16x4_t)(v))
+#define ints_u(v) vmovl_u16((uint16x4_t)(v))
+#define widen_8(sign, p) (Ints) vmovl_s16(shorts_##sign(p))
+#define widen_16(sign, p) (Ints) ints_##sign(*(const Shorts *)(p))
+#define bytes_to_shorts(p) (Shorts) shorts_i(p)
+#define from_halves(v) (Floats) vcvt_f32_f16((float16x4_t)(v))
+#define to_halves(v) (Shorts) vcvt_f16_f32((float32x4_t)(v))
+#else
+#define four(type, p) (Ints){((type *)(p))[0], ((type *)(p))[1], ((type *)(p))[2], ((type *)(p))[3]}
+#define widen_8(sign, p) four(const any_##sign##8, p)
+#define widen_16(sign, p) four(const any_##sign##16, p)
+#endif
+#define narrow_16(v) __builtin_convertvector(v, Shorts)
+#define nibble_words(p) ((Words){0} + *(const any_u16 *)(p))
+QT_INLINE Floats choose_lanes(Ints mask, Floats a, Floats b) { return (Floats)((mask & (Ints)a) | (~mask & (Ints)b)); }
+QT_INLINE Floats greater(Floats a, Floats b) { return choose_lanes(a > b, a, b); }
+QT_INLINE Floats lesser(Floats a, Floats b) { return choose_lanes(a < b, a, b); }
+#define EVERY_OTHER(n) n, n + 2, n + 4, n + 6
+#endif
+
+/* The greater of each pair of neighbours: those of `a`, then those of `b`. Like qt_max and qt_min,
+ * `greater` and `lesser` pass over a NaN in their first argument. */
+QT_INLINE Floats greater_of_pairs(Floats a, Floats b) {
+#ifdef __clang__
+    return greater(__builtin_shufflevector(a, b, EVERY_OTHER(0)), __builtin_shufflevector(a, b, EVERY_OTHER(1)));
+#else
+    return greater(__builtin_shuffle(a, b, (Ints){EVERY_OTHER(0)}), __builtin_shuffle(a, b, (Ints){EVERY_OTHER(1)}));
+#endif
+}
+
+/* ---- Loads and stores for each type of 32 bits or fewer; `t` should be a constant. ---- */
+
+/* Where value `index` lies; it is even for a four-bit type. */
+QT_INLINE void *address(const void *data, qt_type t, i64 index) {
+    return (char *)data + (t.bits == 4 ? index >> 1 : index * (t.bits >> 3));
+}
+
+/* The stored bits, sign-extended for a signed integer. A bool is 0 or 1. */
+QT_INLINE Ints load_codes(const void *data, qt_type t, i64 at) {
+    const void *p = address(data, t, at);
+    bool is_signed = t.kind == QT_INT;
+    if (t.kind == QT_BOOL) return -(widen_8(u, p) != 0);
+    if (t.bits == 8) return is_signed ? widen_8(i, p) : widen_8(u, p);
+    if (t.bits == 16) return is_signed ? widen_16(i, p) : widen_16(u, p);
+    if (t.bits == 32) return *(const Ints *)p;
+    Words on_top = nibble_words(p) << (28 - 2 * (Words){EVERY_OTHER(0)} % 32);
+    return is_signed ? (Ints)on_top >> 28 : (Ints)(on_top >> 28);
+}
+
+/* The values, exactly; int32 rounds to nearest even. */
+QT_INLINE Floats load_values(const void *data, qt_type t, i64 at) {
+    const void *p = address(data, t, at);
+    if (t.kind < QT_FLOAT) return __builtin_convertvector(load_codes(data, t, at), Floats);
+    if (t.exponent_bits == 8) return (Floats)((Words)load_codes(data, t, at) << (32 - t.bits));
+#ifdef HALVES
+    /* A float8 is a float16 with fewer digits. That of e4m3 is 2^8 too small, and lacks its NaN. */
+    if (same_type(t, FLOAT16)) return from_halves(*(const Shorts *)p);
+    if (same_type(t, E5M2)) return from_halves(bytes_to_shorts(p) * 256);
+    if (same_type(t, E4M3)) {
+        Shorts half = bytes_to_shorts(p) * 128;
+        return from_halves((half & ~0x4000) | ((half & 0x3f80) == 0x3f80)) * 256;
+    }
+#endif
+#ifdef look_up
+    if (same_type(t, E2M1)) {
+        Words codes = (Words)load_codes(p, t, 0);
+        Floats magnitudes = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
+        return (Floats)((Words)look_up(magnitudes, codes & 7) | codes >> 3 << 31);
+    }
+#endif
+    LANES_OF(lanes, (Floats)load_codes(p, t, 0));
+    EACH(LANES) lanes[i] = qt_widen(qt_bits(lanes[i]), t);
+    return *(Floats *)lanes;
+}
+
+/* Rounds values to a float type of 16 or 32 bits. NaN and values beyond its limits give any code. */
+QT_INLINE void store_values(void *out, qt_type t, i64 at, const float *values) {
+    void *p = address(out, t, at);
+    if (t.bits == 32) {
+        *(Floats *)p = *(const Floats *)values;
+        return;
+    }
+#ifdef HALVES
+    if (same_type(t, FLOAT16)) {
+        *(Shorts *)p = to_halves(*(const Floats *)values);
+        return;
+    }
+#endif
+    u32 codes[LANES];
+    EACH(LANES) codes[i] = qt_narrow(values[i], t);
+    *(Shorts *)p = narrow_16(*(Ints *)codes);
+}
+
+#endif
