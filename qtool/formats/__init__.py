@@ -54,6 +54,9 @@ def open_input(spec: str, options: ReadOptions) -> Input:
             opened.pick(name)
         if opened.refusals:
             raise InputError(next(iter(opened.refusals.values())))
+        if opened.others and not opened.entries:
+            name, what = next(iter(opened.others.items()))
+            raise InputError(f"{opened.label} holds no array of real numbers: {name!r} is {what}")
     except BaseException:
         opened.close()
         raise

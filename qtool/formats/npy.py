@@ -58,7 +58,6 @@ def read(source: Source, options: ReadOptions) -> Input:
     # Floats have no record to wait for, so they can stream.
     if not (values.dtype.is_wide_float and isinstance(values, Region)):
         source.spool()
-        source.require(arrays.position)
     values.sequential = source.piped
     if not source.piped and (text := arrays.record()):
         entry = record.restore(
@@ -90,7 +89,7 @@ def write(output: Output) -> Iterator[Writers]:
         headers[size] = npy_header.encode(part)
         starts.append(size + len(headers[size]))
         size = starts[-1] + part.nbytes
-    with open_sink(output.target, size, in_order=end) as file:
+    with open_sink(output, size, in_order=end) as file:
         for offset, header in headers.items():
             if header:
                 file.write(offset, header)

@@ -54,7 +54,7 @@ def check(output: Output) -> None:
 @contextmanager
 def write(output: Output) -> Iterator[Writers]:
     (entry,) = output.entries
-    with open_sink(output.target, entry.values.nbytes, in_order=entry.values.nbytes) as file:
+    with open_sink(output, entry.values.nbytes, in_order=entry.values.nbytes) as file:
         values = Region(entry.values.dtype, entry.values.shape, file, 0)
         values.sequential = isinstance(file, Pipe)
         yield {entry.name: Entry(entry.name, values)}

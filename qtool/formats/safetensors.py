@@ -175,7 +175,7 @@ def check(output: Output) -> None:
 @contextmanager
 def write(output: Output) -> Iterator[Writers]:
     layout = _layout(output)
-    with open_sink(output.target, layout.size) as file:
+    with open_sink(output, layout.size) as file:
         yield layout.begin(file)
 
 

@@ -32,7 +32,7 @@ class Source(File):
         self.scratch = Spool(spool_folder, label)
         self._copy = Spool(spool_folder, label)
         self._head = b""
-        self._position = 0
+        self._position = self._promised = 0
         status = os.fstat(stream.fileno())
         self.identity = identity(status)
         self.size = status.st_size  # of a pipe, known once it is spooled
@@ -53,6 +53,7 @@ class Source(File):
 
     def require(self, end: int) -> None:
         """Refuse a file that is shorter than its header says. A pipe shows that as it is read."""
+        self._promised = end
         if not self.piped and end > self.size:
             raise self.truncated(self.size, end)
 
@@ -78,6 +79,7 @@ class Source(File):
             copy.write(self._position - count, buffer[:count])
         self.stream.close()
         self.stream, self.size, self.piped = copy.stream, self._position, False
+        self.require(self._promised)
 
     def drain(self) -> int:
         """Read a pipe to its end, so that its writer can finish. Gives the input's length."""
