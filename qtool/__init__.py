@@ -1,0 +1,39 @@
+"""Bit-exact quantization. docs/python.md describes all that is exported here; the rest is private."""
+
+from __future__ import annotations
+
+import importlib
+
+from qtool.errors import CheckError, DeviceError, Error, InputError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from qtool.api import Tensor, cast, dequantize, load, load_all, quantize, requantize_gemm, save
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckError",
+    "DeviceError",
+    "Error",
+    "InputError",
+    "Tensor",
+    "cast",
+    "dequantize",
+    "load",
+    "load_all",
+    "quantize",
+    "requantize_gemm",
+    "save",
+]
+
+
+def __getattr__(name: str) -> object:
+    # The command sets up its process before NumPy loads, so importing the package must not load it.
+    if name in __all__:
+        return getattr(importlib.import_module("qtool.api"), name)
+    raise AttributeError(f"module 'qtool' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -59,6 +59,10 @@ class Writer(Header):
         """Store the chunk that begins at value `start`. The caller reuses `data` afterwards."""
         raise NotImplementedError
 
+    def count_in(self, start: int, data: NDArray) -> int:
+        """How many values such a chunk holds: the last byte of four-bit codes may hold only one."""
+        return min(data.size * (2 if self.dtype.bits == 4 else 1), self.size - start)
+
 
 class Memory(Reader, Writer):
     """An array in memory. Kernels work on its views, so nothing is copied."""

@@ -7,6 +7,12 @@ class Error(Exception):
     status = 2
 
 
+def describe(error: OSError) -> str:
+    """An operating system's error as a message, with the file that it is about."""
+    reason = error.strerror or str(error)
+    return f"{error.filename}: {reason}" if error.filename else reason
+
+
 class InputError(Error):
     """Bad options, bad data, or a file that cannot be read or written."""
 

@@ -41,16 +41,17 @@ class Grid(NamedTuple):
         return np.asarray(block_line * columns + column // self.block[2])
 
     def window(self, start: int, count: int) -> range:
-        """The shortest run of blocks that includes every block which these values touch."""
+        """A run of blocks that includes all that these values touch; exact for whole blocks."""
         first, last = self._position(start), self._position(start + count - 1)
         low = high = 0
-        split = False  # whether an outer dimension already differs between the two ends
+        apart = split = False
         for a, b, block, blocks in zip(first, last, self.block, self.blocks, strict=True):
             # Inside one block of an outer dimension, the range wraps around the inner ones.
             low, high = low * blocks, high * blocks
             low += 0 if split else a // block
             high += blocks - 1 if split else b // block
-            split = split or (a != b and block > 1)
+            apart = apart or a != b
+            split = split or (apart and block > 1)
         return range(low, high + 1)
 
     def spans(self, target: int) -> Iterator[range]:

@@ -32,5 +32,5 @@ class Device:
         raise NotImplementedError
 
     def buffer(self, nbytes: int) -> NDArray:
-        """Bytes for the calling thread to keep chunks in, where this device reaches them fastest."""
+        """Bytes for the calling thread to keep chunks in, where the device reaches them best."""
         return np.empty(nbytes, np.uint8)

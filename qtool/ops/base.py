@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -55,8 +56,19 @@ class Tally:
         for phase, seconds in other.seconds.items():
             self.spend(phase, seconds)
 
+    @property
+    def sqnr_db(self) -> float | None:
+        """The signal-to-noise ratio, or None if there is no noise."""
+        return decibels(self.signal, self.noise)
+
     def spend(self, phase: str, seconds: float) -> None:
         self.seconds[phase] = self.seconds.get(phase, 0.0) + seconds
+
+
+def decibels(signal: float, noise: float) -> float | None:
+    if not noise:
+        return None
+    return 10 * math.log10(signal / noise) if signal / noise > 0 else -math.inf
 
 
 Kernel = Callable[[Chunk], Tally]

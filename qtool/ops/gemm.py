@@ -59,7 +59,7 @@ class Stage(Op):
             case "float64":
                 return round_to_integer(a * m, "half-away") + z
             case "single":
-                return np.asarray((wide * m + (1 << (30 + n))) >> (31 + n)) + z
+                return np.asarray(((wide * m + (1 << (30 + n))) >> (31 + n)) + z)
             case "integer" | "integer-away":
                 product = ((a + np.int32(z)) * m).astype(np.int64)
                 return _shift_away(product, n) if self.variant == "integer-away" else product >> n
@@ -67,7 +67,7 @@ class Stage(Op):
         high, right = (shifted * m + (1 << 30)) >> 31, np.maximum(n, 0)
         if self.variant == "double":
             return _shift_away(high, right) + z
-        return np.asarray((high + (1 << right >> 1)) >> right) + z
+        return np.asarray(((high + (1 << right >> 1)) >> right) + z)
 
 
 @dataclass(frozen=True, eq=False)

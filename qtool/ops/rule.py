@@ -12,7 +12,7 @@ from qtool.ops.base import Rounding, clamp, round_to_integer
 
 
 class Rule(NamedTuple):
-    """How `x`, scale `s` and offset `z` make an integer code. Each step is one float32 operation."""
+    """How `x`, scale `s` and offset `z` make a code. Each step is one float32 operation."""
 
     reciprocal: bool = False  # x * (1/s) in place of x / s
     offset: Literal["after", "before", "fused"] = "after"  # when z goes in; fused needs reciprocal

@@ -1,0 +1,1 @@
+"""Looking at tensors and holding them against each other."""

@@ -1,0 +1,161 @@
+"""`--expect`: holds a file against the result, and against each runtime's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from qtool import codec
+from qtool.arrays import Entry, Reader, Writer
+from qtool.checks.difference import EXAMPLES, Difference, fetch_values
+from qtool.devices import open_device
+from qtool.dtypes import NDArray
+from qtool.errors import DeviceError, InputError
+from qtool.files import Files
+from qtool.formats.base import listed
+from qtool.ops.gemm import Product
+from qtool.ops.runtimes import RUNTIMES
+from qtool.plan.job import Job, Planner, position
+from qtool.stream import Stream
+
+
+class _Comparing(Writer):
+    def __init__(self, stream: Stream, expected: Reader) -> None:
+        super().__init__(expected.dtype, expected.shape)
+        self.stream, self.expected = stream, expected
+        self.difference = Difference(expected.shape[-1] if expected.shape else 1)
+
+    def write(self, start: int, data: NDArray) -> None:
+        count = self.count_in(start, data)
+        expected = fetch_values(self.stream, self.expected, start, count, "expected")
+        self.difference.add(start, codec.decode(data, self.dtype, count), expected)
+
+
+class Expectation:
+    def __init__(self, files: Files, spec: str, jobs: list[Job]) -> None:
+        self.spec, self.jobs = spec, jobs
+        result = jobs[0].result.values
+        # A raw dump has the result's type and shape, as do bits that NumPy could not type.
+        source = files.open_as(spec, result.dtype, result.shape)
+        source.spool()
+        self.named = len(jobs) > 1 or len(source.entries) > 1
+        self.expected: dict[str, Reader] = {}
+        self.problems: list[str] = []
+        for job in jobs:
+            name = job.result.name
+            entry = (
+                source.entries.get(name)
+                if self.named
+                else next(iter(source.entries.values()), None)
+            )
+            if entry is None:
+                self.problems.append(f"it has no tensor {name!r}, only {listed(source.entries)}")
+            else:
+                self._accept(job, entry.values)
+
+    def check(
+        self, planners: Mapping[str, Planner], new_stream: Callable[[], Stream]
+    ) -> dict[str, Any]:
+        report: dict[str, Any] = {"file": self.spec, "named": self.named, "problems": self.problems}
+        report["values"] = sum(job.result.values.size for job in self.jobs)
+        if self.problems:
+            return report | {"equal": False, "differing": None, "reproduced_by": []}
+
+        by_rule = {_rules(self.jobs): self._differences(self.jobs, new_stream())}
+        own = by_rule[_rules(self.jobs)]
+        rule_of = {}
+        for runtime in RUNTIMES:
+            jobs = self._jobs_under(runtime, planners)
+            if jobs:
+                rule = rule_of[runtime] = _rules(jobs)
+                if rule not in by_rule:
+                    by_rule[rule] = self._differences(jobs, new_stream())
+        counts = {name: sum(d.differing for d in by_rule[rule]) for name, rule in rule_of.items()}
+        exact = [name for name, count in counts.items() if not count]
+        fewest = min(counts.values(), default=0)
+        differing = sum(difference.differing for difference in own)
+        tails = [
+            name for name in counts if counts[name] and _in_tails(name, by_rule[rule_of[name]])
+        ]
+        return report | {
+            "equal": not differing,
+            "differing": differing,
+            "max_difference": max(difference.largest for difference in own),
+            "first": self._examples(own),
+            "reproduced_by": exact,
+            "ambiguous": len({rule_of[name] for name in exact}) > 1,
+            "nearest": [name for name, count in counts.items() if count == fewest],
+            "nearest_differing": fewest,
+            # A rule that fits everywhere is the better explanation, unless the user asked for this one.
+            "tails_only": [n for n in tails if not exact or by_rule[rule_of[n]] is own],
+        }
+
+    def _accept(self, job: Job, found: Reader) -> None:
+        result, subject = job.result.values, f"{job.result.name!r}: " * self.named
+        if found.dtype is not result.dtype:
+            self.problems.append(
+                f"{subject}wrong type: it is {found.dtype}, and the result {result.dtype}"
+            )
+        if found.shape != result.shape:
+            shapes = f"it is {list(found.shape)}, and the result {list(result.shape)}"
+            self.problems.append(f"{subject}wrong shape: {shapes}")
+        self.expected[job.result.name] = found
+
+    def _jobs_under(self, runtime: str, planners: Mapping[str, Planner]) -> list[Job]:
+        """No jobs if the runtime lacks this operation, type or granularity."""
+        try:
+            matching = [(planners[job.source.name].matching(runtime), job) for job in self.jobs]
+            return [planner.plan(job.source) for planner, job in matching if planner]
+        except InputError:
+            return []
+
+    def _differences(self, jobs: list[Job], stream: Stream) -> list[Difference]:
+        try:
+            for job in jobs:
+                for op in job.ops:
+                    stream.kernel(op)
+        except DeviceError:  # another runtime's rule is no work of the device under test
+            stream = Stream(open_device("auto")[0])
+        writers = [_Comparing(stream, self.expected[job.result.name]) for job in jobs]
+        for job, writer in zip(jobs, writers, strict=True):
+            job.run(stream, Entry(job.result.name, writer))
+        return [writer.difference for writer in writers]
+
+    def _examples(self, differences: list[Difference]) -> list[dict[str, Any]]:
+        pairs = zip(self.jobs, differences, strict=True)
+        first = [(job, example) for job, difference in pairs for example in difference.first]
+        return [
+            {
+                "tensor": job.result.name,
+                "index": position(index, job.result.values.shape),
+                "input": _input(job, index),
+                "result": result,
+                "expected": expected,
+            }
+            for job, (index, result, expected) in first[:EXAMPLES]
+        ]
+
+
+def _rules(jobs: list[Job]) -> str:
+    return repr([job.rule() for job in jobs])
+
+
+def _in_tails(runtime: str, differences: list[Difference]) -> bool:
+    """Whether all is one step off at most, in the last values of rows, as a scalar path would be."""
+    lanes = RUNTIMES[runtime].lanes
+    return lanes is not None and all(
+        d.largest <= 1 and d.first_column >= d.row_length // lanes * lanes for d in differences
+    )
+
+
+def _input(job: Job, index: int) -> Any:
+    """The value that gave this result; for a product, the accumulator."""
+    source, op = job.source.values, job.ops[0]
+    if isinstance(op, Product):
+        depth, columns = op.b.shape
+        row, column = divmod(index, columns)
+        a = source.chunk(row * depth, depth).astype("int64") - op.a_offset
+        return int((a @ (op.b[:, column].astype("int64") - op.b_offset[column])).astype("int32"))
+    start = index - index % 2
+    count = index - start + 1
+    return codec.decode(source.chunk(start, count), source.dtype, count)[-1].item()

@@ -1,0 +1,94 @@
+"""`qtool devices`. It asks each device to prepare real ops, so there is no second list."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from qtool import dtypes
+from qtool.arrays import Entry, Memory, Reader
+from qtool.devices import MODULES, open_device
+from qtool.devices.base import Device
+from qtool.dtypes import FLOAT32, INT8, INT32, DType
+from qtool.errors import DeviceError
+from qtool.plan.cast import CastOptions, CastPlanner
+from qtool.plan.dequantize import DequantizeOptions, DequantizePlanner
+from qtool.plan.gemm import OUTPUT_TYPES, GemmPlanner
+from qtool.plan.job import Job
+from qtool.plan.quantize import QuantizeOptions, QuantizePlanner
+from qtool.plan.stage import GemmOptions
+
+
+def survey() -> dict[str, Any]:
+    devices = []
+    for name in MODULES:
+        try:
+            open_device(name)
+        except DeviceError as error:
+            devices.append({"name": name, "available": False, "reason": str(error)})
+            continue
+        module = importlib.import_module(f"qtool.devices.{MODULES[name]}")
+        several = getattr(module, "list_devices", None)
+        selectors = [f"{name}:{i}" for i in range(len(several()))] if several else [name]
+        devices += [_describe(name, selector) for selector in selectors]
+    return {"op": "devices", "devices": devices}
+
+
+def _describe(name: str, selector: str) -> dict[str, Any]:
+    try:
+        device = open_device(selector)[0]
+    except DeviceError as error:
+        return {"name": name, "selector": selector, "available": False, "reason": str(error)}
+    supported: dict[str, list[str]] = {}
+    missing: dict[str, dict[str, str]] = {}
+    for op, label, job in _jobs():
+        reason = _refusal(device, job)
+        if reason:
+            missing.setdefault(op, {})[label] = reason
+        else:
+            supported.setdefault(op, []).append(label)
+    return {
+        "name": name,
+        "selector": selector,
+        "available": True,
+        "description": device.description,
+        "types": supported,
+        "missing": missing,
+    }
+
+
+def _refusal(device: Device, job: Job) -> str | None:
+    try:
+        for op in job.ops:
+            device.prepare(op)
+    except DeviceError as error:
+        return str(error)
+    return None
+
+
+def _sample(dtype: DType) -> Entry[Reader]:
+    return Entry("", Memory(dtype, (32, 32), np.zeros(dtype.length(1024), dtype.storage)))
+
+
+def _jobs() -> Iterator[tuple[str, str, Job]]:
+    for dtype in dtypes.WIDE_FLOATS:
+        yield "quantize from", dtype.name, QuantizePlanner(QuantizeOptions()).plan(_sample(dtype))
+    for dtype in dtypes.QUANTIZED_TYPES:
+        options = QuantizeOptions(dtype, scale=1.0 if dtype is INT32 else None)
+        yield "quantize", dtype.name, QuantizePlanner(options).plan(_sample(FLOAT32))
+    for dtype in dtypes.QUANTIZED_TYPES:
+        yield (
+            "dequantize",
+            dtype.name,
+            DequantizePlanner(DequantizeOptions(scale=1.0)).plan(_sample(dtype)),
+        )
+    for dtype in dtypes.ELEMENT_TYPES:
+        yield "cast", dtype.name, CastPlanner(CastOptions(dtype)).plan(_sample(FLOAT32))
+    for dtype in OUTPUT_TYPES:
+        product = GemmOptions(_sample(INT8), dtype, multiplier=None if dtype is INT32 else 1.0)
+        yield "requantize-gemm", dtype.name, GemmPlanner(product).plan(_sample(INT8))
+    wide = GemmOptions(multiplier=1.0, match="litert-ref")
+    yield "requantize-gemm", "float64 stage", GemmPlanner(wide).plan(_sample(INT32))

@@ -1,0 +1,175 @@
+"""`qtool vectors`: a small input on which different rules give different results.
+
+Every rule is monotonic in its input. So bisection finds, for each rule and each code, the first
+input that reaches this code, and two rules differ somewhere exactly if they differ at one of these.
+"""
+
+from __future__ import annotations
+
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from qtool import codec
+from qtool.arrays import Entry, Memory, Reader, Writer
+from qtool.devices.base import Device
+from qtool.dtypes import FLOAT64, INT32, DType, NDArray, Shape
+from qtool.errors import InputError
+from qtool.ops.gemm import FAMILIES, Stage
+from qtool.ops.runtimes import DEFAULT, RUNTIMES
+from qtool.plan.job import Job, Planner
+from qtool.stream import Stream
+
+SEARCHED = 1 << 20  # codes times channels; with more, evenly spaced codes are searched
+PER_PAIR = 4  # inputs that separate each pair of rules
+LANES = 16  # the length is a multiple of this, so that no value falls in a scalar tail
+
+
+class Search:
+    """Inputs are held as keys, integers that sort as the values do, in [probe, channel] arrays."""
+
+    def __init__(
+        self, planner: Planner, dtype: DType, axis: int | None, channels: int, device: Device
+    ) -> None:
+        self.dtype, self.axis, self.channels, self.device = dtype, axis, channels, device
+        self.planners = {DEFAULT.name: planner}
+        sample = self._entry(np.zeros((1, channels), np.int64))
+        self.job = planner.plan(sample)
+        self.names: dict[str, list[str]] = {repr(self.job.rule()): [DEFAULT.name]}
+        for runtime in RUNTIMES:
+            try:
+                other = planner.matching(runtime)
+                assert other
+                self.names.setdefault(repr(other.plan(sample).rule()), []).append(runtime)
+                self.planners[runtime] = other
+            except InputError:
+                continue  # this runtime lacks the type, the granularity or the stage
+        self.rules = [names[0] for names in self.names.values()]
+
+    def run(self) -> tuple[Entry[Reader], dict[str, Any]]:
+        """The input, and which runtimes it tells apart."""
+        low, high = _domain(self.dtype, self.job)
+        codes = _codes(self.job.result.values.dtype, SEARCHED // self.channels)
+        thresholds = {rule: self._bisect(rule, codes, low, high) for rule in self.rules}
+
+        # Ties and their neighbours: around 0, at both ends of the range, and in between.
+        own = thresholds[DEFAULT.name]
+        reached = np.flatnonzero(((own > low) & (own <= high)).any(axis=1))
+        picks = np.zeros(0, np.intp)
+        if reached.size:
+            zero = int(np.searchsorted(own[reached, 0], 0))
+            spread = np.linspace(0, reached.size - 1, 5).astype(np.intp)
+            picks = reached[
+                np.clip(
+                    np.r_[zero - 3 : zero + 3, spread, 1, reached.size - 2], 0, reached.size - 1
+                )
+            ]
+        parts = [own[picks] + step for step in (-2, -1, 0, 1)]
+        parts += [
+            np.zeros_like(own[:1]),
+            *(self._beyond(own[end]) for end in reached[[0, -1] if reached.size else []]),
+        ]
+        for first, second in combinations(thresholds.values(), 2):
+            apart = np.flatnonzero((first != second).any(axis=1))
+            if apart.size:
+                chosen = apart[np.linspace(0, apart.size - 1, PER_PAIR).astype(np.intp)]
+                parts.append(np.minimum(first, second)[chosen])
+        keys = np.unique(np.clip(np.concatenate(parts), low, high), axis=0)
+        keys = np.resize(keys, (len(keys) + -len(keys) % LANES, self.channels))
+
+        groups: dict[bytes, list[str]] = {}
+        for names in self.names.values():
+            groups.setdefault(self._results(names[0], keys).tobytes(), []).extend(names)
+        entry = self._entry(keys)
+        shape = list(entry.values.shape)
+        return entry, {
+            "op": "vectors",
+            "shape": shape,
+            "dtype": self.dtype.name,
+            "groups": list(groups.values()),
+        }
+
+    def _bisect(self, rule: str, codes: NDArray, low: int, high: int) -> NDArray:
+        """For each code and channel, the first key that gives it or more; `high + 1` if none does."""
+        below = np.full((codes.size, self.channels), low - 1, np.int64)
+        above = np.full_like(below, high + 1)
+        while (open_ := above - below > 1).any():
+            middle = np.clip((below + above) >> 1, low, high)
+            reached = self._results(rule, middle) >= codes[:, None]
+            above, below = (
+                np.where(open_ & reached, middle, above),
+                np.where(open_ & ~reached, middle, below),
+            )
+        return above
+
+    def _beyond(self, keys: NDArray) -> NDArray:
+        """Keys well outside an end of the range: twice as far from 0, and as far on the other side."""
+        doubled = (
+            keys + np.sign(keys) * (1 << self.dtype.mantissa_bits)
+            if self.dtype.is_float
+            else 2 * keys
+        )
+        return np.stack([doubled, -doubled])
+
+    def _results(self, rule: str, keys: NDArray) -> NDArray:
+        job = self.planners[rule].plan(self._entry(keys))
+        out = Memory(job.result.values.dtype, job.result.values.shape)
+        job.run(Stream(self.device), Entry[Writer]("", out))
+        values = out.values()
+        return (values if self.axis is None else np.moveaxis(values, self.axis, -1)).reshape(
+            keys.shape
+        )
+
+    def _entry(self, keys: NDArray) -> Entry[Reader]:
+        keys = (
+            keys.reshape(-1)
+            if self.axis is None
+            else np.moveaxis(keys.reshape(self._shape(len(keys))), -1, self.axis)
+        )
+        if not self.dtype.is_float:
+            return Entry("data", Memory.of(keys, self.dtype))
+        bits = (np.abs(keys) | (keys < 0) << (self.dtype.bits - 1)).astype(
+            f"u{self.dtype.bits // 8}"
+        )
+        return Entry(
+            "data", Memory(self.dtype, keys.shape, bits.reshape(-1).view(self.dtype.storage))
+        )
+
+    def _shape(self, probes: int) -> Shape:
+        """Before the channels move to their axis: just enough dimensions to have that axis."""
+        assert self.axis is not None
+        rank = max(2, self.axis + 1, -self.axis)
+        return (*[1] * (rank - 2), probes, self.channels)
+
+
+def _domain(dtype: DType, job: Job) -> tuple[int, int]:
+    """The keys of the finite inputs for which no step of the job wraps around."""
+    if dtype.is_float:
+        assert dtype is not FLOAT64
+        highest = codec.encode(np.array(dtype.highest), dtype)
+        key = int(highest.view(f"u{highest.itemsize}")[0])
+        return -key, key
+    op = job.ops[0]
+    if not (isinstance(op, Stage) and dtype is INT32):
+        return int(dtype.lowest), int(dtype.highest)
+    reach, shifted = int(INT32.highest), op.bias.astype(np.int64)
+    if op.variant in FAMILIES["integer"]:
+        if (op.multiplier <= 0).any():
+            raise InputError("vectors needs a positive --multiplier")
+        reach, shifted = reach // int(op.multiplier.max()), shifted + op.offset
+    low = max(-reach - int(shifted.min()), int(INT32.lowest))
+    return low, max(low, min(reach - int(shifted.max()), int(INT32.highest)))
+
+
+def _codes(dtype: DType, most: int) -> NDArray:
+    """The results whose first inputs are sought, in order: all but the lowest."""
+    if dtype.is_float:
+        values = codec.decode(np.arange(256, dtype=np.uint8), dtype, 256)
+        return np.unique(values[np.isfinite(values)])[1:]
+    # Beyond 2^24, float32 has no fractions left to round.
+    low, high = max(int(dtype.lowest), -(1 << 24)) + 1, min(int(dtype.highest), 1 << 24)
+    if high - low < max(most, 256):
+        return np.arange(low, high + 1)
+    spaced = np.linspace(low, high, max(most, 256)).astype(np.int64)
+    return np.union1d(spaced, np.arange(max(low, -128), 129))

@@ -1,0 +1,87 @@
+"""The click group. It loads only the command that runs, and turns errors into exit statuses."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from typing import Any
+
+import click
+
+from qtool import __version__
+from qtool.commands.common import debug_option
+from qtool.errors import Error, describe
+from qtool.report.terminal import say
+
+COMMANDS = (
+    "quantize",
+    "dequantize",
+    "cast",
+    "requantize-gemm",
+    "devices",
+    "inspect",
+    "compare",
+    "vectors",
+)
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module = importlib.import_module(f"qtool.commands.{cmd_name.replace('-', '_')}")
+        command: click.Command = module.command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            try:
+                return super().invoke(ctx)
+            finally:
+                sys.stdout.flush()
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more at exit
+            ctx.exit(141)
+        except Exception as error:
+            if ctx.meta.get("debug"):
+                import traceback
+
+                traceback.print_exc()
+            say("error", _message(error))
+            ctx.exit(error.status if isinstance(error, Error) else 2)
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, Error):
+        return str(error)
+    if isinstance(error, OSError):
+        return describe(error)
+    if isinstance(error, MemoryError):
+        return f"out of memory. {error}"
+    return f"a fault in qtool: {error!r}; --debug shows where"
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="qtool %(version)s")
+@debug_option
+def cli() -> None:
+    """\b
+    Example:
+      qtool quantize in.npy --scale 0.5 --offset 1 --device cl
+
+    Quantize, dequantize, cast and requantize tensors, with the same bits on every device. Files
+    are .npy, .npz, .h5, .safetensors, raw .bin, checkpoint folders, or - for a pipe.
+
+    Exit status: 0 done; 1 a check failed; 2 bad usage, bad input or an I/O failure; 3 the device
+    is missing or does not support this; 130 interrupted; 141 the pipe closed.
+
+    \b
+    Shell completion (for zsh or fish, replace bash):
+      eval "$(_QTOOL_COMPLETE=bash_source qtool)"
+    """

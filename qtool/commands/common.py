@@ -1,0 +1,110 @@
+"""Options that several commands share, and how a report leaves the process."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, TextIO, TypeVar
+
+import click
+
+from qtool.errors import InputError
+from qtool.report import terminal
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+Decorator = Callable[[Command], Command]
+
+FILE = click.Path(readable=False, allow_dash=True)  # completes paths; the formats check them
+
+
+def stack(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def named(
+    *flags: str, choices: Iterable[object], metavar: str, help: str, **more: Any
+) -> Callable[[Command], Command]:
+    """An option whose values the shell completes, and which the library checks, aliases and all."""
+    names = list(map(str, choices))
+    return click.option(
+        *flags,
+        metavar=metavar,
+        help=help.format(", ".join(names)),
+        shell_complete=lambda ctx, param, typed: [name for name in names if name.startswith(typed)],
+        **more,
+    )
+
+
+def _remember_debug(ctx: click.Context, param: click.Parameter, value: bool) -> None:
+    ctx.meta["debug"] = ctx.meta.get("debug") or value
+
+
+def _shape(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[int, ...] | None:
+    if text is None:
+        return None
+    lengths = [word for word in re.split(r"[\s,xX]+", text.strip("[]() ")) if word]
+    if not all(word.isdecimal() for word in lengths):
+        raise InputError(f"--shape is a list of lengths, like 3,224,224, not {text!r}")
+    return tuple(map(int, lengths))
+
+
+debug_option = click.option(
+    "--debug", is_flag=True, expose_value=False, is_eager=True, callback=_remember_debug,
+    help="Show a traceback with an error.",
+)  # fmt: skip
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print the report as JSON, on standard output."
+)
+quiet_option = click.option("-q", "--quiet", is_flag=True, help="Print only warnings and errors.")
+threads_option = click.option(
+    "--threads", type=int, metavar="N", help="Default: the CPUs that this process may use."
+)
+input_options = stack(
+    click.option(
+        "--input-dtype",
+        metavar="TYPE",
+        help="The type of a raw file, or of bytes that a file does not type.",
+    ),
+    click.option("--shape", callback=_shape, metavar="LIST", help="The shape of a raw file."),
+    click.option(
+        "--follow-external", is_flag=True, help="Read HDF5 data that lives in other files."
+    ),
+)
+
+
+def emit(
+    report: object,
+    as_json: bool,
+    blocks: Callable[[], Sequence[terminal.Block]],
+    file: TextIO | None,
+) -> None:
+    """JSON goes to standard output, and text to `file` if there is one."""
+    if as_json:
+        print(terminal.as_json(report))
+    elif file:
+        terminal.show(blocks(), file)
+
+
+def check_side_file(path: str, option: str, taken: Iterable[str]) -> None:
+    """Refuse a report or a chart that could not be written, or that would replace a tensor file."""
+    place = Path(path).resolve()
+    if place.is_dir() or not place.parent.is_dir():
+        raise InputError(f"{option} {path}: that is a folder, or its folder does not exist")
+    for other in map(Path, taken):
+        if place == other.resolve() or (
+            place.is_file() and other.exists() and place.samefile(other)
+        ):
+            raise InputError(f"{option} {path} would replace an input or the output of this run")
+
+
+def write_side_file(path: str, contents: bytes) -> None:
+    from qtool.formats.sink import open_sink
+
+    with open_sink(path, len(contents), len(contents)) as file:
+        file.write(0, contents)

@@ -1,0 +1,75 @@
+"""qtool compare"""
+
+from __future__ import annotations
+
+import sys
+from contextlib import closing
+from typing import Any
+
+import click
+
+from qtool.checks.compare import compare
+from qtool.commands.common import (
+    FILE,
+    check_side_file,
+    debug_option,
+    emit,
+    input_options,
+    json_option,
+    quiet_option,
+    threads_option,
+    write_side_file,
+)
+from qtool.commands.operation import read_options
+from qtool.devices import open_device
+from qtool.errors import InputError
+from qtool.files import Files
+from qtool.report import plot
+from qtool.report.check_text import compare_blocks
+from qtool.stream import Stream
+
+
+@click.command("compare", short_help="How two files' tensors differ.")
+@click.argument("a", type=FILE)
+@click.argument("b", type=FILE)
+@click.option("--atol", type=float, metavar="X", help="Values that are this close count as equal.")
+@click.option(
+    "--min-sqnr", type=float, metavar="DB", help="Tensors pass if their SQNR is at least this."
+)
+@click.option(
+    "--plot", type=FILE, help="Draw the error per tensor in this .png, .svg or .pdf file."
+)
+@input_options
+@threads_option
+@json_option
+@quiet_option
+@debug_option
+def command(**values: Any) -> None:
+    """\b
+    Examples:
+      qtool compare golden.npy npu.npy
+      qtool compare model.safetensors model.quantized.safetensors --min-sqnr 20
+
+    Exits 1 if the values differ; NaN equals NaN. Against a float tensor, a quantized one is
+    dequantized first. Two tensors with parameters must agree in those too.
+    """
+    atol, min_sqnr, chart = values["atol"], values["min_sqnr"], values["plot"]
+    if atol is not None and not atol >= 0:
+        raise InputError(f"--atol must be 0 or more, not {atol:g}")
+    with closing(Files(read_options(values))) as files:
+        a, b = (files.open_as(values[name], *files.options[:2]) for name in "ab")
+        if chart:
+            plot.check_plot(chart)
+            check_side_file(chart, "--plot", (str(source.path) for source in (a, b)))
+        report = compare(a, b, Stream(open_device("auto")[0], values["threads"]), atol, min_sqnr)
+        a.finish()
+        b.finish()
+    if chart:
+        write_side_file(chart, plot.plot_errors(report, chart, min_sqnr))
+    emit(
+        report,
+        values["as_json"],
+        lambda: compare_blocks(report),
+        None if values["quiet"] else sys.stdout,
+    )
+    click.get_current_context().exit(0 if report["equal"] else 1)

@@ -1,0 +1,46 @@
+"""qtool inspect"""
+
+from __future__ import annotations
+
+import sys
+from contextlib import closing
+from typing import Any
+
+import click
+
+from qtool.checks.inspect import inspect
+from qtool.commands.common import (
+    FILE,
+    debug_option,
+    emit,
+    input_options,
+    json_option,
+    threads_option,
+)
+from qtool.commands.operation import read_options
+from qtool.devices import open_device
+from qtool.files import Files
+from qtool.report.check_text import inspect_blocks
+from qtool.stream import Stream
+
+
+@click.command("inspect", short_help="A file's tensors, parameters and ranges.")
+@click.argument("file", type=FILE)
+@input_options
+@threads_option
+@json_option
+@debug_option
+def command(**values: Any) -> None:
+    """\b
+    Examples:
+      qtool inspect model.safetensors
+      qtool inspect w.h5:dense/kernel
+
+    Lists each tensor's shape, type and parameters, the range of its finite stored values and its
+    count of NaN. One tensor also gets a histogram.
+    """
+    with closing(Files(read_options(values))) as files:
+        source = files.open(values["file"])
+        source.spool()
+        report = inspect(source, Stream(open_device("cpu-ref")[0], values["threads"]))
+    emit(report, values["as_json"], lambda: inspect_blocks(report), sys.stdout)

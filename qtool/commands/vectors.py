@@ -1,0 +1,114 @@
+"""qtool vectors"""
+
+from __future__ import annotations
+
+import sys
+from contextlib import closing
+from typing import Any
+
+import click
+
+from qtool import dtypes, formats
+from qtool.checks.vectors import Search
+from qtool.commands.common import FILE, debug_option, emit, json_option, quiet_option, stack
+from qtool.commands.quantize import parameter_options, quantize_options
+from qtool.commands.requantize_gemm import PER_COLUMN, gemm_options, stage_options
+from qtool.devices import open_device
+from qtool.errors import InputError
+from qtool.files import Files
+from qtool.formats.base import Output, ReadOptions
+from qtool.plan.gemm import GemmPlanner
+from qtool.plan.job import Job
+from qtool.plan.options import as_reader
+from qtool.plan.quantize import QuantizePlanner
+from qtool.report.check_text import vectors_blocks
+from qtool.stream import Stream
+
+INPUT_TYPES = [row for row in dtypes.ELEMENT_TYPES if row.quantized or row in dtypes.SCALE_TYPES]
+
+output_options = stack(
+    click.option("-o", "--output", type=FILE, default="vectors.npy", help="Default: vectors.npy."),
+    json_option,
+    quiet_option,
+    debug_option,
+)
+
+
+@click.group("vectors", short_help="An input that tells the runtimes' rules apart.")
+def command() -> None:
+    """\b
+    Example:
+      qtool vectors quantize --scale 0.1 --offset 3 -o probe.npy
+      (run probe.npy through the chip, into dump.npy)
+      qtool quantize probe.npy --scale 0.1 --offset 3 --expect dump.npy
+
+    Writes a small input that separates every pair of rules which can differ for the given
+    parameters, with ties, near-ties and both ends of the range.
+    """
+
+
+@command.command("quantize", short_help="Input for quantize.")
+@parameter_options
+@click.option(
+    "--input-dtype",
+    metavar="TYPE",
+    help="The type of the vectors. Default: float32, or uint8 with --input-scale.",
+)
+@output_options
+def for_quantize(**values: Any) -> None:
+    """\b
+    Example:
+      qtool vectors quantize --scale 0.1 --offset 3 --dtype int8 -o probe.npy
+
+    With --axis, each channel gets values of its own.
+    """
+    with closing(Files(ReadOptions())) as files:
+        options = quantize_options(values, files)
+        if options.scale is None:
+            raise InputError("vectors quantize needs --scale")
+        default = "float32" if options.input_scale is None else "uint8"
+        dtype = dtypes.parse(values["input_dtype"] or default, INPUT_TYPES, "--input-dtype")
+        channels = 1 if options.axis is None else as_reader(options.scale, "--scale").size
+        _write(
+            Search(QuantizePlanner(options), dtype, options.axis, channels, open_device("auto")[0]),
+            files,
+            values,
+        )
+
+
+@command.command("requantize-gemm", short_help="Accumulators for requantize-gemm.")
+@stage_options
+@output_options
+def for_gemm(**values: Any) -> None:
+    """\b
+    Example:
+      qtool vectors requantize-gemm --multiplier 0.25 --dtype int8 -o acc.npy
+
+    With parameters per column, each column gets values of its own.
+    """
+    with closing(Files(ReadOptions())) as files:
+        options = gemm_options(values, files)
+        given = [getattr(options, name) for name in PER_COLUMN]
+        columns = max(as_reader(1 if value is None else value, "").size for value in given)
+        axis = -1 if columns > 1 or options.bias is not None else None
+        _write(
+            Search(GemmPlanner(options), dtypes.INT32, axis, columns, open_device("auto")[0]),
+            files,
+            values,
+        )
+
+
+def _write(search: Search, files: Files, values: dict[str, Any]) -> None:
+    if values["as_json"] and values["output"] == "-":
+        raise InputError("--json and the vectors cannot share standard output")
+    entry, report = search.run()
+    output = Output(values["output"], [entry], inputs=tuple(files.inputs))
+    with formats.create_output(output) as writers:
+        Job(entry).run(Stream(search.device), writers[entry.name])
+    report["output"] = output.target
+    emit(
+        report,
+        values["as_json"],
+        lambda: vectors_blocks(report),
+        None if values["quiet"] else sys.stderr,
+    )

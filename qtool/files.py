@@ -1,0 +1,63 @@
+"""The files that one run reads, kept open until it ends."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from qtool import layouts
+from qtool.arrays import Entry, Reader
+from qtool.dtypes import DType, Shape
+from qtool.errors import InputError
+from qtool.formats.base import Input, ReadOptions, listed
+from qtool.formats.sink import is_stream
+from qtool.plan.options import Numbers, parse_numbers
+
+
+class Files:
+    def __init__(self, options: ReadOptions) -> None:
+        self.options = options  # its type and shape describe the main input only
+        self.inputs: list[Input] = []
+
+    def open(self, spec: str, options: ReadOptions | None = None) -> Input:
+        if spec == "-" and any(source.path is None for source in self.inputs):
+            raise InputError("standard input can serve for only one input")
+        self.inputs.append(layouts.open_input(spec, options or self.options))
+        return self.inputs[-1]
+
+    def open_as(self, spec: str, dtype: DType | None, shape: Shape | None) -> Input:
+        """With this type and shape, unless the file states others of its own."""
+        typed = self.options._replace(dtype=dtype, shape=shape)
+        plain = typed._replace(dtype=None, shape=None)
+        if is_stream(spec):  # it can be opened only once
+            return self.open(spec, self.options)
+        try:
+            return self.open(spec, typed)
+        except InputError as error:
+            try:
+                return self.open(spec, plain)
+            except InputError:
+                raise error from None
+
+    def tensor(self, spec: str) -> Entry[Reader]:
+        """A file's one tensor, to be read in any order."""
+        source = self.open(spec, self.options._replace(dtype=None, shape=None))
+        source.spool()
+        if len(source.entries) != 1:
+            raise InputError(f"{spec} holds {listed(source.entries)}: pick one with FILE:NAME")
+        return next(iter(source.entries.values()))
+
+    def numbers(self, text: str | None, option: str, folder: Path = Path()) -> Numbers | None:
+        """The value of an option that takes a number, a list, or a tensor file."""
+        if text is None:
+            return None
+        numbers = parse_numbers(text)
+        if numbers is not None:
+            return numbers
+        try:
+            return self.tensor(text if folder == Path() else str(folder / text)).values
+        except FileNotFoundError:
+            raise InputError(f"{option} {text!r} is no number, list of numbers or file") from None
+
+    def close(self) -> None:
+        for source in self.inputs:
+            source.close()

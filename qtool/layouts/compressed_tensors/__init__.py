@@ -1,0 +1,1 @@
+"""The checkpoints that transformers and vLLM load through the compressed-tensors library."""

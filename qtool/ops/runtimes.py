@@ -1,0 +1,90 @@
+"""The table behind `--match`. A runtime is one row of switches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from qtool.dtypes import E4M3, E5M2, INT4, INT8, INT16, INT32, UINT4, UINT8, UINT16, DType
+from qtool.errors import InputError
+from qtool.ops.gemm import Variant
+from qtool.ops.rule import Rule
+
+Requantize = Literal["float", "acl-cl", "acl-neon", "acl-20.08", "double", "double-up", "xnnpack"]
+
+BYTES = (UINT8, INT8)
+EVEN, AWAY, EVEN_RECIPROCAL = Rule(), Rule(rounding="half-away"), Rule(reciprocal=True)
+EVEN_BEFORE = Rule(reciprocal=True, offset="before")
+
+
+class Runtime(NamedTuple):
+    name: str
+    checked: str  # the version whose outputs this row reproduces
+    quantize: Rule | None = None
+    per_axis: Rule | None = None
+    types: tuple[DType, ...] = BYTES  # of quantize
+    blocks: bool = False
+    requantize: Requantize | None = None
+    distribute: bool = False  # see Dequantize
+    stages: tuple[Variant, ...] = ()  # the first is its default
+    stage_types: tuple[DType, ...] = (*BYTES, INT16)
+    float64_multiplier: bool = False
+    lanes: int | None = None  # the last `length mod lanes` values of a row take a scalar path
+    not_copied: str = ""
+
+
+# fmt: off
+DEFAULT = Runtime(
+    "default", "", EVEN, EVEN, blocks=True, requantize="float",
+    stages=("float", "double", "integer"), stage_types=(*BYTES, INT16, UINT16))
+
+RUNTIMES = {row.name: row for row in [
+    Runtime("armnn", "Arm NN 23.08, CpuRef", AWAY, AWAY, (*BYTES, INT16), requantize="float"),
+    Runtime("acl-cl", "Compute Library 24.11, its OpenCL kernels run on PoCL", EVEN,
+            types=(*BYTES, UINT16), requantize="acl-cl", stages=("double", "integer", "float"),
+            not_copied="a Mali GPU's inexact division"),
+    Runtime("acl-neon", "Compute Library 24.11, aarch64", EVEN_RECIPROCAL,
+            types=(*BYTES, UINT16), requantize="acl-neon", stages=("double", "integer"), lanes=16,
+            not_copied="scalar tails"),
+    Runtime("acl-neon-20.08", "Compute Library 20.08, aarch64", EVEN_BEFORE,
+            types=(*BYTES, UINT16), requantize="acl-20.08", stages=("double", "integer"), lanes=16,
+            not_copied="scalar tails; its zero for M < 1e-5"),
+    Runtime("onnxruntime", "ONNX Runtime 1.32.0", EVEN, EVEN,
+            (*BYTES, UINT16, INT16, INT4, UINT4, E4M3, E5M2), blocks=True, requantize="float",
+            stages=("float-even",), stage_types=BYTES,
+            not_copied="its product's 16-bit saturation on CPUs without VNNI"),
+    Runtime("tflite", "LiteRT 2.4.1 reference kernels; TFLite Micro 90b983c2", AWAY, AWAY,
+            (*BYTES, INT16), requantize="double", stages=("double",), float64_multiplier=True),
+    Runtime("tflite-single", "TFLite Micro 90b983c2, single rounding", AWAY, AWAY,
+            (*BYTES, INT16), stages=("single",), float64_multiplier=True),
+    Runtime("litert-ref", "LiteRT 2.4.1, reference fully-connected", AWAY, AWAY,
+            (*BYTES, INT16), requantize="double", stages=("float64",), float64_multiplier=True),
+    Runtime("litert-opt", "LiteRT 2.4.1 on x86, fitted to its outputs", EVEN_RECIPROCAL, AWAY,
+            (*BYTES, INT16), requantize="double-up", distribute=True, stages=("double-up",),
+            float64_multiplier=True, not_copied="scalar tails"),
+    Runtime("xnnpack", "XNNPACK in LiteRT 2.4.1, fitted to its outputs", EVEN_RECIPROCAL,
+            requantize="xnnpack", stages=("float-even",), stage_types=BYTES),
+    Runtime("torch", "PyTorch 2.13.0 on x86, fitted to its outputs",
+            Rule(reciprocal=True, offset="fused"), EVEN_BEFORE, (*BYTES, INT32)),
+    Runtime("gemmlowp", "gemmlowp e844ffd", stages=("double", "integer-away")),
+]}
+# fmt: on
+
+ALIASES = {"onnx": "onnxruntime"}
+
+
+def lookup(name: str | None) -> Runtime:
+    if name is None:
+        return DEFAULT
+    key = name.strip().lower()
+    if ALIASES.get(key, key) not in RUNTIMES:
+        raise InputError(f"--match knows no runtime {name!r}: choose from {', '.join(RUNTIMES)}")
+    return RUNTIMES[ALIASES.get(key, key)]
+
+
+def require(runtime: Runtime, what: str, has: Callable[[Runtime], object]) -> None:
+    """Refuse what the runtime lacks, naming those that have it."""
+    if runtime is not DEFAULT and not has(runtime):
+        others = ", ".join(row.name for row in RUNTIMES.values() if has(row))
+        way_out = f"these do: {others}" if others else "no runtime does, so leave out --match"
+        raise InputError(f"--match {runtime.name} defines no {what}; {way_out}")

@@ -1,0 +1,127 @@
+"""Plans dequantize, which also reads the quantized input of other operations."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from qtool import dtypes
+from qtool.arrays import Entry, Header, Reader, Writer
+from qtool.dtypes import FLOAT32, DType, Shape
+from qtool.errors import InputError
+from qtool.grid import Granularity
+from qtool.ops import runtimes
+from qtool.ops.base import Chunk, Encoding, Tally
+from qtool.ops.dequantize import Dequantize
+from qtool.plan import parameters
+from qtool.plan.job import Job, Planner
+from qtool.plan.options import BlockSize, Numbers, as_reader, granularity
+from qtool.stream import Computed, Stream
+
+
+class DequantizeOptions(NamedTuple):
+    dtype: object = None
+    scale: Numbers | None = None
+    offset: Numbers | None = None
+    axis: int | None = None
+    block_size: BlockSize | None = None
+    block_axis: int | None = None
+    match: str | None = None
+
+
+class DequantizePlanner(Planner):
+    def __init__(self, options: DequantizeOptions, prefix: str = "--") -> None:
+        self.options, self.prefix = options, prefix  # quantize's flags begin with --input-
+        self.dtype = dtypes.parse(options.dtype or FLOAT32, dtypes.SCALE_TYPES)
+        self.runtime = runtimes.lookup(options.match)
+        self.granularity = granularity(options.axis, options.block_size, options.block_axis)
+
+    def accepts(self, entry: Entry[Reader]) -> bool:
+        given = self.options.scale is not None and entry.values.dtype.quantized
+        return given or bool(entry.parameters)
+
+    def matching(self, runtime: str | None) -> Planner:
+        return DequantizePlanner(self.options._replace(match=runtime))
+
+    def plan(self, entry: Entry[Reader]) -> DequantizeJob:
+        codes, shape, stored = entry.values.dtype, entry.values.shape, entry.parameters
+        if not codes.quantized:
+            names = ", ".join(map(str, dtypes.QUANTIZED_TYPES))
+            raise InputError(f"{codes} is not a quantized type ({names}); see qtool cast")
+        if self.options.scale is None and "scale" not in stored:
+            raise InputError(f"these {codes} values have no stored scale: give {self.prefix}scale")
+        grain = self._granularity(entry)
+        if codes.bits == 4 or codes.is_float or grain.block_size:
+            what = f"dequantize of {codes}, {grain}"
+            runtimes.require(
+                self.runtime, what, lambda r: r.blocks and codes in (*r.types, dtypes.INT32)
+            )
+
+        scale, offset = self._parameters(entry, grain.scale_shape(shape))
+        encoding = Encoding(codes, grain.grid(shape), scale.dtype, parameters.constant(offset))
+        if "global_scale" in stored and self.options.scale is None:
+            divisor = parameters.scales(stored["global_scale"], (), "the stored global scale")
+            encoding = encoding._replace(global_scale=float(divisor.values()))
+        op = Dequantize(encoding, self.dtype, self.runtime.distribute and grain.per_tensor)
+        job = DequantizeJob(entry, op, scale, offset)
+        job.granularity = grain
+        if stored and grain != entry.granularity:
+            job.warnings.append(f"the stored parameters are {entry.granularity}; using {grain}")
+        for name, used in (("scale", scale), ("offset", offset)):
+            if getattr(self.options, name) is not None and not _same(used, stored.get(name)):
+                job.warnings.append(f"{self.prefix}{name} overrides a different stored {name}")
+        return job
+
+    def _granularity(self, entry: Entry[Reader]) -> Granularity:
+        given = self.options.scale
+        one_scale = given is not None and as_reader(given, self.prefix + "scale").shape == ()
+        if self.granularity == Granularity() and not one_scale:
+            return entry.granularity
+        return self.granularity.resolve(entry.values.shape)
+
+    def _parameters(self, entry: Entry[Reader], shape: Shape) -> tuple[Reader, Reader]:
+        options, stored, codes = self.options, entry.parameters, entry.values.dtype
+        if options.scale is not None:
+            scale = parameters.scales(options.scale, shape, self.prefix + "scale")
+        else:
+            kept = stored["scale"].dtype
+            kept = kept if kept in (*dtypes.SCALE_TYPES, codes.scale_dtype) else FLOAT32
+            scale = parameters.scales(stored["scale"], shape, "the stored scale", kept)
+        if options.offset is not None:
+            return scale, parameters.offsets(options.offset, shape, self.prefix + "offset", codes)
+        return scale, parameters.offsets(stored.get("offset", 0), shape, "the stored offset", codes)
+
+
+class DequantizeJob(Job):
+    def __init__(
+        self, source: Entry[Reader], op: Dequantize, scale: Reader, offset: Reader
+    ) -> None:
+        super().__init__(source, Entry(source.name, Header(op.target, source.values.shape)))
+        self.op, self.scale, self.offset = op, scale, offset
+        self.ops = [op]
+        self.applied = {"scale": scale, "offset": offset}
+
+    def reader(self, stream: Stream, counted: bool = False) -> Reader:
+        def compute(chunk: Chunk) -> None:
+            chunk = parameters.attach(chunk, self.op.encoding, self.scale, self.offset)
+            stream.call(self.op, chunk, counted)
+
+        return Computed(stream, self.source.values, self.op.target, compute)
+
+    def run(self, stream: Stream, out: Entry[Writer]) -> Tally:
+        tally = stream.map(self.reader(stream, counted=True), out.values)
+        self.warnings += overflow_warnings(tally.saturated, self.op.target)
+        return tally
+
+
+def overflow_warnings(count: int, dtype: DType) -> list[str]:
+    return [f"{count} values are too large for {dtype}, and became infinite"] if count else []
+
+
+def _same(used: Reader, stored: Reader | None) -> bool:
+    if stored is None:
+        return True
+    if used.size != stored.size and 1 not in (used.size, stored.size):
+        return False
+    return bool(np.all(used.values().reshape(-1) == stored.values().reshape(-1)))

@@ -1,0 +1,200 @@
+"""Plans requantize-gemm: its operands, their stored parameters, and the result's shape."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from qtool import dtypes
+from qtool.arrays import Entry, Header, Memory, Reader, Writer
+from qtool.dtypes import FLOAT32, INT32, UINT8, DType, NDArray, Shape
+from qtool.errors import InputError
+from qtool.grid import PER_TENSOR, Granularity, ceil_div
+from qtool.ops import runtimes
+from qtool.ops.base import Tally
+from qtool.ops.gemm import Product, Stage
+from qtool.plan import parameters
+from qtool.plan.job import Job, Planner, copy
+from qtool.plan.options import Numbers, as_reader, refuse_unused
+from qtool.plan.stage import GemmOptions, Operands, plan_stage
+from qtool.stream import Computed, Stream, cut
+
+OUTPUT_TYPES = [*runtimes.DEFAULT.stage_types, INT32]
+PRODUCT_CHUNK = 1 << 24  # the most values of A, or of the result, in a chunk of several rows
+
+
+class GemmPlanner(Planner):
+    def __init__(self, options: GemmOptions) -> None:
+        self.options = options
+        self.dtype = None if options.dtype is None else dtypes.parse(options.dtype, OUTPUT_TYPES)
+        if dtypes.named_symmetry(options.dtype) and options.offset is not None:
+            parameters.integers(options.offset, (), "--offset", 0, 0)
+        if all(
+            v is not None
+            for v in (options.multiplier, options.a_scale, options.b_scale, options.scale)
+        ):
+            raise InputError(
+                "--multiplier replaces --a-scale, --b-scale and --scale: give one or the other"
+            )
+        if options.b is None:
+            reason = "needs two inputs, A and B"
+            refuse_unused(reason, a_offset=options.a_offset, b_offset=options.b_offset)
+            refuse_unused(reason, transpose_b=options.transpose_b or None)
+            if self.dtype is INT32:
+                raise InputError(f"--dtype int32 {reason}")
+        elif self.dtype is INT32:
+            names = ("stage", "multiplier", "shift", "scale", "bias", "offset", "min", "max")
+            reason = "belongs to the output stage, which --dtype int32 leaves to a second step"
+            refuse_unused(reason, **{name: getattr(options, name) for name in names})
+            runtimes.require(runtimes.lookup(options.match), "product", lambda r: r.stages)
+
+    def accepts(self, entry: Entry[Reader]) -> bool:
+        return entry.values.dtype in (runtimes.BYTES if self.options.b else (INT32,))
+
+    def matching(self, runtime: str | None) -> Planner:
+        return GemmPlanner(self.options._replace(match=runtime))
+
+    def plan(self, entry: Entry[Reader]) -> Job:
+        if not self.accepts(entry):
+            wanted = "A must be int8 or uint8" if self.options.b else "accumulators must be int32"
+            raise InputError(f"{wanted}, not {entry.values.dtype}; see qtool cast, or quantize")
+        return self._product(entry, self.options.b) if self.options.b else self._stage_alone(entry)
+
+    def _stage_alone(self, entry: Entry[Reader]) -> Job:
+        shape, stored = entry.values.shape, entry.parameters
+        if "scale" in stored and "b_scale" not in stored:  # the product of the two is all we know
+            _require_granularity(entry, "the accumulators", len(shape) - 1)
+            stored = {"a_scale": Memory.of(1, FLOAT32), "b_scale": stored["scale"]}
+        columns = shape[-1] if shape else 1
+        operands = self._operands(stored.get("a_scale"), stored.get("b_scale"), columns)
+        warnings: list[str] = []
+        stage = plan_stage(self.options, self.dtype or UINT8, columns, operands, warnings)
+        return self._job(entry, shape, stage, stage, operands, warnings)
+
+    def _product(self, a: Entry[Reader], b: Entry[Reader]) -> Job:
+        options = self.options
+        if b.values.dtype not in runtimes.BYTES or len(b.values.shape) != 2:
+            found = f"{b.values.dtype} {list(b.values.shape)}"
+            raise InputError(f"B must be an int8 or uint8 matrix, not {found}")
+        depth, columns = b.values.shape[:: -1 if options.transpose_b else 1]
+        if a.values.shape[-1:] != (depth,):
+            layout = "[N, K]" if options.transpose_b else "[K, N] (--transpose-b takes [N, K])"
+            raise InputError(
+                f"A is {list(a.values.shape)} and B is {list(b.values.shape)}, but they must be "
+                f"[..., M, K] and {layout}"
+            )
+        _require_granularity(a, "A", None)
+        _require_granularity(b, "B", 0 if options.transpose_b else 1)
+        operands = self._operands(a.parameters.get("scale"), b.parameters.get("scale"), columns)
+        a_offset = _offsets(options.a_offset, a, (), "--a-offset")
+        b_offset = np.broadcast_to(_offsets(options.b_offset, b, (columns,), "--b-offset"), columns)
+        dtype = self.dtype or a.values.dtype
+        warnings: list[str] = []
+        stage = None if dtype is INT32 else plan_stage(options, dtype, columns, operands, warnings)
+        matrix = b.values.values().T if options.transpose_b else b.values.values()
+        op = Product(a.values.dtype, int(a_offset), matrix, b_offset.astype(np.int32), stage)
+        return self._job(a, (*a.values.shape[:-1], columns), op, stage, operands, warnings)
+
+    def _operands(self, a: Numbers | None, b: Numbers | None, columns: int) -> Operands:
+        a = a if self.options.a_scale is None else self.options.a_scale
+        b = b if self.options.b_scale is None else self.options.b_scale
+        shape = () if b is None or as_reader(b, "--b-scale").size == 1 else (columns,)
+        return Operands(
+            None if a is None else parameters.scales(a, (), "--a-scale").values(),
+            None if b is None else parameters.scales(b, shape, "--b-scale").values(),
+        )
+
+    def _job(
+        self,
+        source: Entry[Reader],
+        shape: Shape,
+        op: Stage | Product,
+        stage: Stage | None,
+        operands: Operands,
+        warnings: list[str],
+    ) -> Job:
+        shape = _reshaped(shape, self.options.output_3d_depth)
+        stored = self._stage_parameters(stage) if stage else _accumulator_parameters(operands)
+        per_column = "scale" in stored and stored["scale"].shape != ()
+        grain = Granularity(axis=len(shape) - 1) if per_column else PER_TENSOR
+        result = Entry(source.name, Header(stage.target if stage else INT32, shape), grain, stored)
+        job = GemmJob(source, result, op, stored)
+        job.warnings += warnings
+        return job
+
+    def _stage_parameters(self, stage: Stage) -> dict[str, Reader]:
+        if self.options.scale is None:
+            return {}
+        scale = parameters.scales(self.options.scale, (), "--scale")
+        return {"scale": scale, "offset": Memory.of(stage.offset, stage.target)}
+
+
+class GemmJob(Job):
+    def __init__(
+        self,
+        source: Entry[Reader],
+        result: Entry[Header],
+        op: Stage | Product,
+        stored: Mapping[str, Reader],
+    ) -> None:
+        super().__init__(source, result)
+        self.op, self.stored = op, stored
+        self.ops = [op] if result.values.size else []
+
+    def rule(self) -> object:
+        stage = self.op.stage if isinstance(self.op, Product) else self.op
+        return stage and (stage.variant, stage.multiplier.tobytes(), stage.shift.tobytes())
+
+    def run(self, stream: Stream, out: Entry[Writer]) -> Tally:
+        for name, reader in self.stored.items():
+            copy(reader, out.parameters.get(name))
+        op, result, runs = self.op, self.result.values, None
+        if isinstance(op, Product) and result.size:
+            depth, columns = op.b.shape
+            rows = min(
+                stream.device.product_rows,
+                ceil_div(result.size // columns, stream.threads),
+                ceil_div(stream.forced_chunk or PRODUCT_CHUNK, max(depth, columns)),
+            )
+            runs = cut(range(result.size), rows * columns)
+        values = self.source.values
+        computed = Computed(
+            stream, values, result.dtype, lambda c: stream.call(op, c), result.shape
+        )
+        return stream.map(computed, out.values, runs)
+
+
+def _accumulator_parameters(operands: Operands) -> dict[str, Reader]:
+    """Both scales, so that a later stage equals the fused one, and their product to dequantize."""
+    a, b = operands
+    if a is None or b is None:
+        return {}
+    with np.errstate(all="ignore"):
+        scale = parameters.scales(a * b, b.shape, "a_scale * b_scale")
+    given = {"a_scale": Memory.of(a, FLOAT32), "b_scale": Memory.of(b, FLOAT32)}
+    return {"scale": scale, "offset": Memory.of(0, INT32), **given}
+
+
+def _offsets(given: Numbers | None, entry: Entry[Reader], shape: Shape, option: str) -> NDArray:
+    codes: DType = entry.values.dtype
+    values = entry.parameters.get("offset", 0) if given is None else given
+    return parameters.offsets(values, shape, option, codes).values()
+
+
+def _require_granularity(entry: Entry[Reader], name: str, axis: int | None) -> None:
+    if entry.granularity not in (PER_TENSOR, Granularity(axis=axis)):
+        wanted = "one scale" if axis is None else f"one scale, or one per column (--axis {axis})"
+        raise InputError(
+            f"{name}: the scales are {entry.granularity}, but a product needs {wanted}"
+        )
+
+
+def _reshaped(shape: Shape, depth: int) -> Shape:
+    if depth == 1:
+        return shape
+    if depth < 1 or len(shape) < 2 or shape[-2] % depth:
+        raise InputError(
+            f"--output-3d-depth {depth} must divide M, and the result is {list(shape)}"
+        )
+    return (*shape[:-2], depth, shape[-2] // depth, shape[-1])

@@ -1,0 +1,66 @@
+"""Option values as people give them, on the command line, in a recipe or from Python."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from qtool import dtypes
+from qtool.arrays import Memory, Reader
+from qtool.dtypes import NDArray
+from qtool.errors import InputError
+from qtool.grid import Granularity
+
+Numbers = float | Sequence[float] | NDArray | np.generic | Reader
+BlockSize = int | str | Sequence[int]
+Choice = TypeVar("Choice", bound=str)
+
+
+def parse_numbers(text: str) -> NDArray | None:
+    """A number, a fraction such as 1/255, or a list of them; None if the text is none of these."""
+    words = re.split(r"\s*,\s*|\s+", re.sub(r"\s*/\s*", "/", text).strip("[]() \t\r\n").rstrip(","))
+    try:
+        pairs = [(word.split("/", 1) if "/" in word else (word, 1)) for word in words]
+        values = np.array([float(top) / float(bottom) for top, bottom in pairs])
+    except (ValueError, ZeroDivisionError):
+        return None
+    return values if len(words) > 1 else values.reshape(())
+
+
+def as_reader(values: Numbers, option: str) -> Reader:
+    if isinstance(values, Reader):
+        return values
+    try:
+        array = np.asarray(values, order="C")
+        dtype = dtypes.parse(array.dtype, dtypes.ELEMENT_TYPES)
+    except (ValueError, InputError):
+        raise InputError(f"{option} takes numbers, not {values!r}") from None
+    native = array.astype(array.dtype.newbyteorder("="), copy=False)
+    return Memory(dtype, array.shape, native.reshape(-1).view(dtype.storage))
+
+
+def choice(value: object, choices: Sequence[Choice], option: str) -> Choice:
+    for candidate in choices:
+        if str(value).strip().lower() == candidate:
+            return candidate
+    raise InputError(f"{option} cannot be {value!r}: choose from {', '.join(choices)}")
+
+
+def granularity(axis: int | None, block_size: BlockSize | None, along: int | None) -> Granularity:
+    if block_size is None:
+        return Granularity(axis, None, along)
+    sizes = re.fullmatch(r"[(\[]?(\d+)(?:\s*[xX,]\s*(\d+))?[)\]]?", str(block_size).strip())
+    if not sizes:
+        raise InputError(f"--block-size is a length or RxC, like 32 or 128x128, not {block_size!r}")
+    size = (int(sizes[1]), int(sizes[2])) if sizes[2] else int(sizes[1])
+    return Granularity(axis, size, along)
+
+
+def refuse_unused(reason: str, **options: object) -> None:
+    """Refuse the first of these options that was given."""
+    for name, value in options.items():
+        if value is not None:
+            raise InputError(f"--{name.replace('_', '-')} {reason}")

@@ -1,0 +1,148 @@
+"""Scales and offsets that the user or a file gives, checked and in their stored types."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from qtool import codec
+from qtool.arrays import Memory, Reader
+from qtool.dtypes import E8M0, FLOAT32, FLOAT64, INT32, DType, NDArray, Shape
+from qtool.errors import InputError
+from qtool.ops.base import Chunk, Encoding
+from qtool.plan.job import position
+from qtool.plan.options import Numbers, as_reader
+
+HELD = 1 << 16  # up to this many values are checked at once and kept; more are checked as they pass
+
+
+class _Checked(Reader):
+    def __init__(
+        self, given: Reader, dtype: DType, shape: Shape, check: Callable[[NDArray, int], NDArray]
+    ) -> None:
+        super().__init__(dtype, shape)
+        self.given, self.check = given, check
+
+    def read(self, start: int, count: int, buffer: NDArray) -> NDArray:
+        return self.check(self.given.chunk(start, count), start)
+
+    def held(self) -> Reader:
+        return (
+            Memory(self.dtype, self.shape, self.chunk(0, self.size)) if self.size <= HELD else self
+        )
+
+
+def scales(values: Numbers, shape: Shape, option: str, dtype: DType = FLOAT32) -> Reader:
+    """`values` in `shape`, rounded to float32 and then to `dtype`, where each must be positive."""
+    given = _fitted(as_reader(values, option), shape, option)
+
+    def check(data: NDArray, start: int) -> NDArray:
+        stored = data if given.dtype is dtype else _rounded(data, given.dtype, dtype)
+        # The bits of positive, finite floats are one range of unsigned integers.
+        bits = stored.view(f"u{stored.itemsize}")
+        least, greatest = _positive_bits(dtype)
+        if bits.min() < least or bits.max() > greatest:
+            at = int(np.argmax((bits < least) | (bits > greatest)))
+            found = _found(given, data, at, start)
+            raise InputError(f"{option} must be positive and finite as a {dtype}, and {found}")
+        return stored
+
+    return _Checked(given, dtype, shape, check).held()
+
+
+def integers(
+    values: Numbers, shape: Shape, option: str, lowest: float, highest: float, dtype: DType = INT32
+) -> Reader:
+    """Whole numbers within limits, in `shape`, or 0-d if one serves all."""
+    given = as_reader(values, option)
+    shape = () if given.size == 1 else shape
+    _fitted(given, shape, option)
+
+    def check(data: NDArray, start: int) -> NDArray:
+        numbers = codec.decode(data, given.dtype, data.size)
+        exact = numbers.astype(np.float64) if given.dtype.is_float else numbers
+        good = (exact >= lowest) & (exact <= highest)
+        if given.dtype.is_float:
+            good &= exact == np.floor(exact)
+        if not good.all():
+            found = _found(given, data, int(np.argmin(good)), start)
+            wanted = f"a whole number from {lowest} to {highest}" if lowest < highest else lowest
+            raise InputError(f"{option} must be {wanted} here, and {found}")
+        return numbers.astype(dtype.storage, copy=False)
+
+    return _Checked(given, dtype, shape, check).held()
+
+
+def offsets(values: Numbers, shape: Shape, option: str, codes: DType, zero: bool = False) -> Reader:
+    """Offsets for these codes. Those of int32, of floats and, with `zero`, of any type are 0."""
+    if zero or codes.is_float or codes is INT32:
+        integers(values, shape, option, 0, 0).values()
+        return Memory.of(0, INT32 if codes.is_float else codes.offset_dtype)
+    return integers(values, shape, option, codes.lowest, codes.highest, codes.offset_dtype)
+
+
+def reals(values: Numbers, shape: Shape, option: str) -> NDArray:
+    """Float64 numbers in `shape`, or 0-d if one serves all."""
+    given = as_reader(values, option)
+    shape = () if given.size == 1 else shape
+    return _fitted(given, shape, option).values().astype(np.float64).reshape(shape)
+
+
+def constant(offset: Reader) -> int | None:
+    """What `Encoding.offset` is for these offsets."""
+    return int(offset.values()) if offset.shape == () else None
+
+
+def attach(chunk: Chunk, encoding: Encoding, scale: Reader, offset: Reader | None) -> Chunk:
+    """The chunk with its window of parameters."""
+    window = encoding.grid.window(chunk.start, chunk.count)
+    scales = scale.chunk(window.start, len(window))
+    if encoding.offset is not None or offset is None:
+        return chunk._replace(scale=scales)
+    return chunk._replace(scale=scales, offset=offset.chunk(window.start, len(window)))
+
+
+def _fitted(given: Reader, shape: Shape, option: str) -> Reader:
+    """Accept `shape` itself, with or without axes of length 1, or a flat list as long."""
+    if given.dtype.bits == 4 or given.dtype.kind == "bool":
+        raise InputError(f"{option} cannot be of type {given.dtype}")
+    have, want = ([n for n in lengths if n != 1] for lengths in (given.shape, shape))
+    if have == want or have == [int(np.prod(shape))]:
+        return given
+    if shape == ():
+        needs = "one serves here"
+    else:
+        needs = f"{shape[0]} are needed" if len(shape) == 1 else f"the shape must be {list(shape)}"
+    if given.size == 2 and len(given.shape) == 1:
+        a, b = given.values().tolist()
+        found = f"was read as a list of 2 values, {a:g} and {b:g} (a decimal takes a point)"
+    else:
+        found = f"has {given.size} value{'s' * (given.size != 1)}"
+        found += f" of shape {list(given.shape)}" * (len(given.shape) > 1)
+    way_out = "; a list needs --axis or --block-size" * (shape == () and option == "--scale")
+    raise InputError(f"{option} {found}, but {needs}{way_out}")
+
+
+def _found(given: Reader, data: NDArray, at: int, start: int) -> str:
+    value = f"{float(codec.decode(data, given.dtype, data.size)[at]):.10g}"
+    if given.size == 1:
+        return f"it is {value}"
+    return f"of its {given.size} values, {position(start + at, given.shape)} is {value}"
+
+
+def _rounded(data: NDArray, source: DType, target: DType) -> NDArray:
+    with np.errstate(all="ignore"):
+        single = codec.decode(data, source, data.size).astype(np.float32)
+        if target is FLOAT32:
+            return single
+        return codec.encode(codec.round_float(single.astype(FLOAT64.storage), target), target)
+
+
+@cache
+def _positive_bits(dtype: DType) -> tuple[int, int]:
+    if dtype is E8M0:
+        return 0, 254
+    highest = codec.encode(np.array(dtype.highest), dtype)
+    return 1, int(highest.view(f"u{highest.itemsize}")[0])

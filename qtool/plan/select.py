@@ -1,0 +1,84 @@
+"""Which tensors of an input are converted, and by which planner."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from qtool.errors import InputError
+from qtool.formats.base import Input, listed
+from qtool.plan.job import Planner
+
+
+class RecipeRule(NamedTuple):
+    glob: str
+    planner: Planner | None  # None skips the tensors
+
+
+class Selection(NamedTuple):
+    planner: Planner  # for the tensors that no rule matches
+    tensors: Sequence[str] = ()
+    skips: Sequence[str] = ()
+    rules: Sequence[RecipeRule] = ()
+
+    def assign(self, source: Input, warnings: list[str]) -> dict[str, Planner]:
+        """The planner of each tensor that is to be converted, in the input's order."""
+        entries = source.entries
+        planners: dict[str, Planner | None] = {}
+        named: set[str] = set()  # selected by a glob, whatever the default would be
+        for rule in self.rules:
+            names = _matches(source, rule.glob, "the recipe's rule")
+            names = [name for name in names if name not in planners]
+            if not names:
+                raise InputError(
+                    f"earlier rules take all that the recipe's rule {rule.glob!r} matches"
+                )
+            planners |= dict.fromkeys(names, rule.planner)
+            if rule.planner and not any(rule.planner.by_default(entries[n]) for n in names):
+                named.update(names)
+        planners = {name: planners.get(name, self.planner) for name in entries}
+
+        if self.tensors:
+            named = set()
+        for glob in self.tensors:
+            names = _matches(source, glob, "--tensor")
+            # A glob that takes in tensors which the op cannot convert is not meant for those.
+            able = [n for n in names if (planner := planners[n]) and planner.accepts(entries[n])]
+            named.update(able or names)
+        for glob in self.skips:
+            skipped = _matches(source, glob, None)
+            planners |= dict.fromkeys(skipped)
+            if not skipped:
+                warnings.append(f"--skip {glob!r} matches no tensor")
+
+        def wanted(name: str, planner: Planner) -> bool:
+            if name in named or not source.container:
+                return True
+            return not self.tensors and planner.by_default(entries[name])
+
+        chosen = {n: planner for n, planner in planners.items() if planner and wanted(n, planner)}
+        if not chosen:
+            kinds = ", ".join(sorted({entry.values.dtype.name for entry in entries.values()}))
+            raise InputError(
+                f"{source.label}: no tensor is selected for this operation. It has "
+                f"{listed(entries)}{f' ({kinds})' if kinds else ''}; name one with --tensor"
+            )
+        return chosen
+
+
+def _matches(source: Input, glob: str, option: str | None) -> list[str]:
+    """A name that exists as typed wins, since brackets in a glob would mean something else."""
+    names = {name: name for name in source.entries} | dict(source.aliases)
+    for exact in (glob, glob.removeprefix("/")):
+        if exact in names:
+            return [names[exact]]
+    found = [
+        names[name] for name in names if fnmatchcase(name, glob) or fnmatchcase("/" + name, glob)
+    ]
+    if found or option is None:
+        return list(dict.fromkeys(found))
+    for name, reason in source.others.items():
+        if name == glob or fnmatchcase(name, glob):
+            raise InputError(f"{source.label}: {name!r} is {reason}, not real numbers")
+    raise InputError(f"{source.label}: {option} {glob!r} matches none of {listed(source.entries)}")

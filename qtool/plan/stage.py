@@ -1,0 +1,164 @@
+"""Plans the output stage of requantize-gemm."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from qtool.arrays import Entry, Reader
+from qtool.dtypes import INT32, DType, NDArray, Shape
+from qtool.errors import InputError
+from qtool.ops import runtimes
+from qtool.ops.base import round_to_integer
+from qtool.ops.gemm import FAMILIES, Stage, Variant, fixed_point
+from qtool.plan import parameters
+from qtool.plan.options import Numbers, as_reader, choice, refuse_unused
+
+
+class GemmOptions(NamedTuple):
+    b: Entry[Reader] | None = None
+    dtype: object = None
+    stage: str | None = None
+    multiplier: Numbers | None = None
+    shift: Numbers | None = None
+    a_scale: Numbers | None = None
+    b_scale: Numbers | None = None
+    scale: Numbers | None = None
+    a_offset: Numbers | None = None
+    b_offset: Numbers | None = None
+    bias: Numbers | None = None
+    offset: Numbers | None = None
+    min: int | None = None
+    max: int | None = None
+    transpose_b: bool = False
+    output_3d_depth: int = 1
+    match: str | None = None
+
+
+class Operands(NamedTuple):
+    """The float32 scales of A and B, where they are known."""
+
+    a_scale: NDArray | None
+    b_scale: NDArray | None
+
+    def require(self, purpose: str) -> tuple[NDArray, NDArray]:
+        if self.a_scale is None or self.b_scale is None:
+            missing = [
+                f"--{name.replace('_', '-')}" for name, v in self._asdict().items() if v is None
+            ]
+            raise InputError(f"{purpose} needs {' and '.join(missing)}: the input stores none")
+        return self.a_scale, self.b_scale
+
+
+def plan_stage(
+    options: GemmOptions, dtype: DType, columns: int, operands: Operands, warnings: list[str]
+) -> Stage:
+    runtime, shape = runtimes.lookup(options.match), (columns,)
+    variant = _variant(options, runtime)
+    runtimes.require(
+        runtime, f"output stage to {dtype}", lambda r: r.stages and dtype in r.stage_types
+    )
+    adds_first = variant in FAMILIES["integer"]  # its offset goes to the accumulator
+    if options.shift is not None or adds_first:
+        multiplier, shift = _given_fixed_point(options, shape, adds_first)
+        if (shift < 0).any() and runtime.float64_multiplier:
+            warnings.append("a negative --shift is to the left here; TFLite's sign is the opposite")
+    else:
+        real = _real_multiplier(options, shape, operands, runtime.float64_multiplier)
+        multiplier, shift = real, np.zeros((), np.int32)
+        if variant in FAMILIES["fixed-point"]:
+            pairs = [fixed_point(value) for value in real.reshape(-1).tolist()]
+            multiplier, shift = np.array(pairs, np.int32).reshape(-1, 2).T
+            if (shift < -30).any():
+                raise InputError("the multiplier rounds to 2^30, which is too large")
+    limits = (INT32 if adds_first else dtype).lowest, (INT32 if adds_first else dtype).highest
+    given = 0 if options.offset is None else options.offset
+    offset = int(parameters.integers(given, (), "--offset", *limits).values())
+    arrays = np.broadcast_arrays(_bias(options, shape, operands), multiplier, shift)
+    bias, multiplier, shift = (array.flatten() for array in arrays)
+    return Stage(INT32, dtype, variant, bias, multiplier, shift, offset, *_clamp(options, dtype))
+
+
+def _variant(options: GemmOptions, runtime: runtimes.Runtime) -> Variant:
+    runtimes.require(runtime, "output stage", lambda r: r.stages)
+    if options.stage is None and options.shift is None:
+        return runtime.stages[0]
+    family = choice(options.stage or "fixed-point", list(FAMILIES), "--stage")
+    if family == "float":
+        refuse_unused("belongs to the fixed-point and integer stages", shift=options.shift)
+    runtimes.require(runtime, f"{family} stage", lambda r: set(r.stages) & set(FAMILIES[family]))
+    return next(variant for variant in runtime.stages if variant in FAMILIES[family])
+
+
+def _given_fixed_point(
+    options: GemmOptions, shape: Shape, integer: bool
+) -> tuple[NDArray, NDArray]:
+    if options.multiplier is None:
+        raise InputError(
+            f"{'--stage integer' if integer else '--shift'} needs an integer --multiplier"
+        )
+    if integer:
+        refuse_unused("does not describe the integer stage's output", scale=options.scale)
+    least = INT32.lowest if integer else 0
+    multiplier = parameters.integers(
+        options.multiplier, shape, "--multiplier", least, INT32.highest
+    )
+    given = 0 if options.shift is None else options.shift
+    shift = parameters.integers(given, shape, "--shift", 0 if integer else -30, 31)
+    return multiplier.values(), shift.values()
+
+
+def _real_multiplier(options: GemmOptions, shape: Shape, operands: Operands, wide: bool) -> NDArray:
+    precision = np.float64 if wide else np.float32
+    real: NDArray
+    with np.errstate(all="ignore"):
+        if options.multiplier is not None:
+            real = parameters.reals(options.multiplier, shape, "--multiplier").astype(precision)
+            if not (real > 0).all():
+                raise InputError(f"--multiplier must be positive, and it has {real.min():g}")
+        elif options.scale is None:
+            raise InputError("the stage needs --multiplier, or the output's --scale")
+        else:
+            a, b = operands.require("--scale without --multiplier")
+            scale = parameters.scales(options.scale, (), "--scale").values()
+            real = np.asarray(a.astype(precision) * b.astype(precision) / scale.astype(precision))
+    if (real >= 2**30).any():
+        hint = "; an integer multiplier needs its --shift" * (options.multiplier is not None)
+        raise InputError(f"the multiplier {real.max():.10g} is 2^30 or more{hint}")
+    return real
+
+
+def _bias(options: GemmOptions, shape: Shape, operands: Operands) -> NDArray:
+    if options.bias is None:
+        return np.zeros((), np.int32)
+    given = as_reader(options.bias, "--bias")
+    if given.size != shape[0]:
+        raise InputError(f"--bias has {given.size} values, but there are {shape[0]} columns")
+    if not given.dtype.is_float:
+        return parameters.integers(given, shape, "--bias", INT32.lowest, INT32.highest).values()
+    a, b = operands.require("a float --bias")
+    with np.errstate(all="ignore"):
+        values = parameters.reals(given, shape, "--bias").astype(np.float32).reshape(-1)
+        codes = round_to_integer(values / (a * b), "half-even").astype(np.float64)
+    fits = (codes >= INT32.lowest) & (codes <= INT32.highest)
+    if not fits.all():
+        column = int(np.argmin(fits))
+        raise InputError(
+            f"--bias {values[column]:g} of column {column} is {codes[column]:g} steps of "
+            "a_scale * b_scale, which does not fit int32"
+        )
+    return codes.astype(np.int32)
+
+
+def _clamp(options: GemmOptions, dtype: DType) -> tuple[int, int]:
+    lowest, highest = int(dtype.lowest), int(dtype.highest)
+    if options.min == options.max == 0:
+        return lowest, highest
+    if options.min is not None and options.max is not None and options.min > options.max:
+        raise InputError(f"--min {options.min} is above --max {options.max}")
+    low = lowest if options.min is None else max(options.min, lowest)
+    high = highest if options.max is None else min(options.max, highest)
+    if low > high:
+        raise InputError(f"--min and --max leave no {dtype} value ({lowest} to {highest})")
+    return low, high

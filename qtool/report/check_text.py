@@ -1,0 +1,106 @@
+"""The reports of devices, inspect, compare and vectors as text."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import Any
+
+from qtool.report import words
+from qtool.report.terminal import Block, Table
+
+Report = dict[str, Any]
+BAR = 40  # characters of a histogram's longest bar
+
+
+def devices_blocks(report: Report) -> list[Block]:
+    blocks: list[Block] = []
+    for device in report["devices"]:
+        name = device.get("selector", device["name"])
+        if not device["available"]:
+            blocks += [
+                *textwrap.wrap(
+                    f"{name}: not available: {device['reason']}", 79, subsequent_indent="  "
+                ),
+                "",
+            ]
+            continue
+        blocks.append(f"{name}: {device['description']}")
+        for op, types in device["types"].items():
+            blocks += textwrap.wrap(
+                ", ".join(types), 79, initial_indent=f"  {op:<17}", subsequent_indent=" " * 19
+            )
+        for op, reasons in device["missing"].items():
+            blocks += [f"  no {op} {label}: {reason}" for label, reason in reasons.items()]
+        blocks.append("")
+    return blocks[:-1]
+
+
+def inspect_blocks(report: Report) -> list[Block]:
+    tensors = report["tensors"]
+    rows = [
+        (
+            t["name"],
+            words.shape(t["shape"]),
+            t["dtype"],
+            words.parameters(t),
+            words.number(t["min"], 4),
+            words.number(t["max"], 4),
+            f"{t['nans']:,}",
+            f"{t['infinities']:,}" if t["infinities"] else "",
+        )
+        for t in tensors
+    ]
+    blocks: list[Block] = [
+        Table(("tensor", "shape", "type", "parameters", "min ", "max ", "NaN ", "inf "), rows)
+    ] * bool(rows)
+    if len(tensors) == 1 and "histogram" in tensors[0]:
+        edges, counts = tensors[0]["histogram"]["edges"], tensors[0]["histogram"]["counts"]
+        bars = [
+            (words.number(edge, 4), f"{count:,}", "#" * -(-BAR * count // max(counts)))
+            for edge, count in zip(edges, counts, strict=True)
+        ]
+        blocks += ["", Table(("from ", "values ", ""), bars)]
+    blocks += [f"{name}: another name of {target}" for name, target in report["links"].items()]
+    blocks += [f"{name}: {kind}" for name, kind in report["others"].items()]
+    return [*blocks, f"{words.plural(len(tensors), 'tensor')}, {words.size(report['bytes'])}"]
+
+
+def compare_blocks(report: Report) -> list[Block]:
+    tensors = report["tensors"]
+    failed = sum(not tensor["equal"] for tensor in tensors)
+    shown = [t for t in tensors if t["problem"] or t["max_difference"]]
+    rows = [
+        (
+            t["name"],
+            f"{t['differing']:,}" if "differing" in t else "",
+            str(t["first_index"]) if t.get("first_index") is not None else "",
+            words.number(t.get("max_difference"), 4),
+            words.sqnr(t),
+            t["problem"] or "",
+        )
+        for t in shown[: words.SHOWN]
+    ]
+    blocks: list[Block] = [
+        Table(("tensor", "differing ", "first", "largest ", "SQNR ", "problem"), rows)
+    ] * bool(rows)
+    count = words.plural(len(tensors), "tensor")
+    verdict = (
+        f"{failed:,} of {count} differ{'s' * (failed == 1)}"
+        if failed
+        else f"{count} {'within the limits' if shown else 'equal'}"
+    )
+    return [*blocks, verdict + f" (the worst {len(rows)} above)" * (len(shown) > len(rows))]
+
+
+def vectors_blocks(report: Report) -> list[Block]:
+    groups = report["groups"]
+    place = "standard output" if report["output"] == "-" else report["output"]
+    first = f"wrote {place}: {words.shape(report['shape'])} {report['dtype']}"
+    if len(groups) == 1:
+        return [first, f"no rules differ for these parameters: {', '.join(groups[0])}"]
+    lines = [f"  {', '.join(names)}" for names in groups]
+    return [
+        first,
+        f"it separates {len(groups)} groups; within each, the rules agree for these parameters:",
+        *lines,
+    ]

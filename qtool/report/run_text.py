@@ -1,0 +1,145 @@
+"""A run's report as text."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from qtool.report import words
+from qtool.report.terminal import Block, Table
+
+Report = dict[str, Any]
+
+
+def run_blocks(report: Report) -> list[Block]:
+    tensors, dry_run = report["tensors"], report["dry_run"]
+    threads = words.plural(report["threads"], "thread")
+    blocks: list[Block] = [
+        f"{report['op']} on {report['device']} ({report['device_name']}), {threads}"
+    ]
+    if len(tensors) == 1:
+        blocks += _one_tensor(tensors[0])
+    elif dry_run:
+        rows = [
+            (
+                t["name"],
+                words.shape(t["shape"]),
+                _types(t),
+                words.parameters(t),
+                words.size(t["bytes_after"]),
+            )
+            for t in tensors
+        ]
+        blocks.append(Table(("tensor", "shape", "types", "parameters", "size "), rows))
+    else:
+        blocks += _many_tensors(tensors)
+    if report["copied"]:
+        blocks.append(f"{words.plural(len(report['copied']), 'other tensor')} copied unchanged")
+    if not dry_run:
+        phases = {name: time for name, time in report["seconds"].items() if time}
+        blocks.append(
+            Table([f"{name} " for name in phases], [list(map(words.duration, phases.values()))])
+        )
+    if report["output"]:
+        verb = "would write" if dry_run else "wrote"
+        place = "standard output" if report["output"] == "-" else report["output"]
+        before, after = words.size(report["bytes_before"]), words.size(report["bytes_after"])
+        blocks.append(f"{verb} {place}: {before} -> {after}")
+    return blocks
+
+
+def expect_lines(expect: Report) -> list[str]:
+    if expect["problems"]:
+        return [f"{expect['file']}: {problem}" for problem in expect["problems"]]
+    differing, values = expect["differing"], words.plural(expect["values"], "value")
+    if not differing:
+        lines = [f"{expect['file']} is equal to the result, in {values}"]
+    else:
+        largest = words.number(expect["max_difference"])
+        lines = [
+            f"{expect['file']} differs from the result in {differing:,} of {values}, by up to {largest}"
+        ]
+    for item in expect["first"]:
+        place = f"{item['tensor']} " * expect["named"] + str(item["index"])
+        given = "" if item["input"] is None else f"input {words.number(item['input'], 9)}, "
+        found = (
+            f"result {words.number(item['result'], 9)}, file {words.number(item['expected'], 9)}"
+        )
+        lines.append(f"  at {place}: {given}{found}")
+    if expect["reproduced_by"]:
+        lines.append(f"reproduced exactly by --match {', '.join(expect['reproduced_by'])}")
+        if expect["ambiguous"]:
+            lines.append(
+                "this input cannot tell their rules apart; qtool vectors makes one that does, "
+                "if they can differ for these parameters"
+            )
+    elif differing and expect["nearest"]:
+        nearest = ", ".join(expect["nearest"])
+        count = words.plural(expect["nearest_differing"], "value")
+        lines.append(f"no runtime reproduces it; the nearest, off in {count}: {nearest}")
+    if expect["tails_only"]:
+        lines.append(
+            f"it differs from {', '.join(expect['tails_only'])} only in the scalar tails of its "
+            "rows (the last length mod 16 values), which --match does not copy"
+        )
+    return lines
+
+
+def _types(tensor: Report) -> str:
+    return f"{tensor['from']} -> {tensor['to']}"
+
+
+def _one_tensor(tensor: Report) -> list[Block]:
+    first = f"{tensor['name']}: {words.shape(tensor['shape'])}, {_types(tensor)}"
+    facts = []
+    if "sqnr_db" in tensor:
+        quality = words.sqnr(tensor)
+        facts.append(quality if tensor["sqnr_db"] is None else f"SQNR {quality} dB")
+        facts.append(f"largest error {tensor['max_error']:.3g}")
+        facts.append(f"{tensor['bits_per_value'] or 0:.2f} bits a value")
+    if "saturated" in tensor:
+        facts += [f"{tensor['saturated']:,} clamped", f"{tensor['gb_per_s']:.3g} GB/s"]
+    return list(
+        filter(None, (", ".join(filter(None, (first, words.parameters(tensor)))), ", ".join(facts)))
+    )
+
+
+def _many_tensors(tensors: list[Report]) -> list[Block]:
+    kinds = {_types(tensor) for tensor in tensors}
+    measured = [tensor["sqnr_db"] for tensor in tensors if tensor.get("sqnr_db") is not None]
+    rows = [
+        (
+            t["name"],
+            words.shape(t["shape"]),
+            _types(t) if len(kinds) > 1 else "",
+            "" if measured else words.parameters(t),
+            words.number(t["bits_per_value"], 3) if measured else "",
+            words.sqnr(t),
+            words.number(t.get("max_error"), 2),
+            f"{t['saturated']:,}",
+            "" if measured else f"{t['seconds']['total'] * 1e3:.2f}",
+            "" if measured else f"{t['gb_per_s']:.2f}",
+        )
+        for t in tensors[: words.SHOWN]
+    ]
+    titles = (
+        "tensor",
+        "shape",
+        "types",
+        "parameters",
+        "bits ",
+        "SQNR ",
+        "error ",
+        "clamped ",
+        "ms ",
+        "GB/s ",
+    )
+    facts = [
+        words.plural(len(tensors), "tensor")
+        + f" (the worst {len(rows)} above)" * (len(tensors) > len(rows))
+    ]
+    facts += kinds if len(kinds) == 1 else []
+    if measured:
+        middle = (measured[(len(measured) - 1) // 2] + measured[len(measured) // 2]) / 2
+        facts.append(f"median SQNR {middle:.2f} dB")
+    facts.append(f"{sum(tensor['saturated'] for tensor in tensors):,} clamped")
+    return [Table(titles, rows), ", ".join(facts)]

@@ -1,0 +1,46 @@
+"""The runtime table in words, for `--help` and the docs."""
+
+from __future__ import annotations
+
+import textwrap
+
+from qtool.ops.runtimes import RUNTIMES, Runtime
+from qtool.plan.requantize import FORMULAS
+
+NOT_COPIED = (
+    "No rule copies a runtime's handling of NaN, of denormals and of values beyond int32, or its "
+    "float16 arithmetic."
+)
+
+
+def facts(runtime: Runtime) -> dict[str, str]:
+    quantize = (
+        f"{runtime.quantize} to {', '.join(map(str, runtime.types))}" if runtime.quantize else ""
+    )
+    if runtime.per_axis:
+        quantize += "; per axis " + (
+            "too" if runtime.per_axis == runtime.quantize else str(runtime.per_axis)
+        )
+    return {
+        "checked against": runtime.checked,
+        "quantize": quantize + "; blocks too" * runtime.blocks,
+        "quantized input": FORMULAS[runtime.requantize] if runtime.requantize else "",
+        "GEMM stage": ", ".join(runtime.stages) + "; M in float64" * runtime.float64_multiplier,
+        "not copied": runtime.not_copied,
+    }
+
+
+def runtime_help() -> str:
+    paragraphs = [
+        "Runtimes of --match. s is the scale, z the offset and r = 1/s; even and away round to "
+        "nearest with that rule for ties. Quantized input goes from si, zi to so, zo, with "
+        f"s' = so/si, r' = 1/s' and c = zi*si/so. {NOT_COPIED}"
+    ]
+    for runtime in RUNTIMES.values():
+        lines = [f"\b\n{runtime.name}"]
+        for title, text in facts(runtime).items():
+            lines += textwrap.wrap(
+                text, 76, initial_indent=f"  {title:<17}", subsequent_indent=" " * 19
+            )
+        paragraphs.append("\n".join(lines))
+    return "\n\n".join(paragraphs)

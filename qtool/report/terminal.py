@@ -1,0 +1,116 @@
+"""Text on a terminal or in a log: messages, tables and the progress bar."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from time import monotonic
+from typing import Any, NamedTuple, TextIO
+
+PROGRESS_DELAY = 0.5  # seconds; shorter work shows no bar, and never loads rich for one
+
+
+class Table(NamedTuple):
+    """A column whose title ends in a space is aligned to the right."""
+
+    titles: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+Block = str | Table
+
+
+def printable(text: str) -> str:
+    """The text with escapes in place of whatever would move the cursor or change the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def say(kind: str, message: str) -> None:
+    print(f"{kind}: {printable(message)}", file=sys.stderr)
+
+
+def show(blocks: Sequence[Block], file: TextIO) -> None:
+    for block in blocks:
+        if isinstance(block, str):
+            print(printable(block), file=file)
+            continue
+        used = [i for i in range(len(block.titles)) if any(row[i] for row in block.rows)]
+        cells = [[printable(row[i]) for i in used] for row in (block.titles, *block.rows)]
+        (_rich_table if _is_terminal(file) else _plain_table)(cells, file)
+
+
+def as_json(report: object) -> str:
+    """Strict JSON, in which a number that is not finite is the text "inf", "-inf" or "nan"."""
+    import json
+
+    def finite(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: finite(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [finite(item) for item in value]
+        return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(finite(report), indent=2)
+
+
+@contextmanager
+def progress(total: int, label: str, quiet: bool) -> Iterator[Callable[[int], None]]:
+    """A function that any thread calls with the number of values that it has finished."""
+    if quiet or not _is_terminal(sys.stderr):
+        yield lambda values: None
+        return
+    lock, due, done = threading.Lock(), monotonic() + PROGRESS_DELAY, 0
+    bar: Any = None
+
+    def advance(values: int) -> None:
+        nonlocal bar, done
+        with lock:
+            done += values
+            if bar is None and monotonic() > due:
+                from rich.console import Console
+                from rich.progress import Progress
+
+                console = Console(file=sys.stderr)
+                bar = Progress(console=console, transient=True, redirect_stdout=False)
+                bar.add_task(label, total=total)
+                stack.enter_context(bar)
+            if bar is not None:
+                bar.update(0, completed=done)
+
+    with ExitStack() as stack:
+        yield advance
+
+
+def _is_terminal(file: TextIO) -> bool:
+    return file.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def _plain_table(cells: list[list[str]], file: TextIO) -> None:
+    widths = [max(len(cell.strip()) for cell in column) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = (
+            cell.strip().rjust(width) if title.endswith(" ") else cell.ljust(width)
+            for cell, width, title in zip(row, widths, cells[0], strict=True)
+        )
+        print("  ".join(padded).rstrip(), file=file)
+
+
+def _rich_table(cells: list[list[str]], file: TextIO) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table as RichTable
+    from rich.text import Text
+
+    table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
+    for title in cells[0]:
+        number = title.endswith(" ")  # figures stay whole, and text folds around them
+        table.add_column(
+            title.strip(), justify="right" if number else "left", overflow="fold", no_wrap=number
+        )
+    for row in cells[1:]:
+        table.add_row(*map(Text, row))  # Text, since rich reads brackets in a str as markup
+    Console(file=file).print(table)

@@ -1,0 +1,57 @@
+"""Figures as people read them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from qtool.grid import Granularity
+
+SHOWN = 12  # rows of a long list
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if nbytes < 1024:
+            return f"{nbytes:.{0 if unit == 'B' else 1}f} {unit}"
+        nbytes /= 1024
+    return f"{nbytes:.1f} TiB"
+
+
+def duration(seconds: float) -> str:
+    return (
+        f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.{2 if seconds < 0.01 else 0}f} ms"
+    )
+
+
+def shape(lengths: Sequence[int]) -> str:
+    return "x".join(map(str, lengths)) or "scalar"
+
+
+def number(value: float | None, digits: int = 7) -> str:
+    if value is None:
+        return ""
+    return str(value) if isinstance(value, int) else f"{value:.{digits}g}"
+
+
+def sqnr(tensor: dict[str, Any]) -> str:
+    if "sqnr_db" not in tensor:
+        return ""
+    return "exact" if tensor["sqnr_db"] is None else f"{tensor['sqnr_db']:.2f}"
+
+
+def parameters(tensor: dict[str, Any]) -> str:
+    """A tensor's scale, offset and granularity, as far as they are known."""
+    parts = []
+    for name in ("scale", "offset", "global_scale"):
+        value = tensor.get(name)
+        if isinstance(value, dict) and value["min"] is not None:
+            parts.append(f"{name} {number(value['min'], 3)} to {number(value['max'], 3)}")
+        elif isinstance(value, int | float):
+            parts.append(f"{name} {number(value)}")
+    grain = Granularity(tensor["axis"], tensor["block_size"], tensor["block_axis"])
+    return ", ".join(parts + [str(grain)] * (not grain.per_tensor))
