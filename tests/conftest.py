@@ -1,13 +1,18 @@
 """Fixtures that every test module shares."""
 
+import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 
+from qtool.cli import cli
 from qtool.devices import MODULES, open_device
 from qtool.errors import DeviceError
 
@@ -58,3 +63,41 @@ def qtool_command(folder):
         return done
 
     return run
+
+
+@pytest.fixture
+def run(folder):
+    """Run a command in this process, which is quicker, and check its status."""
+
+    def invoke(*args, status=0):
+        words = [
+            word
+            for arg in args
+            for word in (shlex.split(arg) if isinstance(arg, str) else [str(arg)])
+        ]
+        result = CliRunner().invoke(cli, words, catch_exceptions=False, prog_name="qtool")
+        assert result.exit_code == status, result.stderr
+        assert "a fault in qtool" not in result.stderr
+        return result
+
+    return invoke
+
+
+@pytest.fixture
+def report(run):
+    """Run a command with --json, and return what it printed."""
+    return lambda *args, status=0: json.loads(run(*args, "--json", status=status).stdout)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(2026)
+
+
+def assert_same(got, want):
+    """Equal in type, shape and bits, except that any NaN equals any other."""
+    got, want = np.asarray(got), np.asarray(want)
+    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    bits = f"u{want.itemsize}"
+    both_nan = (got != got) & (want != want)
+    np.testing.assert_array_equal(got.view(bits)[~both_nan], want.view(bits)[~both_nan])

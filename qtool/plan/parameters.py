@@ -115,9 +115,8 @@ def _fitted(given: Reader, shape: Shape, option: str) -> Reader:
         needs = "one serves here"
     else:
         needs = f"{shape[0]} are needed" if len(shape) == 1 else f"the shape must be {list(shape)}"
-    if given.size == 2 and len(given.shape) == 1:
-        a, b = given.values().tolist()
-        found = f"was read as a list of 2 values, {a:g} and {b:g} (a decimal takes a point)"
+    if given.shape == (2,):
+        found = _pair(given)
     else:
         found = f"has {given.size} value{'s' * (given.size != 1)}"
         found += f" of shape {list(given.shape)}" * (len(given.shape) > 1)
@@ -125,10 +124,18 @@ def _fitted(given: Reader, shape: Shape, option: str) -> Reader:
     raise InputError(f"{option} {found}, but {needs}{way_out}")
 
 
+def _pair(given: Reader) -> str:
+    """Two values may be one number with a decimal comma."""
+    first, second = given.values().tolist()
+    return f"was read as a list of 2 values, {first:g} and {second:g} (a decimal takes a point)"
+
+
 def _found(given: Reader, data: NDArray, at: int, start: int) -> str:
     value = f"{float(codec.decode(data, given.dtype, data.size)[at]):.10g}"
     if given.size == 1:
         return f"it is {value}"
+    if given.shape == (2,):
+        return f"it {_pair(given)}"
     return f"of its {given.size} values, {position(start + at, given.shape)} is {value}"
 
 
