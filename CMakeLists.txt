@@ -14,12 +14,15 @@ if(NOT CMAKE_C_COMPILER_ID MATCHES "GNU|Clang" OR MSVC)
   return()
 endif()
 
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # No flag here changes a result. The last two let loops with rounding and selects vectorise: the
 # core reads neither errno nor the exception flags.
-add_compile_options(-O3 -Wall -Wextra -fno-fast-math -ffp-contract=off -fno-math-errno -fno-trapping-math)
+add_compile_options(-Wall -Wextra -fno-fast-math -ffp-contract=off -fno-math-errno -fno-trapping-math)
 if(CMAKE_C_COMPILER_ID STREQUAL "GNU")
   # Copying loops stay vector loops, and branches stay in a form that turns into selects.
   add_compile_options(-fno-tree-loop-distribute-patterns -fno-thread-jumps -fno-split-paths)

@@ -1,15 +1,11 @@
-"""Seeded kernel calls on hard input, and the check that holds a kernel equal to cpu-ref.
-
-for name, op, chunk in cases("quantize"):
-    check(device.prepare(op), op, chunk)
-"""
+"""Seeded kernel calls on hard input, for every device."""
 
 import itertools
 import math
 from typing import NamedTuple
 
 import numpy as np
-import pytest
+from kernel_check import check
 from kernel_inputs import FIT_STYLES, floats, integers, pick, scales_for, stored, values_of
 
 from qtool import dtypes
@@ -24,8 +20,7 @@ from qtool.ops.gemm import FAMILIES, Product, Stage
 from qtool.ops.quantize import Quantize
 from qtool.ops.rule import Rule
 
-GUARD = 64
-LENGTHS = [1, 2, 3, 7, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 129, 511, 513, 1023, 1025, 2049]
+LENGTHS = [1, 2, 3, 7, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 129, 511, 513, 1023, 2047, 2049]
 ROUNDINGS = ["half-even", "half-away", "toward-zero"]
 RULES = [
     Rule(reciprocal, offset, rounding)
@@ -51,6 +46,7 @@ LAYOUTS = [
     ((30, 11, 9), Granularity(axis=1)),
     ((9, 576), Granularity(block_size=32)),
     ((9, 304), Granularity(block_size=16)),
+    ((5, 1024), Granularity(block_size=16)),
     ((5, 1024), Granularity(block_size=128)),
     ((13, 101), Granularity(block_size=32)),
     ((21, 50), Granularity(block_size=3)),
@@ -78,42 +74,13 @@ def cases(group=None, small=False):
             yield Case(f"{name} {number}: {label} [{chunk.start}:+{chunk.count}]", op, chunk)
 
 
-def check(kernel, op, chunk):
-    """Run `kernel` and cpu-ref on copies of the chunk. All outputs and counts must be equal."""
-    fitted = isinstance(op, Quantize) and op.fit
-    names = [
-        n for n in ("out", "scale", "offset")[: 3 if fitted else 1] if getattr(chunk, n) is not None
-    ]
-    wanted = chunk._replace(**{name: getattr(chunk, name).copy() for name in names})
-    expected = Reference().prepare(op)(wanted)
-
-    padded = {
-        name: np.full(getattr(chunk, name).nbytes + 2 * GUARD, 0xA5, np.uint8) for name in names
-    }
-    views = {n: padded[n][GUARD:-GUARD].view(getattr(chunk, n).dtype) for n in names}
-    before = chunk.data.tobytes()
-    tally = kernel(chunk._replace(**views))
-
-    assert chunk.data.tobytes() == before, "the input changed"
-    for name in names:
-        guards = np.concatenate([padded[name][:GUARD], padded[name][-GUARD:]])
-        assert (guards == 0xA5).all(), f"a write beside {name}"
-    assert tally.unfit == expected.unfit, f"{tally} is not {expected}"
-    if expected.unfit:
-        return
-    for name in reversed(names):
-        bits = f"u{views[name].itemsize}"
-        got, want = views[name].view(bits), getattr(wanted, name).view(bits)
-        wrong = np.flatnonzero(got != want)
-        assert not wrong.size, (
-            f"{name} differs in {wrong.size} of {got.size} items, first at {wrong[:4]}: "
-            f"{got[wrong[:4]]} is not {want[wrong[:4]]}"
-        )
-    for name in ("saturated", "nans", "subnormal", "max_error"):
-        assert getattr(tally, name) == getattr(expected, name), f"{tally} is not {expected}"
-    for name in ("signal", "noise"):
-        close = pytest.approx(getattr(expected, name), rel=1e-4, abs=0)
-        assert getattr(tally, name) == close, f"{tally} is not {expected}"
+def check_all(device, group, small=False):
+    for name, op, chunk in cases(group, small):
+        try:
+            check(device.prepare(op), op, chunk)
+        except AssertionError as error:
+            error.add_note(name)
+            raise
 
 
 def _output(dtype, count):

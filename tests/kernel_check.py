@@ -1,0 +1,47 @@
+"""Holds one call of a kernel equal to cpu-ref."""
+
+import numpy as np
+import pytest
+
+from qtool.devices.cpu_ref import Reference
+from qtool.ops.quantize import Quantize
+
+GUARD = 64  # bytes on either side of an output, which must stay as they are
+
+
+def check(kernel, op, chunk):
+    """Run `kernel` and cpu-ref on copies of the chunk. All outputs and counts must be equal."""
+    fitted = isinstance(op, Quantize) and op.fit
+    names = [
+        n for n in ("out", "scale", "offset")[: 3 if fitted else 1] if getattr(chunk, n) is not None
+    ]
+    wanted = chunk._replace(**{name: getattr(chunk, name).copy() for name in names})
+    expected = Reference().prepare(op)(wanted)
+
+    padded = {
+        name: np.full(getattr(chunk, name).nbytes + 2 * GUARD, 0xA5, np.uint8) for name in names
+    }
+    views = {n: padded[n][GUARD:-GUARD].view(getattr(chunk, n).dtype) for n in names}
+    before = chunk.data.tobytes()
+    tally = kernel(chunk._replace(**views))
+
+    assert chunk.data.tobytes() == before, "the input changed"
+    for name in names:
+        guards = np.concatenate([padded[name][:GUARD], padded[name][-GUARD:]])
+        assert (guards == 0xA5).all(), f"a write beside {name}"
+    assert tally.unfit == expected.unfit, f"{tally} is not {expected}"
+    if expected.unfit:
+        return
+    for name in reversed(names):
+        bits = f"u{views[name].itemsize}"
+        got, want = views[name].view(bits), getattr(wanted, name).view(bits)
+        wrong = np.flatnonzero(got != want)
+        assert not wrong.size, (
+            f"{name} differs in {wrong.size} of {got.size} items, first at {wrong[:4]}: "
+            f"{got[wrong[:4]]} is not {want[wrong[:4]]}"
+        )
+    for name in ("saturated", "nans", "subnormal", "max_error"):
+        assert getattr(tally, name) == getattr(expected, name), f"{tally} is not {expected}"
+    for name in ("signal", "noise"):
+        close = pytest.approx(getattr(expected, name), rel=1e-4, abs=0)
+        assert getattr(tally, name) == close, f"{tally} is not {expected}"
