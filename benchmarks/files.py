@@ -19,6 +19,7 @@ from benchmarks.processes import (
     QTOOL,
     SCALE,
     agree,
+    compile_package,
     expected,
     measured,
     peak_mib,
@@ -47,6 +48,7 @@ np.save(sys.argv[2], session.run(None, {"x": np.load(sys.argv[1], mmap_mode="r")
 
 
 def rows():
+    compile_package()
     with tempfile.TemporaryDirectory(prefix="qtool-benchmark-") as name:
         yield from large(Path(name))
         yield tiny(Path(name))

@@ -19,6 +19,7 @@ from benchmarks.processes import (
     MIB,
     QTOOL,
     agree,
+    compile_package,
     expected,
     measured,
     peak_mib,
@@ -33,6 +34,7 @@ CODES = expected(PATTERN)
 
 
 def rows():
+    compile_package()
     with tempfile.TemporaryDirectory(prefix="qtool-benchmark-") as name:
         for case in ("C order", "Fortran order", "pipe to pipe", "spooled pipe"):
             yield peak_memory(Path(name), case)

@@ -1,11 +1,14 @@
 """What the whole-process suites share: the command, large inputs, and a process's peak memory."""
 
+import compileall
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+
+import qtool
 
 QTOOL = str(Path(sys.executable).with_name("qtool"))
 SCALE, OFFSET = 0.05, 128
@@ -21,6 +24,11 @@ _, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ
 print(usage.ru_maxrss, file=sys.stderr)
 sys.exit(os.waitstatus_to_exitcode(status))
 """
+
+
+def compile_package():
+    """An installed package has its bytecode, as the peers do. A checkout may have none yet."""
+    compileall.compile_dir(Path(qtool.__file__).parent, quiet=1)
 
 
 def run(*command):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import threading
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from qtool.dtypes import DType, NDArray, Shape
 from qtool.errors import InputError
 
 PIECE = 1 << 20  # bytes copied at a time
+PAGE = 1 << 12
 Bytes = bytes | bytearray | memoryview
 
 
@@ -73,6 +75,15 @@ class File:
                 raise blame(error, self.label) from None
             offset, rest = offset + count, rest[count:]
 
+    def allocate(self, offset: int, count: int) -> None:
+        """Take the blocks now, which finds a full disk at once and makes writes cheaper."""
+        if count > PIECE and hasattr(os, "posix_fallocate"):
+            try:
+                os.posix_fallocate(self.stream.fileno(), offset, count)
+            except OSError as error:
+                if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+                    raise blame(error, self.label) from None
+
     def copy(self, offset: int, source: File, start: int, count: int) -> None:
         for i, piece in enumerate(source.pieces(start, start + count)):
             self.write(offset + i * PIECE, piece)
@@ -106,8 +117,11 @@ class Spool:
 
                 stream = tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
                 self._file = File(stream, self._label)
-            self._used += nbytes
-            return self._file, self._used - nbytes
+            # Large arrays start on a page, so that runs of whole pages are written as such.
+            start = self._used + (-self._used % PAGE if nbytes > PIECE else 0)
+            self._file.allocate(start, nbytes)
+            self._used = start + nbytes
+            return self._file, start
 
     def close(self) -> None:
         if self._file:

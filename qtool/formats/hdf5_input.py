@@ -9,7 +9,6 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 import h5py
-import numpy as np
 from h5py import h5d, h5g, h5l, h5o, h5p, h5s, h5t, h5z
 
 from qtool.arrays import Entry, Memory, Reader
@@ -41,6 +40,7 @@ class Hdf5Input(FileInput):
         self._options = options
         self.nodes = {"": Node("group")}  # parents come before their children
         self.first_names: dict[tuple[int, int], str] = {}
+        self.with_attributes = {""}  # the others need not be opened again to look
         self.keras_bfloat16: set[str] = set()
         self.others: dict[str, str] = {}
         self.refusals: dict[str, str] = {}
@@ -135,6 +135,8 @@ class Hdf5Input(FileInput):
             if handle is None:
                 continue
             place = objects.address(handle)
+            if h5py.h5a.get_num_attrs(handle):
+                self.with_attributes.add(name)
             if (first := self.first_names.setdefault(place, name)) != name:
                 self.nodes[name] = Node("hard", first)
             elif isinstance(handle, h5g.GroupID):
@@ -256,8 +258,9 @@ class Hdf5Input(FileInput):
     def _fill(self, name: str, unit: Shape, out: Memory | Region) -> Iterator[int]:
         """Read boxes of whole stored chunks, so that each is decoded once."""
         extents = staging.grown(out.shape, unit, staging.BOX_BYTES // out.dtype.storage.itemsize)
+        buffer = staging.box_buffer(out.dtype, extents)
         for box in staging.boxes(out.shape, extents):
-            data = np.empty(staging.box_shape(box), out.dtype.storage)
+            data = staging.shaped(buffer, box)
             with objects.explained(f"{self.label}: {name!r}", "is damaged"):
                 dataset = self._open_data(name)
                 kind = dataset.get_type()

@@ -19,7 +19,7 @@ from qtool.formats.base import Output, Writers
 from qtool.formats.disk import File, Region, Spool
 from qtool.formats.hdf5_input import Hdf5Input, selection
 from qtool.formats.hdf5_objects import Handle, encoded, normal
-from qtool.formats.sink import new_file, reserve, spool_folder, whole_file
+from qtool.formats.sink import new_file, spool_folder, whole_file
 
 # Filters that lose nothing and suit any type: deflate, shuffle, Fletcher-32, bzip2, LZF, Blosc,
 # LZ4 and Zstandard. Deflate takes the place of any other.
@@ -41,7 +41,7 @@ def check(output: Output) -> None:
         groups |= {name for name, node in source.nodes.items() if node.kind != "array"}
     record.check_names([*groups, *names], target, any_bytes=source is not None)
     for entry in output.entries:
-        if source and entry.name in source.entries and _record(entry, source):
+        if source and entry.name in source.with_attributes and _record(entry, source):
             with source.reading():
                 theirs = set(objects.attribute_names(source.open(entry.name)))
                 theirs -= _own_attributes(source, entry.name)
@@ -124,7 +124,7 @@ class _Builder:
                 self._mirror(source, name)
         writers |= {name: self._create(entry) for name, entry in entries.items()}
         self.h5.flush()
-        reserve(self._file, self.h5.id.get_filesize())
+        self._file.allocate(0, self.h5.id.get_filesize())
         return writers
 
     def finish(self, writers: Writers) -> None:
@@ -196,21 +196,19 @@ class _Builder:
         """Write boxes of whole chunks, so that each is encoded once."""
         values = staging.BOX_BYTES // region.dtype.storage.itemsize
         extents = staging.grown(region.shape, dataset.get_create_plist().get_chunk(), values)
+        buffer = staging.box_buffer(region.dtype, extents)
         for box in staging.boxes(region.shape, extents):
-            dataset.write(*selection(dataset, box), staging.gather(region, box), dataset.get_type())
+            data = staging.gather(region, box, buffer)
+            dataset.write(*selection(dataset, box), data, dataset.get_type())
 
     def _copy_attributes(self, source: Hdf5Input, writers: Writers) -> None:
         """Last of all, because a reference can point to any object."""
         for name, node in source.nodes.items():
-            if node.kind not in ("group", "other") and not (
-                name in writers and name in source.entries
-            ):
-                continue
-            old = source.open(name)
-            if h5py.h5a.get_num_attrs(old):
+            kept = node.kind in ("group", "other") or (name in writers and name in source.entries)
+            if kept and name in source.with_attributes:
                 new, own = h5o.open(self.h5.id, encoded(name)), _own_attributes(source, name)
-                objects.copy_attributes(old, new, own, self._relink)
-            if node.kind == "other" and isinstance(old, h5d.DatasetID) and _has_references(old):
+                objects.copy_attributes(source.open(name), new, own, self._relink)
+            if node.kind == "other" and _has_references(old := source.open(name)):
                 value = objects.relinked(h5py.Dataset(old)[...], self._relink)
                 h5d.open(self.h5.id, encoded(name)).write(h5s.ALL, h5s.ALL, value)
 
@@ -227,8 +225,9 @@ class _Builder:
             return type(reference)()
 
 
-def _has_references(dataset: Handle) -> bool:
-    return bool(dataset.shape is not None and dataset.get_type().detect_class(h5t.REFERENCE))
+def _has_references(handle: Handle) -> bool:
+    has_values = isinstance(handle, h5d.DatasetID) and handle.shape is not None
+    return has_values and bool(handle.get_type().detect_class(h5t.REFERENCE))
 
 
 def _inherit(old: Handle, array: Header, options: Handle) -> tuple[int, ...]:

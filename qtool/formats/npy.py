@@ -84,18 +84,18 @@ def write(output: Output) -> Iterator[Writers]:
     first = npy_header.encode(entry.values)
     trailer = npy_header.encode_text(text) if text else b""
     end = len(first) + entry.values.nbytes
-    headers, starts, size = {0: first, end: trailer}, [len(first)], end + len(trailer)
+    headers, starts, size = {end: trailer}, [len(first)], end + len(trailer)
     for part in entry.parameters.values():
         headers[size] = npy_header.encode(part)
         starts.append(size + len(headers[size]))
         size = starts[-1] + part.nbytes
     with open_sink(output, size, in_order=end) as file:
-        for offset, header in headers.items():
-            if header:
-                file.write(offset, header)
+        file.write(0, first)
         made = record.rebuilt(entry, lambda _, a: Region(a.dtype, a.shape, file, starts.pop(0)))
         made.values.sequential = isinstance(file, Pipe)
         yield {entry.name: made}
+        for offset, header in headers.items():
+            file.write(offset, header)
 
 
 def _as_told(values: Reader, options: ReadOptions, label: str) -> Reader:

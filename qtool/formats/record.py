@@ -13,6 +13,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from qtool.arrays import Entry, Header, Memory, Reader
@@ -44,11 +45,19 @@ def describe(entry: Entry[Header], native: bool) -> str | None:
     """The record, or None if the array says it all. `native`: whether the format has its type."""
     if native and not entry.parameters:
         return None
-    fields = {KEY: VERSION, "dtype": entry.values.dtype.name, "shape": entry.values.shape}
-    if entry.parameters:
-        fields |= {k: v for k, v in entry.granularity._asdict().items() if v is not None}
-        fields["parameters"] = {role: part.dtype.name for role, part in entry.parameters.items()}
-    return json.dumps(fields)
+    roles = tuple((role, part.dtype.name) for role, part in entry.parameters.items())
+    return _text(entry.values.dtype, entry.values.shape, entry.granularity, roles)
+
+
+@lru_cache(maxsize=1024)  # a model's many tensors have few shapes
+def _text(
+    dtype: DType, shape: Shape, granularity: Granularity, roles: tuple[tuple[str, str], ...]
+) -> str:
+    fields = {KEY: VERSION, "dtype": dtype.name, "shape": shape}
+    if roles:
+        fields |= {key: value for key, value in granularity._asdict().items() if value is not None}
+        fields["parameters"] = dict(roles)
+    return json.dumps(fields, default=int)  # a caller's axis may be a NumPy integer
 
 
 def is_record(text: object) -> bool:

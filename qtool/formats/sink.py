@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import stat
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from qtool.formats.base import Output
-from qtool.formats.disk import PIECE, Bytes, File, Spool, blame, blaming
+from qtool.formats.disk import PIECE, Bytes, File, Spool, blaming
 from qtool.formats.source import widen_pipe
 
 
@@ -46,22 +45,12 @@ def sync(path: str) -> None:
         os.close(descriptor)
 
 
-def reserve(file: File, size: int) -> None:
-    """Allocate a file's blocks, which finds a full disk at once and makes writes cheaper."""
-    if size > PIECE and hasattr(os, "posix_fallocate"):
-        try:
-            os.posix_fallocate(file.stream.fileno(), 0, size)
-        except OSError as error:
-            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
-                raise blame(error, file.label) from None
-
-
 @contextmanager
 def new_file(path: str, label: str, size: int = 0) -> Iterator[File]:
     with blaming(label):
         file = File(open(path, "x+b", buffering=0), label)  # noqa: SIM115
     try:
-        reserve(file, size)
+        file.allocate(0, size)
         yield file
     finally:
         file.close()

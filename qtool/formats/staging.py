@@ -78,13 +78,22 @@ def box_shape(box: Box) -> Shape:
     return tuple(side.stop - side.start for side in box)
 
 
-def gather(array: Reader, box: Box) -> NDArray:
+def box_buffer(dtype: DType, extents: Shape) -> NDArray:
+    """Memory for each box in turn. Taking it anew each time would leave some with every thread."""
+    return np.empty(math.prod(extents), dtype.storage)
+
+
+def shaped(buffer: NDArray, box: Box) -> NDArray:
+    return buffer[: math.prod(box_shape(box))].reshape(box_shape(box))
+
+
+def gather(array: Reader, box: Box, buffer: NDArray) -> NDArray:
     starts, length = _runs(array.shape, box)
-    data = np.empty((len(starts), length), array.dtype.storage)
-    for start, row in zip(starts, data, strict=True):
+    data = shaped(buffer, box)
+    for start, row in zip(starts, data.reshape(-1, length), strict=True):
         if (found := array.read(start, length, row)) is not row:
             row[:] = found
-    return data.reshape(box_shape(box))
+    return data
 
 
 def scatter(array: Memory | Region, box: Box, data: NDArray) -> int:
@@ -106,23 +115,22 @@ def transposed(stored: Reader, spool: Spool) -> Reader:
     shape = stored.shape[::-1]
 
     def fill(out: Memory | Region) -> Iterator[int]:
-        for box in boxes(shape, _square(shape, BOX_BYTES // stored.dtype.storage.itemsize)):
-            yield scatter(out, box, _c_order(gather(stored, box[::-1]).T))
+        extents = _square(shape, BOX_BYTES // stored.dtype.storage.itemsize)
+        before, after = box_buffer(stored.dtype, extents), box_buffer(stored.dtype, extents)
+        for box in boxes(shape, extents):
+            view, copy = gather(stored, box[::-1], before).T, shaped(after, box)
+            for piece in boxes(view.shape, _square(view.shape, _CACHED_VALUES)):
+                copy[piece] = view[piece]
+            yield scatter(out, box, copy)
 
     return Staged(stored.dtype, shape, fill, spool)
 
 
 def _square(shape: Shape, values: int) -> Shape:
-    """A box that has long runs in Fortran order and in C order."""
-    leading = grown(shape[::-1], (1,) * len(shape), math.isqrt(values))[::-1]
+    """A box that has long runs in Fortran order and in C order, whole pages where it can."""
+    side = 1 << ((values.bit_length() - 1) // 2)
+    leading = grown(shape[::-1], (1,) * len(shape), side)[::-1]
     return grown(shape[::-1], grown(shape, leading, values)[::-1], values)[::-1]
-
-
-def _c_order(view: NDArray) -> NDArray:
-    copy = np.empty(view.shape, view.dtype)
-    for box in boxes(view.shape, _square(view.shape, _CACHED_VALUES)):
-        copy[box] = view[box]
-    return copy
 
 
 def _runs(shape: Shape, box: Box) -> tuple[list[int], int]:
