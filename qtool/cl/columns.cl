@@ -1,0 +1,32 @@
+/* The output stage VARIANT on a run of accumulators. Each column is a block of the grid. */
+
+#define WORD TYPE(QT_INT, 32, 0, QT_FINITE)
+
+typedef struct { int offset, lowest, highest; } Limits;
+typedef struct { Run bias, multiplier, shift; } Columns;
+
+QT_INLINE Columns load_columns(global const uchar *bias, global const uchar *multiplier,
+                               global const uchar *shift, Grid grid, uint start, uint count) {
+    Columns columns;
+    qt_type factor = TYPE(QT_INT, VARIANT == QT_STAGE_FLOAT64 ? 64 : 32, 0, QT_FINITE);
+    columns.bias = gather(bias, WORD, grid, start, count);
+    columns.multiplier = gather(multiplier, factor, grid, start, count);
+    columns.shift = gather(shift, WORD, grid, start, count);
+    return columns;
+}
+
+QT_INLINE int stage_code(int accumulator, const Columns *columns, int k, Limits limits, int *saturated) {
+    int a = qt_wrapping_add(accumulator, gathered(&columns->bias, k, WORD)), code;
+    int multiplier = gathered(&columns->multiplier, k, WORD);
+    if (VARIANT == QT_STAGE_FLOAT || VARIANT == QT_STAGE_FLOAT_EVEN)
+        code = qt_float_stage(a, as_float(multiplier), limits.offset, VARIANT);
+#if HAS_FLOAT64
+    else if (VARIANT == QT_STAGE_FLOAT64)
+        code = qt_float64_stage(a, as_double(get_wide(&columns->multiplier, k)), limits.offset);
+#endif
+    else
+        code = qt_integer_stage(a, multiplier, gathered(&columns->shift, k, WORD), limits.offset, VARIANT);
+    int clamped = min(max(code, limits.lowest), limits.highest);
+    *saturated = clamped != code;
+    return clamped;
+}

@@ -1,0 +1,126 @@
+"""Finding OpenCL devices, and what each can do exactly."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+from qtool.errors import DeviceError, InputError
+
+HOW_TO_GET = (
+    "install your GPU's OpenCL driver, or one for the CPU: qtool's `pocl` extra, or the system "
+    "package pocl-opencl-icd. --device cpu needs none"
+)
+FEATURES = ("division", "float64", "denormals", "ptx")
+
+
+@contextmanager
+def _default_variable(name: str, value: str) -> Iterator[None]:
+    """Set an environment variable that a library reads as it starts, unless the user has."""
+    unset = name not in os.environ
+    os.environ.setdefault(name, value)
+    try:
+        yield
+    finally:
+        if unset:
+            del os.environ[name]
+
+
+# pyopencl's own caches fail when they are damaged or read-only, and qtool has one that does not.
+with _default_variable("PYOPENCL_NO_CACHE", "1"):
+    try:
+        import pyopencl
+    except (ImportError, OSError) as error:
+        raise DeviceError(f"pyopencl does not load ({error}): {HOW_TO_GET}") from error
+
+cl: Any = pyopencl
+
+
+@contextmanager
+def reported(what: str) -> Iterator[None]:
+    """Turn the driver's errors into qtool's."""
+    try:
+        yield
+    except cl.Error as error:
+        found = str(error).strip().splitlines()[0]
+        raise DeviceError(f"OpenCL failed on {what}: {found}. Try --device cpu") from error
+
+
+@cache
+def devices() -> list[Any]:
+    """The devices of every driver that works, each once. There is at least one."""
+    # PoCL cannot start without a folder to build in, and trusts what it finds there.
+    scratch = tempfile.mkdtemp(prefix="qtool-pocl-")
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    found: dict[int, Any] = {}
+    with _default_variable("POCL_CACHE_DIR", scratch), suppress(cl.Error):
+        for platform in cl.get_platforms():
+            with suppress(cl.Error):
+                found |= {device.int_ptr: device for device in platform.get_devices()}
+    if not os.listdir(scratch):
+        os.rmdir(scratch)
+    if not found:
+        raise DeviceError(f"there is no OpenCL device: {HOW_TO_GET}")
+    return list(found.values())
+
+
+def describe(device: Any) -> str:
+    driver = f"{device.platform.name.strip()} {device.driver_version.strip()}"
+    return f"{device.name.strip()} ({driver})"
+
+
+def is_gpu(device: Any) -> bool:
+    return bool(device.type & cl.device_type.GPU)
+
+
+def check_linker(device: Any) -> None:
+    """PoCL links each kernel with `ld`, and some builds abort the process if there is none."""
+    is_pocl = device.platform.name == "Portable Computing Language"
+    if is_pocl and not is_gpu(device) and not shutil.which("ld"):
+        raise DeviceError(
+            "PoCL needs the linker `ld`, which is not on PATH: install binutils, or use --device cpu"
+        )
+
+
+def disabled_features() -> frozenset[str]:
+    names = frozenset(os.environ.get("QTOOL_CL_DISABLE", "").lower().replace(",", " ").split())
+    if unknown := names.difference(FEATURES):
+        raise InputError(
+            f"QTOOL_CL_DISABLE names {min(unknown)!r}: choose from {', '.join(FEATURES)}"
+        )
+    return names
+
+
+class Traits(NamedTuple):
+    """What the kernels may rely on."""
+
+    division: bool  # correctly rounded
+    float64: bool
+    denormals: bool
+    ptx: int  # an NVIDIA GPU's compute capability times ten, else 0
+    gpu: bool
+    group: int  # work-items in a work-group
+    units: int
+
+    @classmethod
+    def of(cls, device: Any, disabled: frozenset[str]) -> Traits:
+        single, extensions = device.single_fp_config, device.extensions.split()
+        ptx = 0
+        if device.platform.name == "NVIDIA CUDA" and "ptx" not in disabled:
+            ptx = 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv
+        rounded = cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        return cls(
+            division=bool(single & rounded) and "division" not in disabled,
+            float64="cl_khr_fp64" in extensions and "float64" not in disabled,
+            denormals=bool(single & cl.device_fp_config.DENORM) and "denormals" not in disabled,
+            ptx=ptx,
+            gpu=is_gpu(device),
+            group=min(256, 1 << device.max_work_group_size.bit_length() - 1),
+            units=device.max_compute_units,
+        )

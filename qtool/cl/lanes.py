@@ -1,0 +1,129 @@
+"""Lanes: a queue with its own buffers, which carries one chunk at a time.
+
+Each caller has a lane to itself, so one chunk's transfers overlap the work on the others. Lanes
+outlive runs and threads, because pinning memory is slow.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from qtool.cl.driver import cl
+from qtool.cl.programs import Defines, Programs
+from qtool.dtypes import NDArray, Shape
+from qtool.grid import ceil_div
+from qtool.ops.base import Tally
+
+Buffer = Any
+PADDING = 128  # bytes: kernels read and write whole runs
+COUNTERS = [field.name for field in fields(Tally)[:4]]
+
+
+def _capacity(nbytes: int) -> int:
+    """Room to grow by up to an eighth, so that chunks of about one size share a buffer."""
+    unit = max(4096, 1 << nbytes.bit_length() >> 4)
+    return ceil_div(nbytes + PADDING, unit) * unit
+
+
+class Lane:
+    """Commands are only queued; `finish` waits for them and delivers the downloads.
+
+    Buffers go by the name of their role, and what they hold lasts for one chunk.
+    """
+
+    def __init__(self, programs: Programs) -> None:
+        self.programs, self.traits = programs, programs.traits
+        profiling = cl.command_queue_properties.PROFILING_ENABLE
+        self.queue = cl.CommandQueue(programs.context, properties=profiling)
+        self._buffers: dict[str, Buffer] = {}
+        self._pinned: dict[str, NDArray] = {}
+        self._kernels: dict[object, Any] = {}  # a kernel holds its arguments, so it is not shared
+        self._events: list[tuple[str, Any]] = []
+        self._deliveries: list[tuple[NDArray, NDArray]] = []
+
+    def buffer(self, role: str, nbytes: int) -> Buffer:
+        if role not in self._buffers or self._buffers[role].size < nbytes + PADDING:
+            flags = cl.mem_flags.READ_WRITE
+            self._buffers[role] = cl.Buffer(self.programs.context, flags, _capacity(nbytes))
+        return self._buffers[role]
+
+    def zeros(self, role: str, nbytes: int) -> Buffer:
+        buffer = self.buffer(role, nbytes)
+        cl.enqueue_fill_buffer(self.queue, buffer, np.uint32(0), 0, nbytes)
+        return buffer
+
+    def totals(self) -> Buffer:
+        """Counters for the kernels to add to, which `finish` reads."""
+        return self.zeros("totals", 4 * len(COUNTERS))
+
+    def constant(self, array: NDArray) -> Buffer:
+        """A buffer for all lanes and chunks to read."""
+        padded = np.concatenate([array.reshape(-1).view(np.uint8), np.zeros(PADDING, np.uint8)])
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+        return cl.Buffer(self.programs.context, flags, hostbuf=padded)
+
+    def upload(self, role: str, array: NDArray | None, shape: Shape | None = None) -> Buffer:
+        """Copy `array` to the device. A matrix may be padded with zeros to a larger `shape`."""
+        if array is None:
+            return None
+        staged = self._staging(role, shape or array.shape, array.dtype)
+        if shape:
+            rows, columns = array.shape
+            staged[:rows, :columns], staged[:rows, columns:], staged[rows:] = array, 0, 0
+        else:
+            staged[:] = array
+        buffer = self.buffer(role, staged.nbytes)
+        self._copy("upload", buffer, staged)
+        return buffer
+
+    def download(self, role: str, array: NDArray, pitch: int | None = None) -> None:
+        """Fill `array` by the end of `finish`. A matrix's rows may be `pitch` items apart."""
+        staged = self._staging(role, (len(array), pitch) if pitch else array.shape, array.dtype)
+        self._copy("download", staged, self._buffers[role])
+        self._deliveries.append((array, staged[..., : array.shape[-1]]))
+
+    def launch(self, name: str, defines: Defines, groups: Shape, *arguments: object) -> None:
+        """Run `groups` work-groups. An argument is a buffer, None, a uint, or a struct's array."""
+        key = (name, *defines.items())
+        if key not in self._kernels:
+            self._kernels[key] = cl.Kernel(self.programs.get(name, defines), name)
+        kernel = self._kernels[key]
+        for index, value in enumerate(arguments):
+            kernel.set_arg(index, np.uint32(value) if isinstance(value, int) else value)
+        group = (defines.get("GROUP", self.traits.group), 1)[: len(groups)]
+        event = cl.enqueue_nd_range_kernel(self.queue, kernel, groups, group, g_times_l=True)
+        self._events.append(("compute", event))
+
+    def finish(self, counted: bool = True) -> Tally:
+        """Wait for all commands. The tally has their times, and the totals if there are any."""
+        counts = np.zeros(len(COUNTERS), np.uint32)
+        if counted:
+            self.download("totals", counts)
+        events, deliveries = self._events, self._deliveries
+        self._events, self._deliveries = [], []
+        cl.wait_for_events([event for _, event in events])  # unlike clFinish, it reports failures
+        for array, staged in deliveries:
+            array[...] = staged
+        tally = Tally(*counts.tolist())
+        start, end = cl.profiling_info.START, cl.profiling_info.END
+        for phase, event in events:
+            nanoseconds = event.get_profiling_info(end) - event.get_profiling_info(start)
+            tally.spend(phase, nanoseconds * 1e-9)
+        return tally
+
+    def _copy(self, phase: str, to: object, source: object) -> None:
+        self._events.append((phase, cl.enqueue_copy(self.queue, to, source, is_blocking=False)))
+
+    def _staging(self, role: str, shape: Shape, dtype: np.dtype[Any]) -> NDArray:
+        """Pinned memory: transfers from it are several times as fast, and do not block."""
+        nbytes = math.prod(shape) * dtype.itemsize
+        if role not in self._pinned or self._pinned[role].size < nbytes:
+            flags, size = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, _capacity(nbytes)
+            buffer = cl.Buffer(self.programs.context, flags, size)
+            access = cl.map_flags.READ | cl.map_flags.WRITE
+            self._pinned[role] = cl.enqueue_map_buffer(self.queue, buffer, access, 0, size, "u1")[0]
+        return self._pinned[role][:nbytes].view(dtype).reshape(shape)

@@ -1,0 +1,128 @@
+"""Programs: put together from the .cl files, built once, and kept on disk."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import tempfile
+import threading
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from qtool.cl.driver import Traits, cl, describe
+from qtool.dtypes import DType
+from qtool.ops.rule import Rule
+
+Defines = Mapping[str, int | str | DType | Rule]
+
+FOLDER = Path(__file__).parent
+COMMON = ("prelude.cl", "../native/arithmetic.h", "convert.cl", "runs.cl")
+_CODES = ("grid.cl", "encoding.cl", "errors.cl", "codes.cl")
+_PRODUCT = ("grid.cl", "columns.cl", "product.cl")
+# Each kernel is in the file of its name, which comes after COMMON and these.
+NEEDS = {
+    "cast": (),
+    "quantize": _CODES,
+    "quantize_blocks": (*_CODES, "range.cl"),
+    "dequantize": ("grid.cl", "encoding.cl"),
+    "ranges": ("grid.cl", "walk.cl", "range.cl"),
+    "costs": ("grid.cl", "walk.cl"),
+    "candidates": ("grid.cl", "encoding.cl"),
+    "best": ("grid.cl", "encoding.cl"),
+    "histogram": (),
+    "stage": ("grid.cl", "columns.cl"),
+    "row_sums": (),
+    "product_tiled": _PRODUCT,
+    "product_tensor": _PRODUCT,
+}
+SPECIALS = {"ieee": "QT_IEEE", "nan": "QT_NAN_ONLY", "none": "QT_FINITE"}
+
+
+def constant(name: str, prefix: str = "") -> str:
+    """The name that arithmetic.h has for one of Python's literals."""
+    return f"QT_{prefix}{name}".upper().replace("-", "_")
+
+
+def _literal(value: int | str | DType | Rule) -> str:
+    if isinstance(value, DType):
+        fields = constant(value.kind), value.bits, value.exponent_bits, SPECIALS[value.specials]
+        return "TYPE({}, {}, {}, {})".format(*fields)
+    if isinstance(value, Rule):
+        offset, rounding = constant(value.offset, "OFFSET_"), constant(value.rounding)
+        return f"((qt_rule){{{value.reciprocal:d}, {offset}, {rounding}}})"
+    return value if isinstance(value, str) else f"{value:d}"
+
+
+@cache
+def _text(name: str) -> str:
+    return f'#line 1 "{name}"\n' + (FOLDER / name).read_text("utf-8")
+
+
+def source(name: str, defines: Defines, traits: Traits) -> str:
+    """The whole text of the program that holds this kernel."""
+    defaults: Defines = {
+        "HAS_DIVISION": traits.division,
+        "HAS_FLOAT64": traits.float64,
+        "HAS_DENORMALS": traits.denormals,
+        "PTX": traits.ptx,
+        "GROUP": traits.group,
+        "RUN": 1,
+        "RUNS": 1,
+        "RAGGED": True,
+        "DIMENSIONS": 0,
+        "ALONG_RUN": "SAME_BLOCK",
+        "WIDE_INDEX": False,
+    }
+    lines = [f"#define {key} {_literal(value)}\n" for key, value in {**defaults, **defines}.items()]
+    return "".join([*lines, *map(_text, (*COMMON, *NEEDS[name], f"{name}.cl"))])
+
+
+def cache_folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("QTOOL_CACHE_DIR") or Path(home, "qtool"))
+
+
+class Programs:
+    """The built programs of one device. Any thread may ask for one."""
+
+    def __init__(self, context: Any, traits: Traits) -> None:
+        self.context, self.traits = context, traits
+        self._device = context.devices[0]
+        self._options = ["-cl-std=CL1.2", "-w"]
+        self._options += ["-cl-fp32-correctly-rounded-divide-sqrt"] * traits.division
+        self._options += ["-cl-denorms-are-zero"] * (not traits.denormals)
+        self._built: dict[str, Any] = {}
+        self._lock = threading.Lock()
+
+    def get(self, name: str, defines: Defines) -> Any:
+        text = source(name, defines, self.traits)
+        with self._lock, warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            if text not in self._built:
+                self._built[text] = self._load_or_build(text)
+            return self._built[text]
+
+    def _load_or_build(self, text: str) -> Any:
+        key = [describe(self._device), self._device.platform.version, *self._options, text]
+        path = cache_folder() / f"{hashlib.sha256(repr(key).encode()).hexdigest()}.bin"
+        with suppress(OSError, cl.Error):
+            # Drivers crash on damaged binaries, so a file starts with the digest of the rest.
+            content = path.read_bytes()
+            if content[:32] == hashlib.sha256(content[32:]).digest():
+                return cl.Program(self.context, [self._device], [content[32:]]).build(self._options)
+        program = cl.Program(self.context, text).build(self._options, cache_dir=False)
+        with suppress(OSError):
+            _store(path, program.binaries[0])
+        return program
+
+
+def _store(path: Path, binary: bytes) -> None:
+    """Write the file under another name first, so that other runs see all of it or none."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.write_bytes(hashlib.sha256(binary).digest() + binary)
+        draft.replace(path)

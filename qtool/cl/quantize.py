@@ -1,0 +1,117 @@
+"""The host's side of quantize: with given parameters, or with ones that the device chooses."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qtool.cl import geometry, operands, reductions
+from qtool.cl.lanes import Buffer, Lane
+from qtool.cl.programs import Defines
+from qtool.dtypes import NDArray
+from qtool.grid import ceil_div
+from qtool.ops.base import Chunk, Tally
+from qtool.ops.calibrate import Costs, Fit, Ranges
+from qtool.ops.quantize import Quantize
+
+TEAM_RUN = 16  # values that a member of a block's team takes at a time
+LONGEST_TEAM_BLOCK = 1 << 15  # longer blocks are too few to keep a GPU busy
+
+
+def quantize(op: Quantize, lane: Lane, chunk: Chunk) -> Tally:
+    assert chunk.scale is not None
+    traits, encoding = lane.traits, op.encoding
+    data, totals = lane.upload("data", chunk.data), lane.totals()
+    parameters = {"scale": chunk.scale, "offset": chunk.offset}
+    if op.fit:
+        scale, offset = (lane.buffer(role, 4 * chunk.scale.size) for role in parameters)
+    else:
+        operands.check_scales(traits, encoding, chunk.scale)
+        scale, offset = (lane.upload(role, array) for role, array in parameters.items())
+
+    ranges = np.zeros(0, np.float32)
+    layout: tuple[object, ...]
+    if length := _team_block(op, lane):
+        name, shift = "quantize_blocks", (min(length // TEAM_RUN, traits.group) - 1).bit_length()
+        defines = geometry.in_runs(traits, chunk.count, TEAM_RUN)
+        groups, layout = ceil_div(chunk.scale.size << shift, traits.group), (length, shift)
+    else:
+        if op.fit:
+            _choose(op, op.fit, lane, chunk, data, scale, offset, totals)
+        if op.fit and not traits.denormals:  # a range that is flushed leaves no sign in its scale
+            ranges = np.empty(2 * chunk.scale.size, np.float32)
+            lane.download("ranges", ranges)
+        name, run = "quantize", geometry.run_length(op.source.dtype, encoding.dtype)
+        defines, (groups,) = geometry.elementwise(traits, chunk.count, run)
+        index = geometry.indexing(encoding.grid, chunk, run)
+        defines, layout = {**defines, **index.defines}, (index.grid,)
+
+    partials = np.zeros((groups * op.stats, 2, 2), np.float32)
+    lane.launch(
+        name,
+        {**defines, **_defines(op)},
+        (groups,),
+        data,
+        chunk.count,
+        operands.source_struct(op.source),
+        *layout,
+        operands.encoding_struct(encoding),
+        scale,
+        offset,
+        lane.buffer("out", chunk.out.nbytes),
+        totals,
+        lane.buffer("partials", partials.nbytes),
+    )
+    lane.download("out", chunk.out)
+    if op.stats:
+        lane.download("partials", partials)
+    for role, array in parameters.items():
+        if op.fit and array is not None:
+            lane.download(role, array)
+    tally = lane.finish()
+
+    operands.clear_spare_half(chunk, encoding.dtype)
+    if ranges.size:
+        operands.check_magnitudes(traits, np.abs(ranges).reshape(2, -1).max(axis=0))
+        operands.check_scales(traits, encoding, chunk.scale)
+    if op.stats:
+        tally.signal, tally.noise = _sum_squares(partials[:, 0]), _sum_squares(partials[:, 1])
+        tally.max_error = float(partials[:, 1, 0].max())
+    return tally
+
+
+def _defines(op: Quantize) -> Defines:
+    types = {**operands.source_defines(op.source), **operands.encoding_defines(op.encoding)}
+    return {**types, "RULE": op.rule, "STATS": op.stats}
+
+
+def _team_block(op: Quantize, lane: Lane) -> int | None:
+    """The length of a block, if the kernel that finds ranges and codes in one pass can serve."""
+    length = geometry.block_length(op.encoding.grid)
+    if not (op.fit and len(op.fit.ratios) == 1 and lane.traits.denormals and length):
+        return None
+    return length if length % TEAM_RUN == 0 and length <= LONGEST_TEAM_BLOCK else None
+
+
+def _choose(
+    op: Quantize, fit: Fit, lane: Lane, chunk: Chunk, data: Buffer, *outputs: Buffer
+) -> None:
+    """Queue the kernels that write `outputs`: the scales, the offsets and the totals."""
+    assert chunk.scale is not None
+    blocks, candidates = chunk.scale.size, len(fit.ratios)
+    groups = ceil_div(blocks, lane.traits.group)
+    defines, struct = operands.encoding_defines(op.encoding), operands.encoding_struct(op.encoding)
+    ranges = reductions.queue_ranges(Ranges(op.source, op.encoding), lane, chunk, data, blocks)
+    inputs = ranges, blocks, lane.upload("ratios", np.array(fit.ratios, np.float32))
+    costs = None
+    if candidates > 1:
+        tried = [lane.buffer(role, 4 * blocks * candidates) for role in ("scales", "offsets")]
+        lane.launch("candidates", defines, (groups, candidates), *inputs, struct, *tried)
+        costs_op = Costs(op.source, op.encoding, op.rule, candidates)
+        costs = reductions.queue_costs(costs_op, lane, chunk, data, blocks, *tried)
+    lane.launch("best", defines, (groups,), *inputs, candidates, costs, struct, *outputs)
+
+
+def _sum_squares(partials: NDArray) -> float:
+    """The total of the structs Squares, which errors.cl describes."""
+    exponents = np.clip(partials.view(np.int32)[:, 0] >> 23, 1, 253) - 127
+    return float(np.ldexp(partials[:, 1].astype(np.float64), 2 * exponents).sum())
