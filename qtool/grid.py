@@ -59,15 +59,7 @@ class Grid(NamedTuple):
 
         Every run starts at an even index, so that none shares a byte of four-bit codes.
         """
-        planes, rows, columns = self.shape
-        size = planes * rows * columns
-        # Whole blocks end every `unit` values, counted anew in each `period`.
-        if self.block[0] > 1:
-            period, unit = size, size
-        elif self.block[1] > 1:
-            period, unit = rows * columns, self.block[1] * columns
-        else:
-            period, unit = columns, self.block[2]
+        size, period, unit = self._boundaries()
         start = 0
         while start < size:
             base, within = divmod(start + target, period)
@@ -76,6 +68,24 @@ class Grid(NamedTuple):
                 stop = min(stop + unit, (stop // period + 1) * period)
             yield range(start, min(stop, size))
             start = stop
+
+    @property
+    def stride(self) -> int:
+        """By how much a span can be longer than its target."""
+        size, period, unit = self._boundaries()
+        if unit % 2:
+            return min(size, 3 * unit)
+        return min(size, 2 * period if period % 2 and period < size else unit)
+
+    def _boundaries(self) -> Triple:
+        """The size; and whole blocks end every `unit` values, counted anew in each `period`."""
+        planes, rows, columns = self.shape
+        size = planes * rows * columns
+        if self.block[0] > 1:
+            return size, size, size
+        if self.block[1] > 1:
+            return size, rows * columns, self.block[1] * columns
+        return size, columns, self.block[2]
 
     def _position(self, index: int) -> Triple:
         line, column = divmod(index, self.shape[2])

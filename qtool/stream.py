@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain, islice
 from time import perf_counter
 from typing import TypeVar
 
@@ -93,7 +94,7 @@ class Stream:
             return reader.view(start, count)
         return self._read(reader, start, count, self.buffer(role, reader.dtype, count))
 
-    def map(self, reader: Reader, writer: Writer, runs: Sequence[range] | None = None) -> Tally:
+    def map(self, reader: Reader, writer: Writer, runs: Iterable[range] | None = None) -> Tally:
         def move(run: range) -> None:
             start, count = run.start, len(run)
             if isinstance(writer, Memory):
@@ -112,18 +113,19 @@ class Stream:
         return self.each(runs, move)
 
     def reduce(
-        self, reader: Reader, visit: Callable[[int, int, NDArray], None], runs: Sequence[range]
+        self, reader: Reader, visit: Callable[[int, int, NDArray], None], runs: Iterable[range]
     ) -> Tally:
         """Call `visit(start, count, data)` for each run, on any thread and in any order."""
         return self.each(
             runs, lambda run: visit(run.start, len(run), self.fetch(reader, run.start, len(run)))
         )
 
-    def each(self, items: Sequence[Item], work: Callable[[Item], None]) -> Tally:
+    def each(self, items: Iterable[Item], work: Callable[[Item], None]) -> Tally:
         """Hand the items out in order. Of several failures, the earliest item's is raised."""
         thread = self._thread
-        count = 1 if thread.nested else max(1, min(self.threads, len(items)))
-        queue = iter(range(len(items)))
+        rest = enumerate(items)  # lazy: a pipe's header can promise any number of chunks
+        first = list(islice(rest, 1 if thread.nested else self.threads))
+        count, queue, lock = max(1, len(first)), chain(first, rest), threading.Lock()
         tallies = [Tally() for _ in range(count)]
         errors: dict[int, BaseException] = {}
         spare = iter(tallies)
@@ -132,10 +134,15 @@ class Stream:
             before = thread.tally, thread.sharing, thread.nested
             thread.tally, thread.sharing = next(spare), count
             thread.nested = thread.nested or count > 1
-            index = len(items)
+            index = 0
             try:
-                while not self._failed and (index := next(queue, len(items))) < len(items):
-                    work(items[index])
+                while not self._failed:
+                    with lock:
+                        numbered = next(queue, None)
+                    if numbered is None:
+                        break
+                    index, item = numbered
+                    work(item)
             except _Cancelled:
                 pass
             except BaseException as error:
@@ -220,5 +227,5 @@ class Computed(Reader):
         return buffer
 
 
-def cut(run: range, step: int) -> list[range]:
-    return [range(start, min(start + step, run.stop)) for start in run[::step]]
+def cut(run: range, step: int) -> Iterator[range]:
+    return (range(start, min(start + step, run.stop)) for start in run[::step])

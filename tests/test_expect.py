@@ -6,7 +6,7 @@ import pytest
 import qtool
 from qtool.ops.runtimes import RUNTIMES
 
-STAGE = "--a-scale 0.021 --b-scale 0.0137 --scale 0.000411 --offset 3 --dtype int8"
+STAGE = "--a-scale 0.021 --b-scale 0.0137 --scale 0.0023016 --offset 3 --dtype int8"
 SETTINGS = {
     "tensor": ("quantize", "--scale 0.0371 --offset 131"),
     "power-of-two": ("quantize", "--scale 0.5 --offset 1 --dtype int8"),
@@ -40,7 +40,7 @@ def test_vectors_name_each_runtime_with_only_its_equals(setting, run, report):
     op, parameters = SETTINGS[setting]
     np.save("all.npy", exhaustive(setting))
     groups = report("vectors", op, parameters, "-o probe.npy")["groups"]
-    named = [name for group in groups for name in group if name in RUNTIMES]
+    named = [name for name in RUNTIMES if any(name in group for group in groups)]
     assert len(groups) > 1 and len(np.load("probe.npy")) <= 256
     outputs = {}
     for runtime in RUNTIMES:

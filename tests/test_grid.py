@@ -13,9 +13,9 @@ def cases(draw):
     axis, size = st.integers(-len(shape), len(shape) - 1), st.integers(1, 8)
     grain = draw(
         st.just(Granularity())
-        | st.builds(Granularity, axis=axis)
-        | st.builds(Granularity, block_size=size, block_axis=axis)
-        | st.builds(Granularity, block_size=st.tuples(size, size))
+        | axis.map(Granularity)
+        | st.builds(Granularity, st.none(), size, axis)
+        | st.builds(Granularity, st.none(), st.tuples(size, size), st.none())
     )
     return shape, grain.resolve(shape)
 
@@ -44,7 +44,9 @@ def test_blocks_windows_and_spans(case, data):
     count = data.draw(st.integers(1, blocks.size - start))
     assert set(blocks[start : start + count]) <= set(grid.window(start, count))
 
-    spans = list(grid.spans(data.draw(st.integers(1, 200))))
+    target = data.draw(st.integers(1, 200))
+    spans = list(grid.spans(target))
+    assert max(map(len, spans)) <= target + grid.stride
     assert [i for span in spans for i in span] == list(range(blocks.size))
     windows = [grid.window(span.start, len(span)) for span in spans]
     assert [b for window in windows for b in window] == list(range(blocks.max() + 1))

@@ -53,7 +53,7 @@ def test_json_keys(report, device):
         "saturated": 2,
     }
     assert want.items() <= tensor.items() and "sqnr_db" not in tensor
-    assert found["warnings"] == ["40.0% of the values were clamped to the range of uint8"]
+    assert found["warnings"] == ["over 1% of the values were clamped to the range of uint8"]
 
 
 def test_the_worst_comes_first(report, model):

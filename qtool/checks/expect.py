@@ -8,7 +8,6 @@ from typing import Any
 from qtool import codec
 from qtool.arrays import Entry, Reader, Writer
 from qtool.checks.difference import EXAMPLES, Difference, fetch_values
-from qtool.devices import open_device
 from qtool.dtypes import NDArray
 from qtool.errors import DeviceError, InputError
 from qtool.files import Files
@@ -63,13 +62,17 @@ class Expectation:
 
         by_rule = {_rules(self.jobs): self._differences(self.jobs, new_stream())}
         own = by_rule[_rules(self.jobs)]
-        rule_of = {}
+        rule_of, untried = {}, {}
         for runtime in RUNTIMES:
             jobs = self._jobs_under(runtime, planners)
-            if jobs:
-                rule = rule_of[runtime] = _rules(jobs)
-                if rule not in by_rule:
+            rule = _rules(jobs)
+            try:
+                if jobs and rule not in by_rule:
                     by_rule[rule] = self._differences(jobs, new_stream())
+            except DeviceError as error:
+                untried[runtime] = str(error)
+            if rule in by_rule:
+                rule_of[runtime] = rule
         counts = {name: sum(d.differing for d in by_rule[rule]) for name, rule in rule_of.items()}
         exact = [name for name, count in counts.items() if not count]
         fewest = min(counts.values(), default=0)
@@ -83,6 +86,7 @@ class Expectation:
             "max_difference": max(difference.largest for difference in own),
             "first": self._examples(own),
             "reproduced_by": exact,
+            "untried": untried,
             "ambiguous": len({rule_of[name] for name in exact}) > 1,
             "nearest": [name for name, count in counts.items() if count == fewest],
             "nearest_differing": fewest,
@@ -110,12 +114,6 @@ class Expectation:
             return []
 
     def _differences(self, jobs: list[Job], stream: Stream) -> list[Difference]:
-        try:
-            for job in jobs:
-                for op in job.ops:
-                    stream.kernel(op)
-        except DeviceError:  # another runtime's rule is no work of the device under test
-            stream = Stream(open_device("auto")[0])
         writers = [_Comparing(stream, self.expected[job.result.name]) for job in jobs]
         for job, writer in zip(jobs, writers, strict=True):
             job.run(stream, Entry(job.result.name, writer))

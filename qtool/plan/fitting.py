@@ -114,9 +114,8 @@ class FittedJob(QuantizeJob):
         return self.conclude(total)
 
     def _one_pass(self, stream: Stream, step: int) -> bool:
-        limit = step + (ONE_PASS_CHUNKS - 1) * stream.chunk_values
-        spans = self.op.encoding.grid.spans(step)
-        return not self.percentile and all(len(span) <= limit for span in spans)
+        limit = max(step, ONE_PASS_CHUNKS * stream.chunk_values)
+        return not self.percentile and self.op.encoding.grid.stride <= limit
 
     def _run_in_one_pass(
         self, stream: Stream, out: Entry[Writer], op: Quantize, step: int
@@ -142,12 +141,12 @@ class FittedJob(QuantizeJob):
                 if not isinstance(out.parameters.get(name), Memory):
                     self._store(out, name, first, getattr(chunk, name))
 
-        return self.convert(stream, out.values, op, attach, list(encoding.grid.spans(step)), after)
+        return self.convert(stream, out.values, op, attach, encoding.grid.spans(step), after)
 
     def _run_span(
         self, stream: Stream, out: Entry[Writer], op: Quantize, span: range, step: int
     ) -> Tally:
-        encoding, runs = op.encoding, cut(span, step)
+        encoding, runs = op.encoding, list(cut(span, step))
         reduce = Reductions(stream, self.feed.reader(stream), op.source, encoding, runs)
         low, high = reduce.ranges()
         if self.percentile:
@@ -227,7 +226,7 @@ class FittedJob(QuantizeJob):
             if self._largest is None:
                 reader = self.feed.reader(stream)
                 whole = self.op.encoding._replace(grid=PER_TENSOR.grid(reader.shape))
-                runs = cut(range(reader.size), stream.step(reader))
+                runs = list(cut(range(reader.size), stream.step(reader)))
                 self._largest = 0.0
                 if runs:
                     reduce = Reductions(stream, reader, self.op.source, whole, runs)

@@ -27,6 +27,8 @@ def parse_numbers(text: str) -> NDArray | None:
         values = np.array([float(top) / float(bottom) for top, bottom in pairs])
     except (ValueError, ZeroDivisionError):
         return None
+    if all(word.lstrip("+-").isdecimal() for word in words) and np.abs(values).max() < 2**53:
+        values = values.astype(np.int64)  # a bias of integers is not quantized
     return values if len(words) > 1 else values.reshape(())
 
 

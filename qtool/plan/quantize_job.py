@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -114,7 +114,7 @@ class QuantizeJob(Job):
         out: Writer,
         op: Quantize,
         attach: Callable[[Chunk], Chunk],
-        runs: Sequence[range] | None = None,
+        runs: Iterable[range] | None = None,
         after: Callable[[Chunk, Tally], None] = lambda chunk, tally: None,
     ) -> Tally:
         """Quantize the runs. `attach` gives a chunk its parameters, and `after` sees the result."""
@@ -154,8 +154,8 @@ class QuantizeJob(Job):
                 "--nan zero gives NaN the code of 0.0"
             )
         if tally.saturated * 100 > values.size and not self.clamps_on_purpose:
-            share = f"{tally.saturated / values.size:.1%} of the values"
-            self.warnings.append(f"{share} were clamped to the range of {self.op.encoding.dtype}")
+            dtype = self.op.encoding.dtype
+            self.warnings.append(f"over 1% of the values were clamped to the range of {dtype}")
         self.warnings += overflow_warnings(self._overflowed, self.result.values.dtype)
         return tally
 

@@ -81,7 +81,7 @@ def expect_lines(expect: Report) -> list[str]:
             f"it differs from {', '.join(expect['tails_only'])} only in the scalar tails of its "
             "rows (the last length mod 16 values), which --match does not copy"
         )
-    return lines
+    return lines + [f"{name} was not tried: {why}" for name, why in expect["untried"].items()]
 
 
 def _types(tensor: Report) -> str:

@@ -1,0 +1,55 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := pyproject.toml CMakeLists.txt $(shell find qtool -type f ! -name '*.pyc' ! -name '*.so')
+
+.PHONY: demo test test-toolchain test-consumers lint docs bench clean
+
+demo: .venv/with-pocl
+	mkdir -p build/demo
+	$(BIN)/python -c "import numpy as np; np.save('build/demo/in.npy', np.random.default_rng(0).uniform(0, 120, (2048, 2048)).astype('float32'))"
+	cd build/demo && PATH="$(CURDIR)/$(BIN):$$PATH" qtool quantize in.npy --scale 0.5 --offset 1 --device cl
+
+test: .venv/with-pocl .venv/with-test
+	$(BIN)/pytest -q -n auto
+
+# Needs the system packages that .ci/run installs.
+test-toolchain: .venv/with-pocl .venv/with-test
+	$(BIN)/pytest -q -n auto -m toolchain
+
+test-consumers: .venv/with-test .venv/with-consumers
+	$(BIN)/pytest -q -m consumers
+
+lint: .venv/with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Rewrites the parts of the docs that come from the code.
+docs: .venv/installed
+	$(BIN)/python docs/generate.py
+
+bench: .venv/with-test .venv/with-consumers .venv-llmcompressor/installed
+	QTOOL_BENCHMARK_LLMCOMPRESSOR=.venv-llmcompressor/bin/python $(BIN)/python -m benchmarks $(SUITES)
+
+clean:
+	rm -rf .venv .venv-llmcompressor build qtool/native/*.so
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# The compiled core is copied back, for Python started in this folder imports the checkout.
+.venv/installed: $(SOURCES) | $(BIN)/pip
+	$(BIN)/pip install -q .
+	find .venv -path '*/qtool/native/*.so' -exec cp -f {} qtool/native/ \;
+	touch $@
+
+.venv/with-%: pyproject.toml | .venv/installed
+	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['$*'], sep='\n')" > $@.txt
+	$(BIN)/pip install -q -r $@.txt
+	mv $@.txt $@
+
+.venv-llmcompressor/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q torch==2.13.0 llmcompressor
+	touch $@

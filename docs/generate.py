@@ -1,0 +1,49 @@
+"""Rewrites the parts of the docs that come from the code. A test keeps them current."""
+
+import re
+from pathlib import Path
+
+import click
+
+from qtool.cli import cli
+from qtool.ops.runtimes import RUNTIMES
+from qtool.report.runtimes import facts
+
+DOCS = Path(__file__).parent
+
+
+def help_pages(command, name="qtool", parent=None):
+    context = click.Context(
+        command, parent, name.split()[-1], terminal_width=96, **command.context_settings
+    )
+    text = command.get_help(context).partition("\n  Runtimes of --match.")[0].rstrip()
+    yield f"## {name}\n\n```text\n{text}\n```\n"
+    for child in command.list_commands(context) if isinstance(command, click.Group) else ():
+        yield from help_pages(command.get_command(context, child), f"{name} {child}", context)
+
+
+def runtime_table():
+    titles = ["`--match`", *facts(RUNTIMES["armnn"])]
+    rows = [
+        [f"`{name}`", *(text or "-" for text in facts(row).values())]
+        for name, row in RUNTIMES.items()
+    ]
+    lines = [f"| {' | '.join(row)} |\n" for row in (titles, ["---"] * len(titles), *rows)]
+    return "".join(lines).replace("*", r"\*")
+
+
+def pages():
+    """Each page's path, and its text with the generated part up to date."""
+    for name, part in {
+        "commands.md": "\n".join(help_pages(cli)),
+        "runtimes.md": runtime_table(),
+    }.items():
+        before, after = re.split(
+            r"(?s)(?<=<!-- make docs -->\n).*(?=<!-- end -->)", (DOCS / name).read_text()
+        )
+        yield DOCS / name, before + part + after
+
+
+if __name__ == "__main__":
+    for path, text in pages():
+        path.write_text(text)
