@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import sys
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -30,7 +31,7 @@ PROMPT = "The capital of France is"
 
 
 def evaluate(path, tokenizer):
-    """Perplexity on evenly spaced windows of Python's language reference, and some generated text."""
+    """Perplexity on evenly spaced windows of Python's language reference, and a sample."""
     text = "\n".join(topics[name] for name in sorted(topics))
     windows = (
         tokenizer(text, return_tensors="pt", verbose=False).input_ids[0].unfold(0, WINDOW, WINDOW)
@@ -58,10 +59,8 @@ def main():
         perplexity, text = evaluate(path, tokenizer)
         megabytes = (path / "model.safetensors").stat().st_size / 1e6
         bits, median, worst = figures
-        print(
-            f"| {options} | {bits} | {megabytes:.0f} | {median} | {worst} | {perplexity:.2f} |  {text!r}",
-            flush=True,
-        )
+        print(f"| {options} | {bits} | {megabytes:.0f} | {median} | {worst} | {perplexity:.2f} |")
+        print(f"    it writes {text!r}", file=sys.stderr)
 
     row("the original, bfloat16", model, 16, "", "")
     for scheme in SCHEMES:

@@ -23,12 +23,12 @@ import json, resource, shutil, sys, time
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from llmcompressor import model_free_ptq
 weights = QuantizationArgs(num_bits=4, type="int", symmetric=True, strategy="group", group_size=32)
-seconds = []
+seconds, ignore = [], ["model.embed_tokens", "lm_head"]
 for _ in range(6):
     shutil.rmtree(sys.argv[2], ignore_errors=True)
     scheme = QuantizationScheme(targets=["Linear"], weights=weights)
     started = time.perf_counter()
-    model_free_ptq(sys.argv[1], sys.argv[2], scheme=scheme, ignore=["model.embed_tokens", "lm_head"])
+    model_free_ptq(sys.argv[1], sys.argv[2], scheme=scheme, ignore=ignore)
     seconds.append(time.perf_counter() - started)
     if len(seconds) == 1:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
@@ -89,7 +89,8 @@ def rows():
             Goal("peak memory, MiB", peaks["qtool"], 200, at_most=True),
             Goal("median SQNR with mse, dB", quality["mse"], 20.9),
         ],
-        f"llm-compressor: {peer_peak:.0f} MiB, {quality['peer']:.2f} dB; qtool's min-max: {quality['minmax']:.2f} dB",
+        f"llm-compressor: {peer_peak:.0f} MiB, {quality['peer']:.2f} dB; "
+        f"qtool's min-max: {quality['minmax']:.2f} dB",
     )
     small, _, large = peaks.values()
     yield Row(

@@ -5,15 +5,22 @@ import os
 import signal
 import sys
 
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def _unwind(received: int, frame: object) -> None:
+    """Exit as the shell reports a signal, removing temporary files undisturbed by a second one."""
+    for number in SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    sys.exit(128 + received)
+
 
 def main() -> None:
     # qtool brings its own threads, and OpenBLAS spins up idle ones while NumPy loads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # Exit as the shell reports a signal, but by unwinding, so that temporary files are removed.
-    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-        number = getattr(signal, name, None)
-        if number and signal.getsignal(number) is not signal.SIG_IGN:
-            signal.signal(number, lambda received, frame: sys.exit(128 + received))
+    for number in SIGNALS:
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, _unwind)
     gc.set_threshold(100_000)  # imports and plans make many objects and next to no cycles
     from qtool.cli import cli
 

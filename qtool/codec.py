@@ -38,6 +38,12 @@ def round_float(values: NDArray, dtype: DType) -> NDArray:
     return np.asarray(np.ldexp(np.rint(np.ldexp(values, -exponent)), exponent))
 
 
+@cache
+def highest_code(dtype: DType) -> int:
+    """The bits of a float type's largest finite value."""
+    return int(_float_bits(np.array([dtype.highest]), dtype)[0])
+
+
 def quiet_nan(dtype: DType) -> int:
     """The bits of the one NaN that qtool writes."""
     magnitude = (1 << (dtype.bits - 1)) - 1

@@ -29,7 +29,7 @@ class Files:
         typed = self.options._replace(dtype=dtype, shape=shape)
         plain = typed._replace(dtype=None, shape=None)
         if is_stream(spec):  # it can be opened only once
-            return self.open(spec, self.options)
+            return self.open(spec, typed if dtype is self.options.dtype else plain)
         try:
             return self.open(spec, typed)
         except InputError as error:
@@ -40,7 +40,13 @@ class Files:
 
     def tensor(self, spec: str) -> Entry[Reader]:
         """A file's one tensor, to be read in any order."""
-        source = self.open(spec, self.options._replace(dtype=None, shape=None))
+        try:
+            source = self.open(spec, self.options._replace(dtype=None, shape=None))
+        except InputError as error:
+            if "--input-dtype" not in str(error):
+                raise
+            way_out = "Only the first input takes that, so make this a .npy with qtool cast"
+            raise InputError(f"{error}. {way_out}") from None
         source.spool()
         if len(source.entries) != 1:
             raise InputError(f"{spec} holds {listed(source.entries)}: pick one with FILE:NAME")

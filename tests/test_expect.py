@@ -118,6 +118,12 @@ def test_a_wrong_shape_or_type_is_named(dump, message, ties, run):
     assert message in run("quantize x.npy --scale 1 --expect dump.npy", status=1).stderr
 
 
+def test_a_raw_dump_of_the_wrong_size_is_named(ties, run):
+    ties.tofile("dump.bin")
+    text = run("quantize x.npy --scale 1 --expect dump.bin", status=1).stderr
+    assert "wrong shape or type: it has 160 bytes" in text
+
+
 def test_every_op_takes_expect(ties, run, report):
     q = qtool.quantize(ties, dtype="int4", block_size=4)
     qtool.save("q.npy", q)

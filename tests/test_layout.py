@@ -96,7 +96,7 @@ def test_fused_layers_share_the_global_scale(run, rng):
 @pytest.mark.parametrize(
     "flags, config, message",
     [
-        ("--dtype int4 --block-size 128", {}, "width of 96: use --block-size 96 or 48 or 32"),
+        ("--dtype int4 --block-size 128", {}, "width of 96: use --block-size 32 or 16"),
         ("--skip '*k_proj*'", {}, "vLLM fuses them"),
         ("--tensor '*up_proj*'", {}, "vLLM fuses them"),
         ("--tensor '*embed*'", {}, "not the N x K weight of a linear layer"),

@@ -31,7 +31,7 @@ class Operand(NamedTuple):
 
 
 def evaluate(runtime, op, *operands):
-    """The first operand is the input, the last gives the output's form, and the rest are constant."""
+    """The first operand is the input, the last the output's form, and the rest are constant."""
     graph, buffers = schema.SubGraphT(), [schema.BufferT()]
     graph.tensors, last = [], len(operands) - 1
     for index, (array, scale, offset) in enumerate(operands):

@@ -80,7 +80,7 @@ def test_min_sqnr_names_the_tensors_and_keeps_no_output(run, report):
 
 def test_quiet_report_and_dry_run(run):
     assert run("cast x.npy --dtype f16 -q").output == ""
-    assert run("cast x.npy --dtype f16 --report r.json").output == ""
+    assert run("cast x.npy --dtype f16 --report r.json -q").output == ""
     assert json.loads(Path("r.json").read_text())["op"] == "cast"
     assert (
         "would write out.npy: 20 B -> 40 B"

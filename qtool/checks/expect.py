@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from qtool.dtypes import NDArray
 from qtool.errors import DeviceError, InputError
 from qtool.files import Files
 from qtool.formats.base import listed
+from qtool.formats.table import suffix_of
 from qtool.ops.gemm import Product
 from qtool.ops.runtimes import RUNTIMES
 from qtool.plan.job import Job, Planner, position
@@ -34,12 +36,20 @@ class Expectation:
     def __init__(self, files: Files, spec: str, jobs: list[Job]) -> None:
         self.spec, self.jobs = spec, jobs
         result = jobs[0].result.values
+        self.expected: dict[str, Reader] = {}
+        self.problems: list[str] = []
+        self.named = len(jobs) > 1
+        raw = suffix_of(spec) in (".bin", ".raw") and os.path.isfile(spec)
+        if raw and (size := os.path.getsize(spec)) != result.nbytes:
+            wanted = f"{result.dtype} {list(result.shape)}, takes {result.nbytes:,}"
+            self.problems.append(
+                f"wrong shape or type: it has {size:,} bytes, and the result, {wanted}"
+            )
+            return
         # A raw dump has the result's type and shape, as do bits that NumPy could not type.
         source = files.open_as(spec, result.dtype, result.shape)
         source.spool()
-        self.named = len(jobs) > 1 or len(source.entries) > 1
-        self.expected: dict[str, Reader] = {}
-        self.problems: list[str] = []
+        self.named |= len(source.entries) > 1
         for job in jobs:
             name = job.result.name
             entry = (
@@ -90,7 +100,7 @@ class Expectation:
             "ambiguous": len({rule_of[name] for name in exact}) > 1,
             "nearest": [name for name, count in counts.items() if count == fewest],
             "nearest_differing": fewest,
-            # A rule that fits everywhere is the better explanation, unless the user asked for this one.
+            # A rule that fits everywhere explains it better, unless the user asked for this one.
             "tails_only": [n for n in tails if not exact or by_rule[rule_of[n]] is own],
         }
 
@@ -139,7 +149,7 @@ def _rules(jobs: list[Job]) -> str:
 
 
 def _in_tails(runtime: str, differences: list[Difference]) -> bool:
-    """Whether all is one step off at most, in the last values of rows, as a scalar path would be."""
+    """Whether only the last values of rows are off, and by one step, as from a scalar path."""
     lanes = RUNTIMES[runtime].lanes
     return lanes is not None and all(
         d.largest <= 1 and d.first_column >= d.row_length // lanes * lanes for d in differences

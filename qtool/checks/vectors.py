@@ -14,7 +14,7 @@ import numpy as np
 from qtool import codec
 from qtool.arrays import Entry, Memory, Reader, Writer
 from qtool.devices.base import Device
-from qtool.dtypes import FLOAT64, INT32, DType, NDArray, Shape
+from qtool.dtypes import INT32, DType, NDArray, Shape
 from qtool.errors import InputError
 from qtool.ops.gemm import FAMILIES, Stage
 from qtool.ops.runtimes import DEFAULT, RUNTIMES
@@ -53,23 +53,7 @@ class Search:
         codes = _codes(self.job.result.values.dtype, SEARCHED // self.channels)
         thresholds = {rule: self._bisect(rule, codes, low, high) for rule in self.rules}
 
-        # Ties and their neighbours: around 0, at both ends of the range, and in between.
-        own = thresholds[DEFAULT.name]
-        reached = np.flatnonzero(((own > low) & (own <= high)).any(axis=1))
-        picks = np.zeros(0, np.intp)
-        if reached.size:
-            zero = int(np.searchsorted(own[reached, 0], 0))
-            spread = np.linspace(0, reached.size - 1, 5).astype(np.intp)
-            picks = reached[
-                np.clip(
-                    np.r_[zero - 3 : zero + 3, spread, 1, reached.size - 2], 0, reached.size - 1
-                )
-            ]
-        parts = [own[picks] + step for step in (-2, -1, 0, 1)]
-        parts += [
-            np.zeros_like(own[:1]),
-            *(self._beyond(own[end]) for end in reached[[0, -1] if reached.size else []]),
-        ]
+        parts = self._landmarks(thresholds[DEFAULT.name], low, high)
         for first, second in combinations(thresholds.values(), 2):
             apart = np.flatnonzero((first != second).any(axis=1))
             if apart.size:
@@ -91,7 +75,7 @@ class Search:
         }
 
     def _bisect(self, rule: str, codes: NDArray, low: int, high: int) -> NDArray:
-        """For each code and channel, the first key that gives it or more; `high + 1` if none does."""
+        """For each code and channel, the first key that gives it or more, or else `high + 1`."""
         below = np.full((codes.size, self.channels), low - 1, np.int64)
         above = np.full_like(below, high + 1)
         while (open_ := above - below > 1).any():
@@ -103,14 +87,21 @@ class Search:
             )
         return above
 
-    def _beyond(self, keys: NDArray) -> NDArray:
-        """Keys well outside an end of the range: twice as far from 0, and as far on the other side."""
-        doubled = (
-            keys + np.sign(keys) * (1 << self.dtype.mantissa_bits)
-            if self.dtype.is_float
-            else 2 * keys
+    def _landmarks(self, thresholds: NDArray, low: int, high: int) -> list[NDArray]:
+        """Zero; ties with their neighbours, near 0 and across the range; values beyond its ends."""
+        zero = np.zeros_like(thresholds[:1])
+        ties = thresholds[((thresholds > low) & (thresholds <= high)).any(axis=1)]
+        if not len(ties):
+            return [zero, zero + low, zero + high]
+        middle, last = int(np.searchsorted(ties[:, 0], 0)), len(ties) - 1
+        spread = np.linspace(0, last, 5).astype(np.intp)
+        picked = ties[np.clip([*range(middle - 3, middle + 3), *spread, 1, last - 1], 0, last)]
+        ends = ties[[0, -1]]
+        # A float doubles when its exponent grows by one.
+        doubled = ends + (
+            np.sign(ends) << self.dtype.mantissa_bits if self.dtype.is_float else ends
         )
-        return np.stack([doubled, -doubled])
+        return [zero, doubled, -doubled, *(picked + step for step in (-2, -1, 0, 1))]
 
     def _results(self, rule: str, keys: NDArray) -> NDArray:
         job = self.planners[rule].plan(self._entry(keys))
@@ -146,10 +137,7 @@ class Search:
 def _domain(dtype: DType, job: Job) -> tuple[int, int]:
     """The keys of the finite inputs for which no step of the job wraps around."""
     if dtype.is_float:
-        assert dtype is not FLOAT64
-        highest = codec.encode(np.array(dtype.highest), dtype)
-        key = int(highest.view(f"u{highest.itemsize}")[0])
-        return -key, key
+        return -codec.highest_code(dtype), codec.highest_code(dtype)
     op = job.ops[0]
     if not (isinstance(op, Stage) and dtype is INT32):
         return int(dtype.lowest), int(dtype.highest)

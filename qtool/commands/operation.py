@@ -87,7 +87,8 @@ run_options = stack(
     click.option(
         "--expect",
         type=FILE,
-        help="Compare the result with this file, and name the runtimes that reproduce it. A result is written only with -o.",
+        help="Compare the result with this file, and name the runtimes that reproduce it. "
+        "A result is written only with -o.",
     ),
     click.option("--dry-run", is_flag=True, help="Check support and show the plan; write nothing."),
     json_option,
@@ -136,7 +137,7 @@ def run(
 
     if report_file:
         write_side_file(report_file, f"{terminal.as_json(report)}\n".encode())
-    silent = values["quiet"] or report_file
+    silent = values["quiet"]
     emit(report, as_json, partial(run_blocks, report), None if silent else sys.stderr)
     _say_all("warning", report["warnings"])
     _say_all("failed", report["failures"])

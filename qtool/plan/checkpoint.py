@@ -36,8 +36,8 @@ class Checkpoint(CompressedTensors):
             )
         if self.model.config.get("model_type") in CONV1D_MODELS:
             raise InputError(
-                f"{source.label}: {self.model.config['model_type']} keeps its weights as K x N, not in "
-                "N x K linear layers, so this layout cannot hold them; use --fake without --layout"
+                f"{source.label}: {self.model.config['model_type']} keeps its weights as K x N, "
+                "not in N x K linear layers, so this layout cannot hold them; use --fake instead"
             )
         widths = [e.values.shape[1] for e in entries if self.model.role(e) == "linear layer"]
         self.common_width = math.gcd(*widths)
@@ -88,7 +88,8 @@ class _LinearPlanner(Planner):
         )
         if planner.scale_dtype is not wanted:
             raise InputError(
-                f"transformers would round {planner.scale_dtype} scales to the model's {wanted}: leave out --scale-dtype"
+                f"transformers would round {planner.scale_dtype} scales to the model's {wanted}: "
+                "leave out --scale-dtype"
             )
         return planner
 
@@ -99,7 +100,7 @@ class _LinearPlanner(Planner):
         role = self.model.role(entry)
         if role in ("other", "embedding") or not entry.values.size:
             raise InputError(
-                "this is not the N x K weight of a linear layer, which is all that --layout converts"
+                "this is not the N x K weight of a linear layer, so --layout cannot convert it"
             )
         if role == "head" and self.model.config.get("tie_word_embeddings", True):
             raise InputError("the head is tied to the embedding, and must stay as it is: --skip it")
@@ -108,14 +109,9 @@ class _LinearPlanner(Planner):
         size, width = job.result.granularity.block_size, entry.values.shape[1]
         if isinstance(size, int) and width % size:
             common = math.gcd(width, self.checkpoint.common_width)
-            sizes = [
-                str(n) for n in range(2, 257) if common % n == 0 and (n % 8 == 0 or common % 8)
-            ]
-            way_out = (
-                f"use --block-size {' or '.join(sizes[::-1])}, or "
-                if sizes and not self.dtype.block_size
-                else ""
-            )
+            usual = [n for n in BLOCK_SIZES if common % n == 0]
+            sizes = " or ".join(map(str, usual or [common]))
+            way_out = "" if self.dtype.block_size else f"use --block-size {sizes}, or "
             raise InputError(
                 f"blocks of {size} do not divide its width of {width}: {way_out}--skip it"
             )

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
 
 import numpy as np
 
 from qtool import codec
 from qtool.arrays import Memory, Reader
-from qtool.dtypes import E8M0, FLOAT32, FLOAT64, INT32, DType, NDArray, Shape
+from qtool.dtypes import E8M0, FLOAT32, INT32, DType, NDArray, Shape
 from qtool.errors import InputError
 from qtool.ops.base import Chunk, Encoding
 from qtool.plan.job import position
@@ -42,7 +41,7 @@ def scales(values: Numbers, shape: Shape, option: str, dtype: DType = FLOAT32) -
         stored = data if given.dtype is dtype else _rounded(data, given.dtype, dtype)
         # The bits of positive, finite floats are one range of unsigned integers.
         bits = stored.view(f"u{stored.itemsize}")
-        least, greatest = _positive_bits(dtype)
+        least, greatest = (0, 254) if dtype is E8M0 else (1, codec.highest_code(dtype))
         if bits.min() < least or bits.max() > greatest:
             at = int(np.argmax((bits < least) | (bits > greatest)))
             found = _found(given, data, at, start)
@@ -144,12 +143,4 @@ def _rounded(data: NDArray, source: DType, target: DType) -> NDArray:
         single = codec.decode(data, source, data.size).astype(np.float32)
         if target is FLOAT32:
             return single
-        return codec.encode(codec.round_float(single.astype(FLOAT64.storage), target), target)
-
-
-@cache
-def _positive_bits(dtype: DType) -> tuple[int, int]:
-    if dtype is E8M0:
-        return 0, 254
-    highest = codec.encode(np.array(dtype.highest), dtype)
-    return 1, int(highest.view(f"u{highest.itemsize}")[0])
+        return codec.encode(codec.round_float(single.astype(np.float64), target), target)

@@ -70,8 +70,9 @@ class QuantizePlanner(Planner):
         self.decoder = DequantizePlanner(given, "--input-")
 
     def by_default(self, entry: Entry[Reader]) -> bool:
-        rank = len(entry.values.shape)
-        return entry.values.dtype.is_wide_float and (self.granularity.per_tensor or rank >= 2)
+        dtype, rank = entry.values.dtype, len(entry.values.shape)
+        meant = dtype.is_wide_float if self.options.input_scale is None else dtype.quantized
+        return meant and (self.granularity.per_tensor or rank >= 2)
 
     def accepts(self, entry: Entry[Reader]) -> bool:
         readable = entry.values.dtype.is_wide_float or self.decoder.accepts(entry)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from qtool.report import words
@@ -29,7 +30,7 @@ def run_blocks(report: Report) -> list[Block]:
             )
             for t in tensors
         ]
-        blocks.append(Table(("tensor", "shape", "types", "parameters", "size "), rows))
+        blocks.append(Table(("tensor", "shape", "types", "parameters", "size "), rows, ["shape"]))
     else:
         blocks += _many_tensors(tensors)
     if report["copied"]:
@@ -55,9 +56,8 @@ def expect_lines(expect: Report) -> list[str]:
         lines = [f"{expect['file']} is equal to the result, in {values}"]
     else:
         largest = words.number(expect["max_difference"])
-        lines = [
-            f"{expect['file']} differs from the result in {differing:,} of {values}, by up to {largest}"
-        ]
+        extent = f"in {differing:,} of {values}, by up to {largest}"
+        lines = [f"{expect['file']} differs from the result {extent}"]
     for item in expect["first"]:
         place = f"{item['tensor']} " * expect["named"] + str(item["index"])
         given = "" if item["input"] is None else f"input {words.number(item['input'], 9)}, "
@@ -106,40 +106,27 @@ def _one_tensor(tensor: Report) -> list[Block]:
 def _many_tensors(tensors: list[Report]) -> list[Block]:
     kinds = {_types(tensor) for tensor in tensors}
     measured = [tensor["sqnr_db"] for tensor in tensors if tensor.get("sqnr_db") is not None]
-    rows = [
-        (
-            t["name"],
-            words.shape(t["shape"]),
-            _types(t) if len(kinds) > 1 else "",
-            "" if measured else words.parameters(t),
-            words.number(t["bits_per_value"], 3) if measured else "",
-            words.sqnr(t),
-            words.number(t.get("max_error"), 2),
-            f"{t['saturated']:,}",
-            "" if measured else f"{t['seconds']['total'] * 1e3:.2f}",
-            "" if measured else f"{t['gb_per_s']:.2f}",
-        )
-        for t in tensors[: words.SHOWN]
-    ]
-    titles = (
-        "tensor",
-        "shape",
-        "types",
-        "parameters",
-        "bits ",
-        "SQNR ",
-        "error ",
-        "clamped ",
-        "ms ",
-        "GB/s ",
-    )
-    facts = [
-        words.plural(len(tensors), "tensor")
-        + f" (the worst {len(rows)} above)" * (len(tensors) > len(rows))
-    ]
-    facts += kinds if len(kinds) == 1 else []
+    clamped = sum(tensor["saturated"] for tensor in tensors)
+    columns: dict[str, Callable[[Report], str]] = {
+        "tensor": lambda t: t["name"],
+        "shape": lambda t: words.shape(t["shape"]),
+        "types": lambda t: _types(t) if len(kinds) > 1 else "",
+        "parameters": words.parameters,
+        "bits ": lambda t: words.number(t["bits_per_value"], 3) if measured else "",
+        "SQNR ": words.sqnr,
+        "error ": lambda t: words.number(t.get("max_error"), 2),
+        "clamped ": lambda t: f"{t['saturated']:,}",
+        "ms ": lambda t: f"{t['seconds']['total'] * 1e3:.2f}",
+        "GB/s ": lambda t: f"{t['gb_per_s']:.2f}",
+    }
+    rows = [[cell(tensor) for cell in columns.values()] for tensor in tensors[: words.SHOWN]]
+    facts = [words.plural(len(tensors), "tensor")]
+    if len(tensors) > len(rows):
+        facts[0] += f" (the {'worst' if measured or clamped else 'first'} {len(rows)} above)"
+    if len(kinds) == 1:
+        facts += kinds
     if measured:
         middle = (measured[(len(measured) - 1) // 2] + measured[len(measured) // 2]) / 2
         facts.append(f"median SQNR {middle:.2f} dB")
-    facts.append(f"{sum(tensor['saturated'] for tensor in tensors):,} clamped")
-    return [Table(titles, rows), ", ".join(facts)]
+    spare = ("parameters", "GB/s ", "ms ", "shape")
+    return [Table(list(columns), rows, spare), ", ".join([*facts, f"{clamped:,} clamped"])]

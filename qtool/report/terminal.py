@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import sys
+import textwrap
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,6 +20,7 @@ class Table(NamedTuple):
 
     titles: Sequence[str]
     rows: Sequence[Sequence[str]]
+    spare: Sequence[str] = ()  # columns that a narrow terminal goes without, first to last
 
 
 Block = str | Table
@@ -30,17 +32,34 @@ def printable(text: str) -> str:
 
 
 def say(kind: str, message: str) -> None:
-    print(f"{kind}: {printable(message)}", file=sys.stderr)
+    show([f"{kind}: {message}"], sys.stderr)
 
 
 def show(blocks: Sequence[Block], file: TextIO) -> None:
+    """A log gets every line and column whole. A terminal gets them fitted to its width."""
+    width = _terminal_width(file) if _is_terminal(file) else None
     for block in blocks:
         if isinstance(block, str):
-            print(printable(block), file=file)
+            text = printable(block)
+            if width:
+                text = textwrap.fill(
+                    text,
+                    width,
+                    subsequent_indent="  ",
+                    break_on_hyphens=False,
+                    break_long_words=False,
+                )
+            print(text, file=file)
             continue
-        used = [i for i in range(len(block.titles)) if any(row[i] for row in block.rows)]
-        cells = [[printable(row[i]) for i in used] for row in (block.titles, *block.rows)]
-        (_rich_table if _is_terminal(file) else _plain_table)(cells, file)
+        columns = [
+            list(map(printable, column))
+            for column in zip(block.titles, *block.rows, strict=True)
+            if any(column[1:])
+        ]
+        for title in block.spare:
+            if width and sum(max(map(len, column)) + 2 for column in columns) > width + 2:
+                columns = [column for column in columns if column[0] != title]
+        (_rich_table if width else _plain_table)(list(map(list, zip(*columns, strict=True))), file)
 
 
 def as_json(report: object) -> str:
@@ -87,6 +106,12 @@ def progress(total: int, label: str, quiet: bool) -> Iterator[Callable[[int], No
 
 def _is_terminal(file: TextIO) -> bool:
     return file.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def _terminal_width(file: TextIO) -> int:
+    from rich.console import Console
+
+    return Console(file=file).width
 
 
 def _plain_table(cells: list[list[str]], file: TextIO) -> None:

@@ -52,30 +52,34 @@ def unpack(source: Input) -> None:
             f"{source.label}: qtool reads no checkpoint with transforms or sparse storage"
         )
     entries: dict[str, Entry[Reader]] = {}
+    used: set[str] = set()
     for name, entry in source.entries.items():
         module, _, last = name.rpartition(".")
-        weight = module + WEIGHT
-        scaled = weight + "_scale" in source.entries
         if last == "weight_packed" or (last == "weight" and entry.values.dtype.quantized):
+            weight = module + WEIGHT
             parts = {
                 s: source.entries[weight + s].values
                 for s in SUFFIXES
                 if weight + s in source.entries
             }
-            try:
-                entries[weight] = _joined(weight, parts, _arguments(config, module))
-            except KeyError as error:
-                missing = re.sub("^_", "weight_", str(error.args[0]))
-                raise InputError(
-                    f"{source.label}: {weight!r} cannot be read without {missing}"
-                ) from None
-            except (TypeError, ValueError, AttributeError, re.error, InputError) as error:
-                raise InputError(
-                    f"{source.label}: {weight!r} does not fit its quantization_config: {error}"
-                ) from None
-        elif last == "weight" or not (scaled and name.removeprefix(weight) in SUFFIXES):
-            entries[name] = entry
-    source.entries = entries
+            entries[weight] = _weight(f"{source.label}: {weight!r}", module, parts, config)
+            used.update(weight + suffix for suffix in parts if suffix)
+        else:
+            entries.setdefault(name, entry)
+    source.entries = {name: entry for name, entry in entries.items() if name not in used}
+
+
+def _weight(
+    subject: str, module: str, parts: dict[str, Reader], config: dict[str, Any]
+) -> Entry[Reader]:
+    """The config is the user's JSON, so any part of it may be missing or of another type."""
+    try:
+        return _joined(module + WEIGHT, parts, _arguments(config, module))
+    except KeyError as error:
+        missing = re.sub("^_", "weight_", str(error.args[0]))
+        raise InputError(f"{subject} cannot be read without {missing}") from None
+    except (TypeError, ValueError, AttributeError, re.error, InputError) as error:
+        raise InputError(f"{subject} does not fit its quantization_config: {error}") from None
 
 
 class PlainModel(Layout):
@@ -95,8 +99,8 @@ class PlainModel(Layout):
             if e.parameters or (e.name in weights and not e.values.dtype.is_wide_float)
         ]:
             raise InputError(
-                f"{source.label} is a compressed-tensors checkpoint, and {listed(left, 2)} would not "
-                "load from the output: first dequantize all of it"
+                f"{source.label} is a compressed-tensors checkpoint, and {listed(left, 2)} would "
+                "not load from the output: first dequantize all of it"
             )
         entries = [entry for entry in output.entries if not _ACTIVATIONS.fullmatch(entry.name)]
         origins = {name: name + "_scale" for name in weights}
