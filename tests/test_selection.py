@@ -100,6 +100,7 @@ def test_the_first_rule_wins_and_flags_serve_the_rest(text, run, tensors):
         ('[rule]\ntensor = "*"', "two brackets"),
         ('dtype = "int4"', "unknown key 'dtype'"),
         ("[[rule]]\ntensor = *", "line 2"),
+        ('[[rule]]\ntensor =\xa0"*"', r"tensor =\xa0"),
         ('[[rule]]\ntensor = "*"'.encode("utf-16"), "not UTF-8"),
     ],
 )

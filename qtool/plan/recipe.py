@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
@@ -33,12 +34,7 @@ def read_recipe(
     numbers: Callable[[str, str, Path], Numbers | None],
 ) -> list[RecipeRule]:
     """A rule takes from the command's `flags` only what concerns the run as a whole."""
-    try:
-        document = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
+    document = _parsed(path)
     tables = document.pop("rule", None)
     if document:
         raise InputError(
@@ -64,6 +60,19 @@ def read_recipe(
                 RecipeRule(glob, None if skip else make_planner(shared._replace(**values)))
             )
     return rules
+
+
+def _parsed(path: str) -> dict[str, Any]:
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+        return tomllib.loads(text)
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        # The quoted line shows what an editor hides, such as a no-break space.
+        number = re.search(r"at line (\d+)", str(error))
+        line = ": " + ascii(text.split("\n")[int(number[1]) - 1][:80]) if number else ""
+        raise InputError(f"{path} is not valid TOML: {error}{line}") from None
 
 
 def _checked(table: dict[str, Any]) -> dict[str, Any]:

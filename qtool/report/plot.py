@@ -33,8 +33,12 @@ def plot_errors(report: dict[str, Any], path: str, min_sqnr: float | None) -> by
     largest.barh(ranks, [t["max_difference"] for t in tensors], 0.8 if named else 1, color="C1")
     if min_sqnr is not None:
         quality.axvline(min_sqnr, color="C3", linestyle="--")
+    names = [printable(tensor["name"])[-60:] for tensor in tensors]
     if named:  # a dollar sign in a name is no formula
-        quality.set_yticks(ranks, [printable(t["name"])[-60:] for t in tensors], parse_math=False)
+        quality.set_yticks(ranks, names, parse_math=False)
+    else:
+        worst = "\n".join(["the worst:", *names[:3]])
+        quality.set_title(worst, loc="left", fontsize="small", parse_math=False)
     quality.invert_yaxis()
     quality.set(xlabel="SQNR (dB)", ylabel="" if named else "tensors, worst first")
     largest.set(xlabel="largest difference")
