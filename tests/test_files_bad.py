@@ -4,6 +4,7 @@ import io
 import json
 import os
 import pickle
+import resource
 import zipfile
 from pathlib import Path
 
@@ -22,6 +23,10 @@ class Trap:
 
     def __reduce__(self):
         return os.mkdir, ("unpickled",)
+
+
+def little_memory():
+    resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
 
 
 def claiming(shape):
@@ -123,7 +128,8 @@ def test_the_file_that_the_bad_records_are_made_from_is_good(qtool_command):
 )
 @pytest.mark.parametrize("options", [SCALE, ()], ids=["streamed", "spooled"])
 def test_a_truncated_stream(qtool_command, name, options):
-    message = refused(qtool_command, "quantize", "-", *options, "-o", "out.npy", input=BAD[name][0])
+    command = ("quantize", "-", *options, "--threads", 2, "-o", "out.npy")
+    message = refused(qtool_command, *command, input=BAD[name][0], preexec_fn=little_memory)
     assert "standard input is truncated" in message
 
 

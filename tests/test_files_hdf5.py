@@ -80,6 +80,7 @@ def test_datasets_of_every_kind(qtool_command):
         file.update(kept, scalar=np.float32(2), empty=floats(0, 3), null=h5py.Empty("f4"))
         file["type"] = np.dtype("f4")
         file.create_group("nothing/here")
+        file.create_dataset("packed", (0, 3), "f4", compression="gzip")
         file[b"caf\xe9"] = np.float32([1])
     qtool_command("quantize", "in.h5", *SCALE)
     with h5py.File("in.h5") as before, h5py.File(OUT) as after:
@@ -91,7 +92,7 @@ def test_datasets_of_every_kind(qtool_command):
         same(after["empty"][...], codes(floats(0, 3)))
         same(after[b"caf\xe9"][...], np.uint8([102]))
         assert after["null"].shape is None and after["type"].dtype == "f4"
-        assert "nothing/here" in after
+        assert "nothing/here" in after and after["packed"].shape == (0, 3)
 
 
 def test_attributes_of_every_kind(qtool_command):
@@ -241,3 +242,10 @@ def test_a_damaged_chunk(qtool_command):
             (0,), b"?" * 9
         )
     assert "'w' is damaged" in refused(qtool_command, "quantize", "in.h5", *SCALE)
+
+
+def test_damage_that_shows_only_while_copying_names_the_input(qtool_command):
+    with h5py.File("in.h5", "w") as file:
+        file.update(w=floats(4), text="words")
+    Path("in.h5").write_bytes(Path("in.h5").read_bytes().replace(b"GCOL", b"????"))
+    assert "in.h5, which may be damaged" in refused(qtool_command, "quantize", "in.h5")

@@ -12,7 +12,7 @@ import h5py
 from h5py import h5d, h5g, h5l, h5o, h5p, h5s, h5t, h5z
 
 from qtool.arrays import Entry, Memory, Reader
-from qtool.dtypes import BFLOAT16, TYPES, DType, Shape
+from qtool.dtypes import BFLOAT16, TYPES, DType, NDArray, Shape
 from qtool.errors import InputError
 from qtool.formats import hdf5_objects as objects
 from qtool.formats import limits, record, staging
@@ -22,6 +22,7 @@ from qtool.formats.hdf5_objects import Handle, decoded, encoded
 from qtool.formats.sink import is_stream
 from qtool.formats.source import FileInput, Source
 
+CHUNK_CACHE = 1 << 20  # bytes; no chunk is visited twice, so the cache only groups small ones
 _NOT_NUMBERS = {h5t.STRING: "text", h5t.COMPOUND: "compound data", h5t.ENUM: "an enumeration"}
 _NOT_NUMBERS |= {h5t.OPAQUE: "opaque bytes", h5t.REFERENCE: "references"}
 
@@ -50,7 +51,9 @@ class Hdf5Input(FileInput):
         self._closed_doors = False  # whether there are external links that may not be followed
         with self.reading():
             name = str(source.path or "-")
-            self.file = h5py.File(source.stream if is_stream(name) else name, "r")
+            self.file = h5py.File(
+                source.stream if is_stream(name) else name, "r", rdcc_nbytes=CHUNK_CACHE
+            )
             try:
                 self._load()
             except BaseException:
@@ -258,15 +261,17 @@ class Hdf5Input(FileInput):
     def _fill(self, name: str, unit: Shape, out: Memory | Region) -> Iterator[int]:
         """Read boxes of whole stored chunks, so that each is decoded once."""
         extents = staging.grown(out.shape, unit, staging.BOX_BYTES // out.dtype.storage.itemsize)
-        buffer = staging.box_buffer(out.dtype, extents)
         for box in staging.boxes(out.shape, extents):
-            data = staging.shaped(buffer, box)
-            with objects.explained(f"{self.label}: {name!r}", "is damaged"):
-                dataset = self._open_data(name)
-                kind = dataset.get_type()
-                in_memory = kind if kind.get_class() == h5t.OPAQUE else None
-                dataset.read(*selection(dataset, box), data, in_memory)
-            yield staging.scatter(out, box, data)
+            yield staging.scatter(out, box, self._read_box(name, out.dtype, box))
+
+    def _read_box(self, name: str, dtype: DType, box: staging.Box) -> NDArray:
+        data = staging.empty_box(dtype, box)
+        with objects.explained(f"{self.label}: {name!r}", "is damaged"):
+            dataset = self._open_data(name)
+            kind = dataset.get_type()
+            in_memory = kind if kind.get_class() == h5t.OPAQUE else None
+            dataset.read(*selection(dataset, box), data, in_memory)
+        return data
 
     def _open_data(self, name: str) -> Handle:
         dataset = self.open(name)

@@ -17,7 +17,7 @@ from qtool.formats import hdf5_objects as objects
 from qtool.formats import limits, record, staging
 from qtool.formats.base import Output, Writers
 from qtool.formats.disk import File, Region, Spool
-from qtool.formats.hdf5_input import Hdf5Input, selection
+from qtool.formats.hdf5_input import CHUNK_CACHE, Hdf5Input, selection
 from qtool.formats.hdf5_objects import Handle, encoded, normal
 from qtool.formats.sink import new_file, spool_folder, whole_file
 
@@ -109,10 +109,12 @@ class _Builder:
                 userblock_size=self._source.file.userblock_size if self._source else 0,
                 track_order=bool(root and root.get_link_creation_order()),
                 locking=False,
+                rdcc_nbytes=CHUNK_CACHE,
             )
 
     def writing(self) -> AbstractContextManager[None]:
-        return objects.explained(self._output.target, "could not be written")
+        origin = f" from {self._source.label}, which may be damaged" if self._source else ""
+        return objects.explained(self._output.target, f"could not be written{origin}")
 
     def begin(self) -> Writers:
         source, writers = self._source, {}
@@ -196,9 +198,8 @@ class _Builder:
         """Write boxes of whole chunks, so that each is encoded once."""
         values = staging.BOX_BYTES // region.dtype.storage.itemsize
         extents = staging.grown(region.shape, dataset.get_create_plist().get_chunk(), values)
-        buffer = staging.box_buffer(region.dtype, extents)
         for box in staging.boxes(region.shape, extents):
-            data = staging.gather(region, box, buffer)
+            data = staging.gather(region, box)
             dataset.write(*selection(dataset, box), data, dataset.get_type())
 
     def _copy_attributes(self, source: Hdf5Input, writers: Writers) -> None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from qtool.arrays import Entry, Header, Reader
+from qtool.arrays import Entry, Header, Memory, Reader
 from qtool.dtypes import DType, Shape
 from qtool.errors import InputError
 from qtool.formats import npy_header, record
 from qtool.formats.base import LONE_NAME, Input, Output, ReadOptions, Writers
-from qtool.formats.disk import Region
+from qtool.formats.disk import PAGE, Region
 from qtool.formats.sink import Pipe, open_sink
 from qtool.formats.source import FileInput, Source
 
@@ -84,16 +84,26 @@ def write(output: Output) -> Iterator[Writers]:
     first = npy_header.encode(entry.values)
     trailer = npy_header.encode_text(text) if text else b""
     end = len(first) + entry.values.nbytes
-    headers, starts, size = {end: trailer}, [len(first)], end + len(trailer)
-    for part in entry.parameters.values():
+    headers, starts, size = {end: trailer}, {}, end + len(trailer)
+    for role, part in entry.parameters.items():
         headers[size] = npy_header.encode(part)
-        starts.append(size + len(headers[size]))
-        size = starts[-1] + part.nbytes
+        starts[role] = size + len(headers[size])
+        size = starts[role] + part.nbytes
     with open_sink(output, size, in_order=end) as file:
         file.write(0, first)
-        made = record.rebuilt(entry, lambda _, a: Region(a.dtype, a.shape, file, starts.pop(0)))
-        made.values.sequential = isinstance(file, Pipe)
-        yield {entry.name: made}
+        values = Region(entry.values.dtype, entry.values.shape, file, len(first))
+        values.sequential = isinstance(file, Pipe)
+        # What is small waits for the values, so a pipe that promises too much fails as truncated.
+        parameters = {
+            role: Memory(part.dtype, part.shape)
+            if part.nbytes <= PAGE
+            else Region(part.dtype, part.shape, file, starts[role])
+            for role, part in entry.parameters.items()
+        }
+        yield {entry.name: Entry(entry.name, values, entry.granularity, parameters)}
+        for role, part in parameters.items():
+            if isinstance(part, Memory):
+                file.write(starts[role], part.data.tobytes())
         for offset, header in headers.items():
             file.write(offset, header)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import mmap
 import threading
 from collections.abc import Callable, Iterator
 
@@ -20,7 +21,8 @@ Fill = Callable[[Memory | Region], Iterator[int]]
 BOX_BYTES = 8 << 20
 SMALL_BYTES = 1 << 16  # up to this size, decoding at each read costs less than a spool
 _CACHED_VALUES = 1 << 14  # a piece that is transposed within the first-level cache or near it
-_ONE_AT_A_TIME = threading.RLock()  # so that the memory for boxes does not grow with the threads
+# Decoders such as zipfile share one position in their file, so threads take turns with them.
+_ONE_AT_A_TIME = threading.RLock()
 
 
 class Staged(Reader):
@@ -36,8 +38,9 @@ class Staged(Reader):
     def read(self, start: int, count: int, buffer: NDArray) -> NDArray:
         if self.nbytes <= SMALL_BYTES:
             whole = Memory(self.dtype, self.shape)
-            for _ in self._fill(whole):
-                pass
+            with _ONE_AT_A_TIME:
+                for _ in self._fill(whole):
+                    pass
             buffer[:] = whole.view(start, count)
             return buffer
         while self._work is None or self._ready < start + count:
@@ -78,18 +81,18 @@ def box_shape(box: Box) -> Shape:
     return tuple(side.stop - side.start for side in box)
 
 
-def box_buffer(dtype: DType, extents: Shape) -> NDArray:
-    """Memory for each box in turn. Taking it anew each time would leave some with every thread."""
-    return np.empty(math.prod(extents), dtype.storage)
+def empty_box(dtype: DType, box: Box) -> NDArray:
+    """Memory that goes back to the system. The allocator would keep a box for every thread."""
+    shape = box_shape(box)
+    if (nbytes := dtype.nbytes(math.prod(shape))) <= SMALL_BYTES:
+        return np.empty(shape, dtype.storage)
+    pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0))
+    return np.ndarray(shape, dtype.storage, pages)
 
 
-def shaped(buffer: NDArray, box: Box) -> NDArray:
-    return buffer[: math.prod(box_shape(box))].reshape(box_shape(box))
-
-
-def gather(array: Reader, box: Box, buffer: NDArray) -> NDArray:
+def gather(array: Reader, box: Box) -> NDArray:
     starts, length = _runs(array.shape, box)
-    data = shaped(buffer, box)
+    data = empty_box(array.dtype, box)
     for start, row in zip(starts, data.reshape(-1, length), strict=True):
         if (found := array.read(start, length, row)) is not row:
             row[:] = found
@@ -114,14 +117,15 @@ def transposed(stored: Reader, spool: Spool) -> Reader:
     """The array with its axes reversed: what a Fortran-order file means."""
     shape = stored.shape[::-1]
 
+    def turned(box: Box) -> NDArray:
+        view, copy = gather(stored, box[::-1]).T, empty_box(stored.dtype, box)
+        for piece in boxes(view.shape, _square(view.shape, _CACHED_VALUES)):
+            copy[piece] = view[piece]
+        return copy
+
     def fill(out: Memory | Region) -> Iterator[int]:
-        extents = _square(shape, BOX_BYTES // stored.dtype.storage.itemsize)
-        before, after = box_buffer(stored.dtype, extents), box_buffer(stored.dtype, extents)
-        for box in boxes(shape, extents):
-            view, copy = gather(stored, box[::-1], before).T, shaped(after, box)
-            for piece in boxes(view.shape, _square(view.shape, _CACHED_VALUES)):
-                copy[piece] = view[piece]
-            yield scatter(out, box, copy)
+        for box in boxes(shape, _square(shape, BOX_BYTES // stored.dtype.storage.itemsize)):
+            yield scatter(out, box, turned(box))
 
     return Staged(stored.dtype, shape, fill, spool)
 
