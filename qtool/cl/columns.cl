@@ -18,6 +18,8 @@ QT_INLINE Columns load_columns(global const uchar *bias, global const uchar *mul
 QT_INLINE int stage_code(int accumulator, const Columns *columns, int k, Limits limits, int *saturated) {
     int a = qt_wrapping_add(accumulator, gathered(&columns->bias, k, WORD)), code;
     int multiplier = gathered(&columns->multiplier, k, WORD);
+    /* The mask tells the compiler that the work of a left shift can go. */
+    int shift = gathered(&columns->shift, k, WORD) & (SHIFTS_LEFT ? -1 : 31);
     if (VARIANT == QT_STAGE_FLOAT || VARIANT == QT_STAGE_FLOAT_EVEN)
         code = qt_float_stage(a, as_float(multiplier), limits.offset, VARIANT);
 #if HAS_FLOAT64
@@ -25,7 +27,7 @@ QT_INLINE int stage_code(int accumulator, const Columns *columns, int k, Limits 
         code = qt_float64_stage(a, as_double(get_wide(&columns->multiplier, k)), limits.offset);
 #endif
     else
-        code = qt_integer_stage(a, multiplier, gathered(&columns->shift, k, WORD), limits.offset, VARIANT);
+        code = qt_integer_stage(a, multiplier, shift, limits.offset, VARIANT);
     int clamped = min(max(code, limits.lowest), limits.highest);
     *saturated = clamped != code;
     return clamped;

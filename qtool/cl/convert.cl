@@ -9,12 +9,12 @@ QT_INLINE float widen(uint code, qt_type t) {
     ushort bits = t.exponent_bits == 5 && t.bits == 8 ? code << 8 : code; /* e5m2 is half a float16 */
     if (is_float8(t) && t.exponent_bits == 4) {
         uint pair;
-        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bits));
+        __asm__("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bits));
         bits = pair;
     }
     if (is_float8(t) || is_half(t)) {
         float x;
-        asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+        __asm__("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
         return x;
     }
 #endif
@@ -33,13 +33,13 @@ QT_INLINE uint narrow_pair(float first, float second, qt_type t) {
     ushort bytes = 0;
 #if PTX >= 90
     if (t.bits == 16 && t.exponent_bits == 5)
-        asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(halves) : "f"(first), "f"(second));
+        __asm__("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(halves) : "f"(first), "f"(second));
     if (t.bits == 16 && t.exponent_bits == 8)
-        asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(halves) : "f"(first), "f"(second));
+        __asm__("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(halves) : "f"(first), "f"(second));
     if (t.bits == 8 && t.exponent_bits == 4)
-        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(bytes) : "f"(first), "f"(second));
+        __asm__("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(bytes) : "f"(first), "f"(second));
     if (t.bits == 8 && t.exponent_bits == 5)
-        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(bytes) : "f"(first), "f"(second));
+        __asm__("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(bytes) : "f"(first), "f"(second));
 #endif
     return t.bits == 16 ? halves : bytes;
 }

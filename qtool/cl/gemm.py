@@ -30,11 +30,17 @@ class Tiling(NamedTuple):
 
 TILED = Tiling("product_tiled", 32, 32, 64, group=64, run=4)
 TENSOR = Tiling("product_tensor", 128, 128, 64, group=128, run=16, stages=3)
+NO_STAGE: Defines = {"STAGED": False, "TARGET": INT32, "VARIANT": 0, "SHIFTS_LEFT": False}
 SUM_TEAM = 32  # work-items that sum a row together
 
 
 def _round_up(n: int, unit: int) -> int:
     return ceil_div(n, unit) * unit
+
+
+def _stage_defines(op: Stage) -> Defines:
+    variant, left = constant(op.variant, "STAGE_"), bool(op.shift.min() < 0)
+    return {"STAGED": True, "TARGET": op.target, "VARIANT": variant, "SHIFTS_LEFT": left}
 
 
 def _stage_arguments(op: Stage, lane: Lane, columns: int) -> list[object]:
@@ -59,8 +65,7 @@ class StageJob:
             **launch.defines,
             **index.defines,
             "SOURCE": op.source,
-            "TARGET": op.target,
-            "VARIANT": constant(op.variant, "STAGE_"),
+            **_stage_defines(op),
         }
         data, out = lane.upload("data", chunk.data), lane.buffer("out", chunk.out.nbytes)
         arguments = data, chunk.count, index.grid, *self._arguments, out, lane.totals()
@@ -134,9 +139,7 @@ class ProductJob:
             "A_TYPE": op.a_dtype,
             "B_TYPE": b_dtype,
             "B_HAS_OFFSET": bool(op.b_offset.any()),
-            "STAGED": op.stage is not None,
-            "TARGET": op.stage.target if op.stage else INT32,
-            "VARIANT": constant(op.stage.variant if op.stage else "integer", "STAGE_"),
+            **(_stage_defines(op.stage) if op.stage else NO_STAGE),
         }
         self._b = b
 

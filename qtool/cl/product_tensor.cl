@@ -18,16 +18,16 @@ QT_INLINE uint place(uint line, uint piece) {
 QT_INLINE uint column_in(uint line) { return (line & ~62u) | (line & 6) << 3 | (line & 56) >> 2; }
 
 QT_INLINE void copy_async(uint to, global const uchar *from) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "r"(to), "l"(from) : "memory");
+    __asm__ volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "r"(to), "l"(from) : "memory");
 }
 
 QT_INLINE void load_matrices(uint *to, uint from) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+    __asm__ volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(from) : "memory");
 }
 
 #define MMA(types)                                                                              \
-    asm volatile("mma.sync.aligned.m16n8k32.row.col.s32." types ".s32 "                         \
+    __asm__ volatile("mma.sync.aligned.m16n8k32.row.col.s32." types ".s32 "                         \
                  "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"              \
                  : "+r"(upper[0]), "+r"(upper[1]), "+r"(lower[0]), "+r"(lower[1])               \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
@@ -48,12 +48,12 @@ QT_INLINE void fetch(uint to, global const uchar *a, global const uchar *b, uint
             copy_async(to + (TILE_ROWS + i * LINES_AT_ONCE) * TILE_DEPTH,
                        b + first + (size_t)column_in(i * LINES_AT_ONCE) * depth);
     }
-    asm volatile("cp.async.commit_group;" : : : "memory");
+    __asm__ volatile("cp.async.commit_group;" : : : "memory");
 }
 
 /* Wait until the oldest slice under way is there, and all warps have read the one before. */
 QT_INLINE void await_slice(void) {
-    asm volatile("cp.async.wait_group %0;" : : "n"(STAGES - 2) : "memory");
+    __asm__ volatile("cp.async.wait_group %0;" : : "n"(STAGES - 2) : "memory");
     barrier(CLK_LOCAL_MEM_FENCE);
 }
 

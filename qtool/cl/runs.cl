@@ -113,8 +113,8 @@ QT_INLINE void add_counts(global uint *totals, local uint *sums, const uint *cou
     if (item < COUNTERS && sums[item]) atomic_add(totals + item, sums[item]);
 }
 
-/* The common case of a run of floats on its way to a narrower float: if all are within the
- * type's range, and the device has instructions for it, set `out` and say so. */
+/* Where the device has instructions for it, set `out` to the codes of a run of floats. Returns
+ * whether it did, and all were within the type's range. */
 QT_INLINE int narrow_run(Run *out, const float *x, qt_type t) {
     if (!narrows_in_pairs(t)) return 0;
     int within = 1;
