@@ -339,8 +339,8 @@ QT_INLINE i32 qt_limit(i32 x) { return x < -(1 << 30) ? -(1 << 30) : x > 1 << 30
 
 /* x / 2^shift with ties up, or away from zero; shift is in [0, 31]. */
 QT_INLINE i32 qt_rounding_shift(i32 x, i32 shift, i32 away) {
-    u32 mask = (1u << shift) - 1, half = (mask + 1 - (u32)(away & (x < 0) & (shift > 0))) >> 1;
-    return (x >> shift) + (i32)((((u32)x & mask) + half) >> shift);
+    u32 mask = (1u << shift) - 1, nudge = (mask + 1 - (u32)(away & (x < 0) & (shift > 0))) >> 1;
+    return (x >> shift) + (i32)((((u32)x & mask) + nudge) >> shift);
 }
 
 QT_INLINE i32 qt_float_stage(i32 a, float multiplier, i32 offset, i32 variant) {
