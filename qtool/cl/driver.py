@@ -48,7 +48,7 @@ def reported(what: str) -> Iterator[None]:
     try:
         yield
     except cl.Error as error:
-        found = str(error).strip().splitlines()[0]
+        found = str(error).splitlines()[0].partition(" - ")[0]  # --debug shows the build log
         raise DeviceError(f"OpenCL failed on {what}: {found}. Try --device cpu") from error
 
 

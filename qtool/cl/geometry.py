@@ -13,7 +13,7 @@ from qtool.grid import Grid, ceil_div
 from qtool.ops.base import Chunk
 
 MAX_COUNT = 1 << 30  # values in a chunk, and the largest extent that 32-bit indices serve
-RUNS_IN_FLIGHT = 4
+RUNS_IN_FLIGHT = 2
 
 
 class Launch(NamedTuple):

@@ -37,4 +37,3 @@ static float exact_divide(float x, float s) {
 #define qt_divide(a, b) ((b) == 1.0f ? (a) : exact_divide(a, b))
 #endif
 
-#define half half_way /* a type in OpenCL C, a name in arithmetic.h */

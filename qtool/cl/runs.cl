@@ -4,7 +4,7 @@
  * RUNS of them, a work-group's width apart, and loads all before it uses the first. Device buffers
  * are padded, so the last run is read and written whole. */
 
-#define TYPE(...) ((qt_type){__VA_ARGS__})
+#define TYPE(kind, bits, exponent_bits, specials) ((qt_type){kind, bits, exponent_bits, specials})
 #define KERNEL kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void
 #define UNROLLED(i, n) _Pragma("unroll") for (int i = 0; i < (n); i++)
 
