@@ -79,7 +79,7 @@ def rows():
         row.note += f"; {2 * SIDE**3 / row.timings['qtool'].median / 1e12:.0f} Top/s"
         row.goals += [Goal("speed of torch", _ratio(row), 0.5), Goal("ahead", _ratio(row), 1)]
         yield row
-    yield host_to_host(_host(source).view(np.float32))
+    yield host_to_host(np.array(source.cpu().numpy()).reshape(-1))
 
 
 def elementwise_cases(x):

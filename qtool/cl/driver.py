@@ -121,6 +121,6 @@ class Traits(NamedTuple):
             denormals=bool(single & cl.device_fp_config.DENORM) and "denormals" not in disabled,
             ptx=ptx,
             gpu=is_gpu(device),
-            group=min(256, 1 << device.max_work_group_size.bit_length() - 1),
+            group=min(128, 1 << device.max_work_group_size.bit_length() - 1),
             units=device.max_compute_units,
         )

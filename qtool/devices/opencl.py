@@ -40,7 +40,7 @@ class OpenCL(Device):
         self.traits = driver.Traits.of(device, disabled)
         # On a GPU the threads mostly copy into pinned memory, and it takes several to fill the bus.
         self.max_threads = 8 if self.traits.gpu else 2
-        self.chunk_values = 1 << 21 if self.traits.gpu else 1 << 20
+        self.chunk_values = 1 << 22 if self.traits.gpu else 1 << 20
         self.product_rows = 1024 if self.traits.gpu else 256
         self.programs = Programs(driver.cl.Context([device]), self.traits)
         self._idle: list[Lane] = []
