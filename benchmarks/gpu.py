@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -232,7 +233,7 @@ def _time_torch(function):
             function()
         event.record()
     torch.cuda.synchronize()
-    return Timing([a.elapsed_time(b) / 4e3 for a, b in zip(events[3:], events[4:], strict=False)])
+    return Timing([a.elapsed_time(b) / 4e3 for a, b in pairwise(events[3:])])
 
 
 def _host(tensor):

@@ -117,6 +117,19 @@ def test_many_work_groups_choose_scales_and_sum_errors_of_any_size(cl, granulari
         run(cl, op, 0, x.size, x, np.empty(x.size // 2, "u1"), *parameters)
 
 
+def test_chunks_of_whole_work_groups(cl):
+    """On a GPU, these get programs without any check for the end."""
+    rng, count = np.random.default_rng(0), 1 << 19
+    x = np.where(rng.random(count) < 0.01, np.nan, rng.normal(0, 99, count)).astype("f4")
+    codes, scale = rng.integers(-128, 128, count, "i1"), rng.uniform(0.5, 1, 256).astype("f4")
+    encoding, ones = Encoding(INT8, grid_of((count // 256, 256), axis=1)), np.ones(256, "i4")
+    stage = Stage(INT8, INT8, "float", ones, scale * 2, ones, 0, -128, 127)
+    run(cl, Quantize(Source(FLOAT32), encoding, stats=True), 0, count, x, codes, scale)
+    run(cl, Dequantize(encoding, FLOAT32), 0, count, codes, x, scale)
+    run(cl, Cast(FLOAT32, INT8), 0, count, x, codes)
+    run(cl, stage, 0, count, codes, codes.copy())
+
+
 def beside_midpoints(rng, count):
     """Integers x and s of 24 bits, whose quotient is as near as can be to a float32 midpoint."""
     pairs = []
@@ -129,12 +142,12 @@ def beside_midpoints(rng, count):
 
 
 @pytest.mark.parametrize("features", ["", "division"])
-@pytest.mark.parametrize("repeats", [1, 4], ids=["own scale", "shared scale"])
+@pytest.mark.parametrize("repeats", [1, 8], ids=["own scale", "shared scale"])
 def test_quotients_beside_midpoints_are_rounded_correctly(without, features, repeats):
     rng = np.random.default_rng(0)
-    x, s = beside_midpoints(rng, 50_000)
+    x, s = beside_midpoints(rng, 100_000)
     # Quotients from 2^24 to 2^25 show all their bits as int32 codes.
-    exponents = rng.integers(-149, 78, s.size)
+    exponents = np.sort(rng.integers(-149, 78, s.size))  # sorted, so that most runs are alike
     x, s = np.ldexp(x * rng.choice([-1, 1], x.size), exponents + 25), np.ldexp(s, exponents)
     x = np.repeat(x.astype("f4"), repeats)
     op = Quantize(Source(FLOAT32), Encoding(INT32, grid_of(x.shape, block_size=repeats)))

@@ -88,7 +88,7 @@ KERNEL cast(global const uchar *data, uint count, global uchar *out, global uint
     UNROLLED(run, RUNS) in[run] = load_run(data, load_start(run, count), SOURCE.bits);
     UNROLLED(run, RUNS) {
         uint start = run_start(run);
-        if (start >= count) continue;
+        if (!is_live(start, 0, count)) continue;
         Run result;
         float x[RUN];
         UNROLLED(k, RUN) x[k] = to_float32(in + run, k);

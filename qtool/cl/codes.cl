@@ -4,13 +4,24 @@
  * qt_quantize in half the instructions, which counts where a value moves only a few bytes. */
 
 #define DIVIDES (!RULE.reciprocal || CODES.kind == QT_FLOAT)
-#define SHARES_DIVISION (DIVIDES && ALONG_RUN == SAME_BLOCK)
+#define BY_RECIPROCAL (DIVIDES && (ALONG_RUN == SAME_BLOCK || PTX))
 
-/* x / s, where one true division serves the run. With a correctly rounded reciprocal, one
- * correction gives the correctly rounded quotient (Markstein), provided that the residual is
- * exact. For ordinary scales it is, unless the quotient is far too small for any code. */
-QT_INLINE float shared_quotient(float x, float s) {
-    float r = qt_divide(1.0f, s), q = x * r;
+/* 1 / s, good enough for `corrected_quotient`: correctly rounded, or on NVIDIA refined just as its
+ * own exact division does it, less the branch for extreme operands. */
+QT_INLINE float reciprocal(float s) {
+#if PTX
+    float r;
+    __asm__("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(s));
+    return fma(r, fma(-s, r, 1.0f), r);
+#else
+    return qt_divide(1.0f, s);
+#endif
+}
+
+/* x / s. One correction gives the correctly rounded quotient (Markstein), provided that the
+ * residual is exact. For ordinary scales it is, unless the quotient is too small for any code. */
+QT_INLINE float corrected_quotient(float x, float s, float r) {
+    float q = x * r;
     return fma(-fma(q, s, -x), r, q);
 }
 
@@ -36,17 +47,23 @@ QT_INLINE int ordinary_code(float x, float scale, float offset, int *saturated) 
 
 QT_INLINE Run quantize_run(const Run *in, const Parameters *parameters, Source source,
                            Encoding encoding, uint start, uint count, uint *counts, Errors *errors) {
-    float x[RUN], scale[RUN], offset[RUN], scaled[RUN], size = 0.0f;
+    float x[RUN], scale[RUN], offset[RUN], scaled[RUN], r = 0.0f, size = 0.0f;
     UNROLLED(k, RUN) {
         x[k] = get_input(in, k, source);
         scale[k] = get_scale(parameters, k, encoding);
         offset[k] = get_offset(parameters, k, encoding);
-        scaled[k] = SHARES_DIVISION ? shared_quotient(x[k], scale[k]) : DIVIDES ? qt_divide(x[k], scale[k]) : x[k];
+        if (BY_RECIPROCAL) {
+            r = k && ALONG_RUN == SAME_BLOCK ? r : reciprocal(scale[k]);
+            scaled[k] = corrected_quotient(x[k], scale[k], r);
+            if (!k || ALONG_RUN != SAME_BLOCK) size += scale[k] + r;
+        } else {
+            scaled[k] = DIVIDES ? qt_divide(x[k], scale[k]) : x[k];
+        }
         size += fabs(scaled[k]);
     }
     Run codes;
     int saturated;
-    if (size < 0x1p40f && (!SHARES_DIVISION || (scale[0] > 0x1p-60f && scale[0] < 0x1p60f))) {
+    if (size < 0x1p40f) { /* false for NaN too */
         UNROLLED(k, RUN) {
             put(&codes, k, ordinary_code(scaled[k], scale[k], offset[k], &saturated), CODES.bits);
             counts[SATURATED] += saturated & is_live(start, k, count);

@@ -13,7 +13,7 @@ KERNEL dequantize(global const uchar *data, uint count, Grid grid, Encoding enco
     }
     UNROLLED(run, RUNS) {
         uint start = run_start(run);
-        if (start >= count) continue;
+        if (!is_live(start, 0, count)) continue;
         Run result;
         float x[RUN];
         UNROLLED(k, RUN) {

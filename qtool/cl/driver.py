@@ -84,7 +84,7 @@ def check_linker(device: Any) -> None:
     is_pocl = device.platform.name == "Portable Computing Language"
     if is_pocl and not is_gpu(device) and not shutil.which("ld"):
         raise DeviceError(
-            "PoCL needs the linker `ld`, which is not on PATH: install binutils, or use --device cpu"
+            "PoCL needs the linker `ld`, which is not on PATH: install binutils or use --device cpu"
         )
 
 

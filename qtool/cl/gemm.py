@@ -57,7 +57,7 @@ class StageJob:
     def __call__(self, lane: Lane, chunk: Chunk) -> Tally:
         op, columns = self.op, self.op.bias.size
         self._arguments = self._arguments or _stage_arguments(op, lane, columns)
-        run = geometry.run_length(op.source, op.target)
+        run = geometry.coding_run_length(lane.traits, op.source, op.target)
         launch = geometry.elementwise(lane.traits, chunk.count, run)
         grid = Grid((1, geometry.MAX_COUNT, columns), (1, geometry.MAX_COUNT, 1))
         index = geometry.Indexing.of(grid, chunk.start % columns, range(columns), run)

@@ -26,15 +26,22 @@ def run_length(*dtypes: DType) -> int:
     return min(16, 128 // max(dtype.bits for dtype in dtypes))
 
 
-def in_runs(traits: Traits, count: int, run: int) -> Defines:
+def coding_run_length(traits: Traits, source: DType, codes: DType) -> int:
+    """Codes take more arithmetic, so on a GPU two loads share a run's index and parameters."""
+    run = run_length(source, codes)
+    return min(16, 2 * run) if traits.gpu and source.bits > codes.bits else run
+
+
+def in_runs(traits: Traits, count: int, run: int, together: int = 1) -> Defines:
+    """The defines for a kernel that checks for the chunk's end only every `together` runs."""
     # On a CPU, a second program for chunks of whole runs would cost more than it gains.
-    return {"RUN": run, "RAGGED": count % run != 0 or not traits.gpu}
+    return {"RUN": run, "RAGGED": count % (run * together) != 0 or not traits.gpu}
 
 
 def elementwise(traits: Traits, count: int, run: int) -> Launch:
     """The launch in which every value is visited once."""
     runs = RUNS_IN_FLIGHT if traits.gpu else 1
-    defines = {**in_runs(traits, count, run), "RUNS": runs}
+    defines = {**in_runs(traits, count, run, traits.group * runs), "RUNS": runs}
     return Launch(defines, (ceil_div(count, traits.group * runs * run),))
 
 

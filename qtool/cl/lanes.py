@@ -7,20 +7,18 @@ outlive runs and threads, because pinning memory is slow.
 from __future__ import annotations
 
 import math
-from dataclasses import fields
 from typing import Any
 
 import numpy as np
 
 from qtool.cl.driver import cl
-from qtool.cl.programs import Defines, Programs
+from qtool.cl.programs import TOTALS, Defines, Programs
 from qtool.dtypes import NDArray, Shape
 from qtool.grid import ceil_div
 from qtool.ops.base import Tally
 
 Buffer = Any
 PADDING = 128  # bytes: kernels read and write whole runs
-COUNTERS = [field.name for field in fields(Tally)[:4]]
 
 
 def _capacity(nbytes: int) -> int:
@@ -58,7 +56,7 @@ class Lane:
 
     def totals(self) -> Buffer:
         """Counters for the kernels to add to, which `finish` reads."""
-        return self.zeros("totals", 4 * len(COUNTERS))
+        return self.zeros("totals", 4 * math.prod(TOTALS))
 
     def constant(self, array: NDArray) -> Buffer:
         """A buffer for all lanes and chunks to read."""
@@ -100,7 +98,7 @@ class Lane:
 
     def finish(self, counted: bool = True) -> Tally:
         """Wait for all commands. The tally has their times, and the totals if there are any."""
-        counts = np.zeros(len(COUNTERS), np.uint32)
+        counts = np.zeros(TOTALS, np.uint32)
         if counted:
             self.download("totals", counts)
         events, deliveries = self._events, self._deliveries
@@ -108,7 +106,8 @@ class Lane:
         cl.wait_for_events([event for _, event in events])  # unlike clFinish, it reports failures
         for array, staged in deliveries:
             array[...] = staged
-        tally = Tally(*counts.tolist())
+        saturated, nans, unfit, subnormal = counts[:, :4].sum(axis=0).tolist()
+        tally = Tally(saturated, nans, unfit, subnormal)
         start, end = cl.profiling_info.START, cl.profiling_info.END
         for phase, event in events:
             nanoseconds = event.get_profiling_info(end) - event.get_profiling_info(start)

@@ -39,6 +39,7 @@ NEEDS = {
     "product_tiled": _PRODUCT,
     "product_tensor": _PRODUCT,
 }
+TOTALS = (32, 32)  # sets of counters, and the words from one to the next
 SPECIALS = {"ieee": "QT_IEEE", "nan": "QT_NAN_ONLY", "none": "QT_FINITE"}
 
 
@@ -70,6 +71,8 @@ def source(name: str, defines: Defines, traits: Traits) -> str:
         "HAS_DENORMALS": traits.denormals,
         "PTX": traits.ptx,
         "GROUP": traits.group,
+        "TOTAL_SETS": TOTALS[0],
+        "TOTAL_PITCH": TOTALS[1],
         "RUN": 1,
         "RUNS": 1,
         "RAGGED": True,

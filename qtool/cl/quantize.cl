@@ -14,7 +14,7 @@ KERNEL quantize(global const uchar *data, uint count, Source source, Grid grid, 
     }
     UNROLLED(run, RUNS) {
         uint start = run_start(run);
-        if (start >= count) continue;
+        if (!is_live(start, 0, count)) continue;
         Run codes = quantize_run(in + run, parameters + run, source, encoding, start, count, counts, &errors);
         store_run(out, start, &codes, CODES.bits);
     }

@@ -40,7 +40,7 @@ def quantize(op: Quantize, lane: Lane, chunk: Chunk) -> Tally:
         if op.fit and not traits.denormals:  # a range that is flushed leaves no sign in its scale
             ranges = np.empty(2 * chunk.scale.size, np.float32)
             lane.download("ranges", ranges)
-        name, run = "quantize", geometry.run_length(op.source.dtype, encoding.dtype)
+        name, run = "quantize", geometry.coding_run_length(traits, op.source.dtype, encoding.dtype)
         defines, (groups,) = geometry.elementwise(traits, chunk.count, run)
         index = geometry.indexing(encoding.grid, chunk, run)
         defines, layout = {**defines, **index.defines}, (index.grid,)

@@ -16,9 +16,11 @@ QT_INLINE uint run_start(int run) {
 }
 
 /* Where to load that run from: one past the chunk's end repeats the last, which saves a branch. */
-QT_INLINE uint load_start(int run, uint count) { return min(run_start(run), (count - 1) / RUN * RUN); }
+QT_INLINE uint load_start(int run, uint count) {
+    return RAGGED ? min(run_start(run), (count - 1) / RUN * RUN) : run_start(run);
+}
 
-/* Whether value k of a run is in the chunk. */
+/* Whether value k of a run is in the chunk. Unless it is RAGGED, all that are visited are. */
 QT_INLINE int is_live(uint start, int k, uint count) { return !RAGGED || k < (int)(count - start); }
 
 QT_INLINE Run load_run(global const uchar *data, uint start, int bits) {
@@ -103,14 +105,16 @@ QT_INLINE float get_input(const Run *run, int k, Source source) {
 /* The counts of Python's Tally, in this order. */
 enum { SATURATED, NANS, UNFIT, SUBNORMAL, COUNTERS };
 
-/* Add every work-item's counts to the totals, with at most one global atomic each per group. */
+/* Add every work-item's counts to the totals, with at most one global atomic each per group.
+ * Atomics on one cache line take turns, so there are several sets of totals, for the host to add. */
 QT_INLINE void add_counts(global uint *totals, local uint *sums, const uint *counts) {
     uint item = get_local_id(0);
     if (item < COUNTERS) sums[item] = 0;
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLLED(i, COUNTERS) if (counts[i]) atomic_add(sums + i, counts[i]);
     barrier(CLK_LOCAL_MEM_FENCE);
-    if (item < COUNTERS && sums[item]) atomic_add(totals + item, sums[item]);
+    if (item < COUNTERS && sums[item])
+        atomic_add(totals + get_group_id(0) % TOTAL_SETS * TOTAL_PITCH + item, sums[item]);
 }
 
 /* Where the device has instructions for it, set `out` to the codes of a run of floats. Returns

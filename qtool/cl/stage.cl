@@ -9,7 +9,7 @@ KERNEL stage(global const uchar *data, uint count, Grid grid, global const uchar
     UNROLLED(run, RUNS) in[run] = load_run(data, load_start(run, count), SOURCE.bits);
     UNROLLED(run, RUNS) {
         uint start = run_start(run);
-        if (start >= count) continue;
+        if (!is_live(start, 0, count)) continue;
         Columns columns = load_columns(bias, multiplier, shift, grid, start, count);
         Run codes;
         UNROLLED(k, RUN) {
