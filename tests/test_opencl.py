@@ -135,6 +135,8 @@ def beside_midpoints(rng, count):
     pairs = []
     while len(pairs) < count:
         s, side = int(rng.integers(1 << 22, 1 << 23)) * 2 + 1, int(rng.choice([-3, -1, 1, 3]))
+        if len(pairs) < 100:  # divisors of nearly all ones have the hardest reciprocals
+            s = (1 << 24) - int(rng.choice([1, 3, 5, 7]))
         midpoint = side * pow(s, -1, 1 << 25) % (1 << 25)  # midpoint * s = x * 2^25 + side
         if midpoint >> 24:
             pairs.append(((midpoint * s - side) >> 25, s))

@@ -41,6 +41,8 @@ def quantize(op: Quantize, lane: Lane, chunk: Chunk) -> Tally:
             ranges = np.empty(2 * chunk.scale.size, np.float32)
             lane.download("ranges", ranges)
         name, run = "quantize", geometry.coding_run_length(traits, op.source.dtype, encoding.dtype)
+        if encoding.grid.block[2] == 1:  # each value has parameters of its own to keep in registers
+            run = min(run, 8)
         defines, (groups,) = geometry.elementwise(traits, chunk.count, run)
         index = geometry.indexing(encoding.grid, chunk, run)
         defines, layout = {**defines, **index.defines}, (index.grid,)
