@@ -1,4 +1,4 @@
-"""Measure qtool beside its peers: python -m benchmarks [SUITE ...] [--json FILE]."""
+"""Measure qtool beside its peers: python -m benchmarks [SUITE ...] [--json FILE] [--chart FILE]."""
 
 import argparse
 import dataclasses
@@ -15,6 +15,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"default: all of {', '.join(SUITES)}")
     parser.add_argument("--json", type=Path, help="also write every timing to this file")
+    parser.add_argument("--chart", type=Path, help="draw the cpu suite in this image file")
     options = parser.parse_args()
     results = {}
     for suite in options.suites or SUITES:
@@ -27,6 +28,8 @@ def main():
     print(f"{sum(goal.met for goal in goals)} of {len(goals)} goals met")
     if options.json:
         options.json.write_text(json.dumps(results, default=dataclasses.asdict))
+    if options.chart:
+        importlib.import_module("benchmarks.chart").draw(results["cpu"], options.chart)
 
 
 if __name__ == "__main__":

@@ -24,8 +24,6 @@ from qtool.ops.base import Chunk, Kernel, Op, Tally
 
 Item = TypeVar("Item")
 
-LARGEST_CHUNK = 1 << 25  # values; Ctrl-C waits for a chunk
-
 
 class _Cancelled(Exception):
     """Another thread has failed."""
@@ -79,7 +77,7 @@ class Stream:
         if self.forced_chunk or not (direct and self.device.any_chunk):
             return self.chunk_values
         share = ceil_div(arrays[0].size, 2 * self.threads * self.chunk_values)
-        return max(self.chunk_values, min(share * self.chunk_values, LARGEST_CHUNK))
+        return max(self.chunk_values, min(share * self.chunk_values, self.device.largest_chunk))
 
     def buffer(self, role: object, dtype: DType, count: int) -> NDArray:
         """This thread's scratch space for `role`."""

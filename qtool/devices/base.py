@@ -18,7 +18,8 @@ class Device:
     name: str  # canonical: cpu-ref, cpu-vectorised or cl
     description: str  # the instruction set, or the device and its driver
     chunk_values = 1 << 18  # how many values a call should get
-    any_chunk = False  # whether a call runs as well on far more, in no extra memory
+    any_chunk = False  # whether it may get more between arrays in memory, which need no buffers
+    largest_chunk = 1 << 25  # and if so, up to how many; Ctrl-C waits for a chunk
     max_threads: int | None = None  # more callers than this gain nothing
     product_rows = 256  # how many rows of a matrix product a call should get
 

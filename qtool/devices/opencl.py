@@ -33,6 +33,7 @@ FUNCTIONS: dict[type[Op], Callable[..., Tally]] = {
 
 class OpenCL(Device):
     name = "cl"
+    largest_chunk = 1 << 23
 
     def __init__(self, device: Any, disabled: frozenset[str]) -> None:
         driver.check_linker(device)
@@ -41,6 +42,7 @@ class OpenCL(Device):
         # On a GPU the threads mostly copy into pinned memory, and it takes several to fill the bus.
         self.max_threads = 8 if self.traits.gpu else 2
         self.chunk_values = 1 << 22 if self.traits.gpu else 1 << 20
+        self.any_chunk = self.traits.gpu
         self.product_rows = 1024 if self.traits.gpu else 256
         self.programs = Programs(driver.cl.Context([device]), self.traits)
         self._idle: list[Lane] = []
