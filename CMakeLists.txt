@@ -28,7 +28,8 @@ if(CMAKE_C_COMPILER_ID STREQUAL "GNU")
   add_compile_options(-fno-tree-loop-distribute-patterns -fno-thread-jumps -fno-split-paths)
 endif()
 
-set(tile_sources calibrate.c cast.c core.c dequantize.c quantize.c stage.c tile.c walk.c)
+set(tile_sources
+    quantize.c dequantize.c ranges.c costs.c fit.c histogram.c cast.c stage.c tile.c walk.c core.c)
 list(TRANSFORM tile_sources PREPEND qtool/native/)
 
 # A library with the product built for `isa`, and the other kernels for `tiles`.

@@ -113,6 +113,15 @@ def test_indices_beyond_32_bits(native):
         check(native.prepare(op), op, chunk)
 
 
+def test_large_calls_that_bypass_the_cache(native):
+    count = 2**21 + 37
+    x = np.random.default_rng(3).standard_normal(count, np.float32)
+    x[100_000] = 1e9  # its tile is written twice: quickly, then with care
+    for target in (dtypes.FLOAT16, dtypes.INT32):
+        op = Cast(dtypes.FLOAT32, target)
+        check(native.prepare(op), op, Chunk(0, count, x * 9, np.zeros(count, target.storage)))
+
+
 def at_odd_address(array):
     if array is None:
         return None

@@ -38,7 +38,9 @@ QT_INLINE float qt_float(u32 x) { return (union { u32 u; float f; }){.u = x}.f; 
 #define qt_fma fmaf
 #if defined(__x86_64__) && !defined(__SSE4_1__)
 /* There is no instruction for these. From 2^23 on, every float is whole. */
-QT_INLINE float qt_rint(float x) { return fabsf(x) < 0x1p23f ? copysignf(fabsf(x) + 0x1p23f - 0x1p23f, x) : x; }
+QT_INLINE float qt_rint(float x) {
+    return fabsf(x) < 0x1p23f ? copysignf(fabsf(x) + 0x1p23f - 0x1p23f, x) : x;
+}
 QT_INLINE float qt_trunc(float x) { return fabsf(x) < 0x1p23f ? copysignf((float)(i32)x, x) : x; }
 #else
 #define qt_rint rintf
@@ -93,7 +95,8 @@ QT_INLINE i32 qt_max_exponent(qt_type t) {
 /* The codes of the largest finite value and of the quiet NaN. Infinity follows the former. */
 QT_INLINE u32 qt_highest_code(qt_type t) {
     u32 all = (1u << (t.bits - 1)) - 1;
-    return t.specials == QT_IEEE ? all - (1u << qt_mantissa_bits(t)) : all - (t.specials == QT_NAN_ONLY);
+    return t.specials == QT_IEEE ? all - (1u << qt_mantissa_bits(t))
+                                 : all - (t.specials == QT_NAN_ONLY);
 }
 QT_INLINE u32 qt_nan_code(qt_type t) {
     return qt_highest_code(t) + 1 + (t.specials == QT_IEEE ? 1u << (qt_mantissa_bits(t) - 1) : 0);
@@ -132,7 +135,8 @@ QT_INLINE float qt_widen(u32 code, qt_type t) {
     u32 bits = ((u32)magnitude << (23 - mantissa_bits)) + ((u32)(126 + qt_min_exponent(t)) << 23);
     u32 subnormal = qt_bits((float)magnitude * qt_power(qt_min_exponent(t) - mantissa_bits));
     bits = magnitude < (1 << mantissa_bits) ? subnormal : bits;
-    u32 special = t.specials == QT_IEEE && magnitude == highest + 1 ? QT_INFINITY_BITS : QT_NAN_BITS;
+    u32 special =
+        t.specials == QT_IEEE && magnitude == highest + 1 ? QT_INFINITY_BITS : QT_NAN_BITS;
     bits = magnitude > highest ? special : bits;
     return qt_float(bits | (code >> (t.bits - 1)) << 31);
 }
@@ -190,7 +194,8 @@ QT_INLINE i32 qt_float_code(float scaled, qt_type t, i32 *saturated) {
 /* The stored bits for x in a type of codes. *saturated is set to whether it was clamped. */
 QT_INLINE i32 qt_quantize(float x, float factor, float offset, qt_type t, qt_rule rule,
                           i32 *saturated) {
-    if (t.kind == QT_FLOAT) return qt_float_code(x != x ? 0.0f : qt_divide(x, factor), t, saturated);
+    if (t.kind == QT_FLOAT)
+        return qt_float_code(x != x ? 0.0f : qt_divide(x, factor), t, saturated);
     float code = qt_integer_code(x, factor, offset, rule);
     *saturated = qt_outside(code, t);
     code = x != x ? offset : code;
@@ -209,8 +214,12 @@ QT_INLINE float qt_dequantize(float code, float scale, float offset, i32 distrib
 
 /* ---- Casts of wide types ---- */
 
-QT_INLINE u64 qt_highest_integer(qt_type t) { return ~(u64)0 >> (64 - t.bits + (t.kind == QT_INT)); }
-QT_INLINE i64 qt_lowest_integer(qt_type t) { return t.kind == QT_INT ? ~(i64)qt_highest_integer(t) : 0; }
+QT_INLINE u64 qt_highest_integer(qt_type t) {
+    return ~(u64)0 >> (64 - t.bits + (t.kind == QT_INT));
+}
+QT_INLINE i64 qt_lowest_integer(qt_type t) {
+    return t.kind == QT_INT ? ~(i64)qt_highest_integer(t) : 0;
+}
 
 #ifndef QT_NO_FLOAT64
 QT_INLINE double qt_round_float64(double x, i32 rounding) {
@@ -221,9 +230,10 @@ QT_INLINE double qt_round_float64(double x, i32 rounding) {
 /* The bits of x in an integer type; NaN gives 0. *saturated is set to whether it was clamped. */
 QT_INLINE i64 qt_float64_to_integer(double x, qt_type t, i32 rounding, i32 *saturated) {
     /* The highest value of a 64-bit type is no float64, but the one after it is. */
-    double whole = qt_round_float64(x, rounding), beyond = (double)(qt_highest_integer(t) / 2 + 1) * 2;
+    double whole = qt_round_float64(x, rounding),
+           beyond = (double)(qt_highest_integer(t) / 2 + 1) * 2;
     i32 low = whole < (double)qt_lowest_integer(t), high = whole >= beyond;
-    double inside = low | high | (x != x) ? 0.0 : whole;
+    double inside = (low | high | (x != x)) ? 0.0 : whole;
     i64 bits = (i64)(inside >= 0x1p63 ? inside - 0x1p64 : inside);
     *saturated = low | high;
     return low ? qt_lowest_integer(t) : high ? (i64)qt_highest_integer(t) : bits;
@@ -252,7 +262,8 @@ typedef struct { u32 stored; float scale, offset; i32 subnormal, unfit; } qt_fit
 /* The scale that stored bits stand for. Float8 scales are relative to a global one. */
 QT_INLINE float qt_scale(u32 stored, qt_type scale_type, float global_scale) {
     float scale = qt_widen(stored, scale_type);
-    return scale_type.kind == QT_FLOAT && scale_type.bits == 8 ? qt_divide(scale, global_scale) : scale;
+    return scale_type.kind == QT_FLOAT && scale_type.bits == 8 ? qt_divide(scale, global_scale)
+                                                               : scale;
 }
 
 /* All that a fit needs to know of a type of codes. */
@@ -265,11 +276,10 @@ QT_INLINE qt_limits qt_limits_of(qt_type t) {
 
 /* Parameters for the range [low, high], which includes 0, times `ratio`. A symmetric fit keeps
  * `offset`. */
-QT_INLINE qt_fit qt_choose_within(float low, float high, float ratio, qt_limits t, qt_type scale_type,
-                                  i32 asymmetric, float offset, float global_scale) {
-    qt_fit fit;
-    fit.unfit = (low < -QT_FLOAT_MAX) | (high > QT_FLOAT_MAX);
-    fit.subnormal = 0;
+QT_INLINE qt_fit qt_choose_within(float low, float high, float ratio, qt_limits t,
+                                  qt_type scale_type, i32 asymmetric, float offset,
+                                  float global_scale) {
+    qt_fit fit = {0, 0.0f, offset, 0, (low < -QT_FLOAT_MAX) | (high > QT_FLOAT_MAX)};
     low = qt_max(low * ratio, -QT_FLOAT_MAX);
     high = qt_min(high * ratio, QT_FLOAT_MAX);
     float largest = qt_max(high, 0.0f - low);
@@ -278,12 +288,15 @@ QT_INLINE qt_fit qt_choose_within(float low, float high, float ratio, qt_limits 
         fit.stored = (u32)(exponent < 0 ? 0 : exponent);
     } else if (scale_type.bits == 8) {
         u32 code = qt_narrow_magnitude(qt_divide(largest, t.highest) * global_scale, scale_type);
-        fit.stored = code < 1 ? 1 : code > qt_highest_code(scale_type) ? qt_highest_code(scale_type) : code;
+        fit.stored = code < 1                             ? 1
+                     : code > qt_highest_code(scale_type) ? qt_highest_code(scale_type)
+                                                          : code;
     } else {
         float width = asymmetric ? high - low : largest;
         float steps = t.highest - (asymmetric ? t.lowest : offset);
         float wanted = qt_divide(width, steps);
-        if (asymmetric && width > QT_FLOAT_MAX) wanted = qt_divide(high, steps) - qt_divide(low, steps);
+        if (asymmetric && width > QT_FLOAT_MAX)
+            wanted = qt_divide(high, steps) - qt_divide(low, steps);
         u32 code = qt_narrow_magnitude(wanted, scale_type), highest = qt_highest_code(scale_type);
         fit.subnormal = (wanted < qt_power(qt_min_exponent(scale_type))) & (width > 0.0f);
         code += (u32)(fit.subnormal & (qt_widen(code, scale_type) * steps < width));
@@ -291,7 +304,6 @@ QT_INLINE qt_fit qt_choose_within(float low, float high, float ratio, qt_limits 
         fit.stored = width > 0.0f && code <= highest ? code : qt_narrow_magnitude(1.0f, scale_type);
     }
     fit.scale = qt_scale(fit.stored, scale_type, global_scale);
-    fit.offset = offset;
     if (asymmetric) {
         float zero = qt_rint(t.lowest - qt_divide(low, fit.scale));
         fit.offset = qt_clamp(zero, t.lowest, t.highest);
@@ -301,7 +313,8 @@ QT_INLINE qt_fit qt_choose_within(float low, float high, float ratio, qt_limits 
 
 QT_INLINE qt_fit qt_choose(float low, float high, float ratio, qt_type t, qt_type scale_type,
                            i32 asymmetric, float offset, float global_scale) {
-    return qt_choose_within(low, high, ratio, qt_limits_of(t), scale_type, asymmetric, offset, global_scale);
+    return qt_choose_within(low, high, ratio, qt_limits_of(t), scale_type, asymmetric, offset,
+                            global_scale);
 }
 
 /* Errors are measured in this many parts of a scale: 128 to the widest step between codes. */
@@ -326,9 +339,7 @@ QT_INLINE u32 qt_cost(float x, float scale, float offset, float first_scale, i32
 }
 
 /* An unsigned key that sorts as the floats do. */
-QT_INLINE u32 qt_sort_key(float x) {
-    return qt_bits(x) >> 31 ? ~qt_bits(x) : qt_bits(x) | 0x80000000u;
-}
+QT_INLINE u32 qt_sort_key(float x) { return qt_bits(x) ^ (qt_bits(x) >> 31 ? ~0u : 0x80000000u); }
 
 /* ---- Output stages ----
  * Each returns the code before the clamp to [lowest, highest], or any value beyond 16 bits on the
@@ -339,7 +350,8 @@ QT_INLINE i32 qt_limit(i32 x) { return x < -(1 << 30) ? -(1 << 30) : x > 1 << 30
 
 /* x / 2^shift with ties up, or away from zero; shift is in [0, 31]. */
 QT_INLINE i32 qt_rounding_shift(i32 x, i32 shift, i32 away) {
-    u32 mask = (1u << shift) - 1, nudge = (mask + 1 - (u32)(away & (x < 0) & (shift > 0))) >> 1;
+    if (!away) return (x >> shift) + (i32)(((u32)x << 1 >> shift) & 1);
+    u32 mask = (1u << shift) - 1, nudge = (mask + 1 - (u32)((x < 0) & (shift > 0))) >> 1;
     return (x >> shift) + (i32)((((u32)x & mask) + nudge) >> shift);
 }
 
@@ -358,24 +370,29 @@ QT_INLINE i32 qt_float64_stage(i32 a, double multiplier, i32 offset) {
 }
 #endif
 
+/* A fixed-point stage with a right shift is `(a * multiplier + nudge) >> 31`, then the rest. For
+ * "single", shifting in two steps gives the same floor as one. */
+QT_INLINE i32 qt_fixed_point_nudge(i32 shift, i32 variant) {
+    return variant == QT_STAGE_SINGLE && shift > 0 ? 0 : 1 << 30;
+}
+QT_INLINE i32 qt_fixed_point_rest(i32 high, i32 shift, i32 offset, i32 variant) {
+    return qt_limit(qt_rounding_shift(high, shift, variant == QT_STAGE_DOUBLE)) + offset;
+}
+
 QT_INLINE i32 qt_integer_stage(i32 a, i32 multiplier, i32 shift, i32 offset, i32 variant) {
     if (variant == QT_STAGE_INTEGER || variant == QT_STAGE_INTEGER_AWAY) {
         i32 product = (i32)((u32)qt_wrapping_add(a, offset) * (u32)multiplier);
-        return variant == QT_STAGE_INTEGER ? product >> shift : qt_rounding_shift(product, shift, 1);
+        return variant == QT_STAGE_INTEGER ? product >> shift
+                                           : qt_rounding_shift(product, shift, 1);
     }
-    if (variant == QT_STAGE_SINGLE && shift >= 0) {
-        /* Shifting in two steps gives the same floor, and keeps all but the product in 32 bits. */
-        i32 high = (i32)(((i64)a * multiplier + (shift == 0 ? 1 << 30 : 0)) >> 31);
-        return qt_limit(qt_rounding_shift(high, shift, 0)) + offset;
-    }
-    if (variant == QT_STAGE_SINGLE) {
+    if (variant == QT_STAGE_SINGLE && shift < 0) {
         i64 code = ((i64)a * multiplier + ((i64)1 << (30 + shift))) >> (31 + shift);
         return (i32)(code < -(1 << 30) ? -(1 << 30) : code > 1 << 30 ? 1 << 30 : code) + offset;
     }
     i32 left = shift < 0 ? -shift : 0, shifted = (i32)((u32)a << left);
     shifted = shifted >> left == a ? shifted : (a >> 31) ^ 0x7fffffff;
-    i32 high = (i32)(((i64)shifted * multiplier + (1 << 30)) >> 31);
-    return qt_limit(qt_rounding_shift(high, shift < 0 ? 0 : shift, variant == QT_STAGE_DOUBLE)) + offset;
+    i32 high = (i32)(((i64)shifted * multiplier + qt_fixed_point_nudge(shift, variant)) >> 31);
+    return qt_fixed_point_rest(high, shift < 0 ? 0 : shift, offset, variant);
 }
 
 #endif

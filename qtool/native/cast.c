@@ -1,4 +1,5 @@
-/* cast. A tile holds int32, float32, int64 or float64: the narrowest that keeps its values exact. */
+/* cast. A tile holds int32, float32, int64 or float64: the narrowest that keeps its values exact.
+ */
 #include "dequantize.h"
 #include "quantize.h"
 
@@ -9,12 +10,13 @@ static const float ONE = 1, ZERO = 0;
 typedef struct {
     const qt_op *op;
     qt_call *call;
-    void *out;
+    Out out;
     i64 n;
     Ahead ahead;
 } Cast;
 
-#define TO_BOOL(c, values) EACH((c)->n) ((any_u8 *)(c)->out)[i] = (values)[i] != 0
+#define TO_BOOL(c, values)                                                                         \
+    EACH((c)->n) ((any_u8 *)(c)->out.data)[i] = (values)[i] != 0
 
 static bool fits_int32(qt_type t) { return t.bits < 32 || same_type(t, INT(32)); }
 
@@ -22,7 +24,7 @@ static void store_wide_codes(const Cast *c, const any_i64 *codes) {
     i32 low[TILE] ALIGNED;
     i64 n = c->n;
     if (c->op->target.bits == 64) {
-        memcpy(c->out, codes, n * sizeof(i64));
+        memcpy(c->out.data, codes, n * sizeof(i64));
         return;
     }
     EACH(n) low[i] = (i32)codes[i];
@@ -75,7 +77,7 @@ QT_INLINE void float64_to_integer(const Cast *c, const any_double *x, i32 roundi
 static void float64_to_float32(const Cast *c, const any_double *x) {
     i64 n = c->n;
     i32 overflows = 0, step_back = !c->op->wrap; /* the largest finite value precedes infinity */
-    any_u32 *out = c->out;
+    any_u32 *out = c->out.data;
     EACH(n) {
         float nearest = (float)x[i];
         i32 over = (qt_abs(nearest) == INFINITY) & (fabs(x[i]) != INFINITY);
@@ -93,7 +95,7 @@ static void from_float64(const Cast *c, const any_double *x) {
     } else if (t.kind != QT_FLOAT) {
         WITH_ROUNDING(c->op->rule.rounding, float64_to_integer(c, x, ROUNDING))
     } else if (t.bits == 64) {
-        any_double *out = c->out;
+        any_double *out = c->out.data;
         EACH(n) out[i] = x[i] != x[i] ? NAN : x[i];
     } else if (t.bits == 32) {
         float64_to_float32(c, x);
@@ -110,7 +112,8 @@ static void from_float32(const Cast *c, const void *data) {
     float tile[TILE] ALIGNED;
     i64 n = c->n;
     if (t.kind == QT_FLOAT && (t.bits == 16 || t.bits == 32) &&
-        dequantize_quickly(c->out, c->op, &(Codes){data, &ONE, &ZERO, n, EVERY_VALUE}, c->ahead)) return;
+        dequantize_quickly(c->out, c->op, &(Codes){data, &ONE, &ZERO, n, EVERY_VALUE}, c->ahead))
+        return;
     const any_float *x = load_floats(tile, data, c->op->source, n, t.kind == QT_FLOAT ? 0 : NAN);
     if (t.kind == QT_BOOL) {
         TO_BOOL(c, x);
@@ -140,10 +143,15 @@ static void from_int64(const Cast *c, const any_i64 *x) {
         TO_BOOL(c, x);
     } else if (t.kind == QT_FLOAT) {
         double wide[TILE] ALIGNED;
-        if (t.bits == 64 && is_unsigned) { EACH(n) wide[i] = (double)(u64)x[i]; }
-        else if (t.bits == 64) { EACH(n) wide[i] = (double)x[i]; }
-        else if (is_unsigned) { EACH(n) wide[i] = qt_integer_to_odd(x[i], 1); }
-        else { EACH(n) wide[i] = qt_integer_to_odd(x[i], 0); }
+        if (t.bits == 64 && is_unsigned) {
+            EACH(n) wide[i] = (double)(u64)x[i];
+        } else if (t.bits == 64) {
+            EACH(n) wide[i] = (double)x[i];
+        } else if (is_unsigned) {
+            EACH(n) wide[i] = qt_integer_to_odd(x[i], 1);
+        } else {
+            EACH(n) wide[i] = qt_integer_to_odd(x[i], 0);
+        }
         from_float64(c, wide);
     } else {
         /* Flipping the top bit orders unsigned values as signed ones. */
@@ -162,7 +170,8 @@ static void from_int64(const Cast *c, const any_i64 *x) {
 
 static void int32_to_integer(const Cast *c, const any_i32 *x) {
     qt_type t = c->op->target;
-    i32 lowest = (i32)MAX(qt_lowest_integer(t), INT32_MIN), highest = (i32)MIN(qt_highest_integer(t), INT32_MAX);
+    i32 lowest = (i32)MAX(qt_lowest_integer(t), INT32_MIN),
+        highest = (i32)MIN(qt_highest_integer(t), INT32_MAX);
     i32 codes[TILE] ALIGNED, saturated[LANES] = {0};
     Ahead ahead = c->ahead;
     i64 n = c->n;
@@ -204,7 +213,7 @@ i64 run_cast(const qt_op *op, qt_call *call) {
     for (i64 index = 0; index < call->count; index += TILE) {
         const void *data = address(call->data, source, index);
         i64 n = MIN(TILE, call->count - index);
-        Cast c = {op, call, address(call->out, op->target, index), n, look_ahead(op, call, index, LEAD)};
+        Cast c = {op, call, output(op, call, index, n), n, look_ahead(op, call, index, LEAD)};
         if (source.kind == QT_FLOAT) {
             source.bits == 64 ? from_float64(&c, data) : from_float32(&c, data);
         } else if (fits_int32(source)) {

@@ -9,11 +9,16 @@
 
 i64 qt_run(i32 kernel, const qt_op *op, qt_call *call) {
     static qt_kernel *const kernels[] = {
-        [QT_CAST] = run_cast,           [QT_QUANTIZE] = run_quantize,
-        [QT_DEQUANTIZE] = run_dequantize, [QT_RANGES] = run_ranges,
-        [QT_COSTS] = run_costs,         [QT_HISTOGRAM] = run_histogram,
-        [QT_STAGE] = run_stage,         [QT_PACKED_SIZE] = run_packed_size,
-        [QT_PACK] = run_pack,           [QT_PRODUCT] = run_product,
+        [QT_CAST] = run_cast,
+        [QT_QUANTIZE] = run_quantize,
+        [QT_DEQUANTIZE] = run_dequantize,
+        [QT_RANGES] = run_ranges,
+        [QT_COSTS] = run_costs,
+        [QT_HISTOGRAM] = run_histogram,
+        [QT_STAGE] = run_stage,
+        [QT_PACKED_SIZE] = run_packed_size,
+        [QT_PACK] = run_pack,
+        [QT_PRODUCT] = run_product,
     };
     /* Other libraries in the process may have set flush-to-zero or another rounding mode. */
     fenv_t callers;
@@ -21,6 +26,9 @@ i64 qt_run(i32 kernel, const qt_op *op, qt_call *call) {
     fesetenv(FE_DFL_ENV);
     i64 result = (kernel == QT_QUANTIZE && op->candidates ? run_fit : kernels[kernel])(op, call);
     fesetenv(&callers);
+#ifdef __AVX512F__
+    __builtin_ia32_sfence(); /* see store_bytes */
+#endif
     return result;
 }
 

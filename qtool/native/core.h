@@ -1,4 +1,4 @@
-/* The library's interface. qtool/devices/cpu_vectorised.py mirrors these structures. */
+/* The library's interface. qtool/devices/cpu_vectorised_abi.py mirrors these structures. */
 #ifndef QT_CORE_H
 #define QT_CORE_H
 
@@ -7,8 +7,16 @@
 #define QT_EXPORT __attribute__((visibility("default")))
 
 enum {
-    QT_CAST, QT_QUANTIZE, QT_DEQUANTIZE, QT_RANGES, QT_COSTS, QT_HISTOGRAM, QT_STAGE,
-    QT_PACKED_SIZE, QT_PACK, QT_PRODUCT
+    QT_CAST,
+    QT_QUANTIZE,
+    QT_DEQUANTIZE,
+    QT_RANGES,
+    QT_COSTS,
+    QT_HISTOGRAM,
+    QT_STAGE,
+    QT_PACKED_SIZE,
+    QT_PACK,
+    QT_PRODUCT
 };
 
 /* An op's frozen parameters; qtool/ops/ says what they mean. Each op sets those that it has.

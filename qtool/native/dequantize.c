@@ -1,39 +1,49 @@
 /* dequantize. */
 #include "dequantize.h"
 
-QT_INLINE void dequantize_vector(float *values, Codes in, qt_type t, bool SHIFTED, i32 distribute, i64 at) {
+QT_INLINE void dequantize_vector(float *values, Codes in, qt_type t, bool SHIFTED, i32 distribute,
+                                 i64 at) {
     LANES_OF(code, load_values(in.data, t, at));
     LANES_OF(scale, SPREAD(in.scale, in.shift));
     LANES_OF(offset, SPREAD(in.offset, in.shift));
-    if (distribute) { EACH(LANES) values[i] = qt_dequantize(code[i], scale[i], offset[i], 1); }
-    else { EACH(LANES) values[i] = qt_dequantize(code[i], scale[i], offset[i], 0); }
+    if (distribute) {
+        EACH(LANES) values[i] = qt_dequantize(code[i], scale[i], offset[i], 1);
+    } else {
+        EACH(LANES) values[i] = qt_dequantize(code[i], scale[i], offset[i], 0);
+    }
 }
 
-QT_INLINE bool dequantize_as(void *out, qt_type target, Codes in, qt_type t, bool SHIFTED, i32 distribute, Ahead ahead) {
+QT_INLINE bool dequantize_as(Out out, qt_type target, Codes in, qt_type t, bool SHIFTED,
+                             i32 distribute, Ahead ahead) {
     i32 largest[LANES] = {0};
     EACH_VECTOR(in.n) {
         float values[LANES];
         prefetch(&ahead);
         dequantize_vector(values, in, t, SHIFTED, distribute, at);
         EACH(LANES) largest[i] = MAX(largest[i], magnitude_bits(values[i]));
-        store_values(out, target, at, values);
+        store_values(out.data, target, at, values, out.past_cache);
     }
     return max_lanes(largest) <= magnitude_bits(qt_highest(target));
 }
 
-bool dequantize_quickly(void *out, const qt_op *op, const Codes *in, Ahead ahead) {
+bool dequantize_quickly(Out out, const qt_op *op, const Codes *in, Ahead ahead) {
     if (in->n % LANES) return false;
     if (op->distribute) {
-        if (in->shift) { WITH_WIDE_FLOAT(op->target, TARGET, IF_INTEGER(op->source,
-            return dequantize_as(out, TARGET, *in, T, true, 1, ahead)) {}) }
+        if (in->shift) {
+            WITH_WIDE_FLOAT(
+                op->target, TARGET,
+                IF_INTEGER(op->source, return dequantize_as(out, TARGET, *in, T, true, 1, ahead)){})
+        }
         return false;
     }
-    WITH_WIDE_FLOAT(op->target, TARGET, WITH_SHIFT(in->shift, WITH_ANY_TYPE(op->source,
-        return dequantize_as(out, TARGET, *in, T, SHIFTED, 0, ahead))))
+    WITH_WIDE_FLOAT(
+        op->target, TARGET,
+        WITH_SHIFT(in->shift, WITH_ANY_TYPE(op->source, return dequantize_as(out, TARGET, *in, T,
+                                                                             SHIFTED, 0, ahead))))
 }
 
 /* Returns how many values overflowed. */
-static i64 dequantize_with_care(void *out, const qt_op *op, Codes in) {
+static i64 dequantize_with_care(Out out, const qt_op *op, Codes in) {
     float tile[TILE] ALIGNED, values[TILE] ALIGNED;
     const any_float *codes = in.data = load_floats(tile, in.data, op->source, in.n, 0);
     EACH_VECTOR(in.n) dequantize_vector(values + at, in, FLOAT32, in.shift, op->distribute, at);
@@ -51,7 +61,7 @@ i64 run_dequantize(const qt_op *op, qt_call *call) {
     parameter_offsets(&offsets, op, call->offset, op->offset_type);
     while (walk_next(&walk)) {
         const void *data = address(call->data, op->source, walk.index);
-        void *out = address(call->out, op->target, walk.index);
+        Out out = output(op, call, walk.index, walk.n);
         Codes in = {data, spread(&scales, &walk), spread(&offsets, &walk), walk.n, walk.shift};
         if (!dequantize_quickly(out, op, &in, look_ahead(op, call, walk.index, LEAD)))
             call->saturated += dequantize_with_care(out, op, in);

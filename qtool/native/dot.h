@@ -2,7 +2,8 @@
  *
  * `dot(sums, a, b)` adds GROUP products to each lane: `a` holds one row's GROUP values in every
  * lane, `b` a column's in each. The micro-kernel keeps ROWS x VECTORS of sums in registers.
- * Where the instruction takes bytes, A_SIGNED says which kind it wants for A; B is always signed. */
+ * Where the instruction takes bytes, A_SIGNED says which kind it wants for A; B is always signed.
+ */
 #ifndef QT_DOT_H
 #define QT_DOT_H
 

@@ -35,7 +35,8 @@ QT_INLINE bool quantize_as(i32 *codes, Operands in, FORM, qt_type t, float lowes
 }
 
 /* Gives each NaN the code of 0.0, which is the offset, and takes it out of `saturated`. */
-QT_INLINE void mend_nans(i32 *codes, Operands in, FORM, float lowest, float highest, qt_call *tally) {
+QT_INLINE void mend_nans(i32 *codes, Operands in, FORM, float lowest, float highest,
+                         qt_call *tally) {
     i32 nans[LANES] = {0};
     EACH_VECTOR(in.n) {
         LOAD_OPERANDS;
@@ -49,7 +50,8 @@ QT_INLINE void mend_nans(i32 *codes, Operands in, FORM, float lowest, float high
     tally->nans += sum_lanes(nans);
 }
 
-QT_INLINE void quantize_to_int32(i32 *codes, Operands in, FORM, qt_rule rule, Ahead ahead, qt_call *tally) {
+QT_INLINE void quantize_to_int32(i32 *codes, Operands in, FORM, qt_rule rule, Ahead ahead,
+                                 qt_call *tally) {
     i32 saturated[LANES] = {0}, nans[LANES] = {0};
     EACH_VECTOR(in.n) {
         prefetch(&ahead);
@@ -67,24 +69,29 @@ QT_INLINE void quantize_to_int32(i32 *codes, Operands in, FORM, qt_rule rule, Ah
 
 #define IF_RULE(is_reciprocal, when, ...)                                                          \
     if (rule.reciprocal == is_reciprocal && rule.offset == when) {                                 \
-        WITH_ROUNDING(rule.rounding, const qt_rule RULE = {is_reciprocal, when, ROUNDING}; __VA_ARGS__) \
+        WITH_ROUNDING(rule.rounding, const qt_rule RULE = {is_reciprocal, when, ROUNDING};         \
+                      __VA_ARGS__)                                                                 \
     }
 #define WITH_RULE(...)                                                                             \
-    IF_RULE(0, QT_OFFSET_AFTER, __VA_ARGS__) IF_RULE(0, QT_OFFSET_BEFORE, __VA_ARGS__)             \
-    IF_RULE(1, QT_OFFSET_AFTER, __VA_ARGS__) IF_RULE(1, QT_OFFSET_BEFORE, __VA_ARGS__)             \
+    IF_RULE(0, QT_OFFSET_AFTER, __VA_ARGS__)                                                       \
+    IF_RULE(0, QT_OFFSET_BEFORE, __VA_ARGS__)                                                      \
+    IF_RULE(1, QT_OFFSET_AFTER, __VA_ARGS__)                                                       \
+    IF_RULE(1, QT_OFFSET_BEFORE, __VA_ARGS__)                                                      \
     IF_RULE(1, QT_OFFSET_FUSED, __VA_ARGS__)
 
-void quantize_tile(i32 *codes, const Operands *in, qt_type t, qt_rule rule, Ahead ahead, qt_call *tally) {
+void quantize_tile(i32 *codes, const Operands *in, qt_type t, qt_rule rule, Ahead ahead,
+                   qt_call *tally) {
     float lowest = qt_lowest(t), highest = qt_highest(t);
     bool suspect = false;
     if (t.kind == QT_FLOAT) {
-        WITH_SMALL_FLOAT(t, WITH_OPERANDS(in,
-            suspect = quantize_as(codes, *in, X, SHIFTED, T, 0, 0, (qt_rule){0}, ahead, tally)))
+        WITH_SMALL_FLOAT(t, WITH_OPERANDS(in, suspect = quantize_as(codes, *in, X, SHIFTED, T, 0, 0,
+                                                                    (qt_rule){0}, ahead, tally)))
     } else if (t.bits < 32) {
-        WITH_RULE(WITH_OPERANDS(in,
-            suspect = quantize_as(codes, *in, X, SHIFTED, INT(16), lowest, highest, RULE, ahead, tally)))
+        WITH_RULE(WITH_OPERANDS(in, suspect = quantize_as(codes, *in, X, SHIFTED, INT(16), lowest,
+                                                          highest, RULE, ahead, tally)))
     } else {
-        WITH_RULE(WITH_SHIFT(in->shift, quantize_to_int32(codes, *in, FLOAT32, SHIFTED, RULE, ahead, tally)))
+        WITH_RULE(WITH_SHIFT(in->shift,
+                             quantize_to_int32(codes, *in, FLOAT32, SHIFTED, RULE, ahead, tally)))
     }
     if (suspect) { WITH_OPERANDS(in, mend_nans(codes, *in, X, SHIFTED, lowest, highest, tally)) }
     tally->nans -= -in->n & (LANES - 1);
@@ -126,7 +133,8 @@ QT_INLINE void measure(const i32 *codes, qt_type t, Operands in, FORM, qt_call *
             largest[lane] = MAX(largest[lane], magnitude_bits(error[lane]));
         }
     }
-    for (int lane = 0; lane < LANES; lane++) tally->signal += signals[lane], tally->noise += noises[lane];
+    for (int lane = 0; lane < LANES; lane++)
+        tally->signal += signals[lane], tally->noise += noises[lane];
     tally->max_error = MAX(tally->max_error, qt_float(max_lanes(largest)));
 }
 
@@ -155,8 +163,9 @@ void quantize_walk(const qt_op *op, qt_call *call, Walk *walk, Parameters *p, i6
     i32 codes[TILE] ALIGNED;
     while (walk_next(walk)) {
         Operands in = load_operands(tile, op, call, walk, p, op->stats);
-        quantize_tile(codes, &in, op->target, op->rule, look_ahead(op, call, walk->index, lead), call);
-        store_codes(address(call->out, op->target, walk->index), op->target.bits, codes, in.n);
+        quantize_tile(codes, &in, op->target, op->rule, look_ahead(op, call, walk->index, lead),
+                      call);
+        store_codes(output(op, call, walk->index, in.n), op->target.bits, codes, in.n);
         if (op->stats) measure_tile(codes, op->target, &in, call);
     }
 }

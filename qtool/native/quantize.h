@@ -5,30 +5,44 @@
 #include "walk.h"
 
 /* A tile's input and parameters. `factor` is as qt_factor gives it. */
-typedef struct { Values x; const any_float *scale, *factor, *offset; i64 n; i32 shift; } Operands;
+typedef struct {
+    Values x;
+    const any_float *scale, *factor, *offset;
+    i64 n;
+    i32 shift;
+} Operands;
 
 /* Runs a statement with the tile's form as constants: X is the input's type, and SHIFTED. */
-#define WITH_OPERANDS(in, ...) WITH_WIDE_FLOAT((in)->x.type, X, WITH_SHIFT((in)->shift, __VA_ARGS__))
+#define WITH_OPERANDS(in, ...)                                                                     \
+    WITH_WIDE_FLOAT((in)->x.type, X, WITH_SHIFT((in)->shift, __VA_ARGS__))
 #define FORM const qt_type X, const bool SHIFTED
 
 /* Writes the codes of a tile that is padded with NaN, and tallies `saturated` and `nans`. */
-void quantize_tile(i32 *codes, const Operands *in, qt_type t, qt_rule rule, Ahead ahead, qt_call *tally);
+void quantize_tile(i32 *codes, const Operands *in, qt_type t, qt_rule rule, Ahead ahead,
+                   qt_call *tally);
 
 /* Runs a statement with T as the type of codes that are in 32-bit lanes. */
 #define WITH_CODES(t, ...)                                                                         \
-    if ((t).kind != QT_FLOAT) { const qt_type T = INT(32); __VA_ARGS__; } else WITH_SMALL_FLOAT(t, __VA_ARGS__)
+    if ((t).kind != QT_FLOAT) {                                                                    \
+        const qt_type T = INT(32);                                                                 \
+        __VA_ARGS__;                                                                               \
+    } else WITH_SMALL_FLOAT(t, __VA_ARGS__)
 
 /* The values that a vector of codes stands for. */
 QT_INLINE Floats restore(const i32 *codes, qt_type t, Operands in, bool SHIFTED, i64 at) {
     LANES_OF(scale, SPREAD(in.scale, in.shift));
     LANES_OF(offset, SPREAD(in.offset, in.shift));
     float values[LANES];
-    EACH_LANE values[lane] = qt_dequantize(qt_code_value(codes[i], t), scale[lane], offset[lane], 0);
+    EACH_LANE {
+        values[lane] = qt_dequantize(qt_code_value(codes[i], t), scale[lane], offset[lane], 0);
+    }
     return *(Floats *)values;
 }
 
 /* The parameters of a window of blocks. */
-typedef struct { Parameter scale, factor, offset; } Parameters;
+typedef struct {
+    Parameter scale, factor, offset;
+} Parameters;
 
 void parameters_start(Parameters *p, const qt_op *op, const void *scale, qt_type scale_type,
                       const void *offset, qt_type offset_type);

@@ -1,55 +1,88 @@
 #include "stage.h"
 
-typedef struct { const any_i32 *bias, *shift; const void *multiplier; } Columns;
+typedef struct {
+    const any_i32 *bias, *shift;
+    const void *multiplier;
+} Columns;
 
-QT_INLINE i32 scaled(i32 a, Columns columns, i64 i, i32 offset, i32 variant, bool left) {
-    if (variant == QT_STAGE_FLOAT64) return qt_float64_stage(a, ((const any_double *)columns.multiplier)[i], offset);
-    if (variant < QT_STAGE_FLOAT64) return qt_float_stage(a, ((const any_float *)columns.multiplier)[i], offset, variant);
-    i32 shift = left ? columns.shift[i] : columns.shift[i] & 31; /* the mask lets left shifts fold away */
-    return qt_integer_stage(a, ((const any_i32 *)columns.multiplier)[i], shift, offset, variant);
+/* The codes of one vector, before the clamp. `rightward` says that no shift is negative. */
+QT_INLINE void scale_vector(i32 *codes, const any_i32 *accumulators, Columns columns, i64 at,
+                            i32 offset, i32 variant, bool rightward) {
+    const any_i32 *shift = columns.shift, *multiplier = columns.multiplier;
+    i32 a[LANES], high[LANES], nudge[LANES];
+    EACH_LANE a[lane] = qt_wrapping_add(accumulators[i], columns.bias[i]);
+    if (variant == QT_STAGE_FLOAT64) {
+        EACH_LANE
+            codes[lane] = qt_float64_stage(a[lane], ((const any_double *)multiplier)[i], offset);
+    } else if (variant < QT_STAGE_FLOAT64) {
+        EACH_LANE
+            codes[lane] =
+                qt_float_stage(a[lane], ((const any_float *)multiplier)[i], offset, variant);
+    } else if (rightward) {
+        EACH_LANE nudge[lane] = qt_fixed_point_nudge(shift[i], variant);
+        *(Ints *)high = multiply_high(*(Ints *)a, *(const Ints *)(multiplier + at), *(Ints *)nudge);
+        EACH_LANE codes[lane] = qt_fixed_point_rest(high[lane], shift[i], offset, variant);
+    } else {
+        EACH_LANE codes[lane] = qt_integer_stage(a[lane], multiplier[i], shift[i], offset, variant);
+    }
 }
 
-QT_INLINE i64 stage_as(i32 *codes, const qt_op *op, const any_i32 *accumulators, Columns columns, i64 n,
-                       Ahead ahead, i32 variant, bool left) {
+QT_INLINE i64 stage_as(i32 *codes, const qt_op *op, const any_i32 *accumulators, Columns columns,
+                       i64 n, Ahead ahead, i32 variant, bool rightward) {
     i32 offset = op->stage_offset, lowest = op->lowest, highest = op->highest;
     i32 saturated[LANES] = {0}, last[LANES] = {0};
     EACH_VECTOR(n) {
         prefetch(&ahead);
+        i32 scaled[LANES];
+        scale_vector(scaled, accumulators, columns, at, offset, variant, rightward);
         EACH_LANE {
-            i32 code = scaled(qt_wrapping_add(accumulators[i], columns.bias[i]), columns, i, offset, variant, left);
+            i32 code = scaled[lane];
             i32 above = MAX(code, lowest), clamped = MIN(above, highest);
             codes[i] = clamped;
             last[lane] = clamped != code;
             saturated[lane] += last[lane];
         }
     }
-    i32 used = (i32)((n - 1) % LANES) + 1, at = 0; /* the other lanes of the last vector are padding */
+    i32 used = (i32)((n - 1) % LANES) + 1,
+        at = 0; /* the other lanes of the last vector are padding */
     EACH_LANE saturated[i] -= (i32)i < used ? 0 : last[i];
     return sum_lanes(saturated);
 }
 
-void stage_tile(const qt_op *op, qt_call *call, const any_i32 *accumulators, i64 index, i64 n, Ahead ahead) {
+void stage_tile(const qt_op *op, qt_call *call, const any_i32 *accumulators, i64 index, i64 n,
+                Ahead ahead) {
     i32 codes[TILE] ALIGNED;
-    i64 length = op->stage_columns + STAGE_REPEAT, column = (call->start + index) % op->stage_columns;
+    i64 length = op->stage_columns + STAGE_REPEAT,
+        column = (call->start + index) % op->stage_columns;
     const any_i32 *table = call->table;
     i64 words = op->variant == QT_STAGE_FLOAT64 ? 2 : 1;
-    Columns columns = {table + column, table + length + column, table + 2 * length + words * column};
-#define AS(variant, left) stage_as(codes, op, accumulators, columns, n, ahead, variant, left)
-#define PLAIN(variant) case variant: call->saturated += AS(variant, false); break;
-#define FIXED_POINT(variant) case variant: call->saturated += op->shift < 0 ? AS(variant, true) : AS(variant, false); break;
+    Columns columns = {table + column, table + length + column,
+                       table + 2 * length + words * column};
+#define AS(variant, rightward)                                                                     \
+    stage_as(codes, op, accumulators, columns, n, ahead, variant, rightward)
+#define PLAIN(variant)                                                                             \
+    case variant: call->saturated += AS(variant, false); break;
+#define FIXED_POINT(variant)                                                                       \
+    case variant: call->saturated += op->shift >= 0 ? AS(variant, true) : AS(variant, false); break;
     switch (op->variant) {
-        PLAIN(QT_STAGE_FLOAT) PLAIN(QT_STAGE_FLOAT_EVEN) PLAIN(QT_STAGE_FLOAT64)
-        FIXED_POINT(QT_STAGE_DOUBLE) FIXED_POINT(QT_STAGE_DOUBLE_UP) FIXED_POINT(QT_STAGE_SINGLE)
-        PLAIN(QT_STAGE_INTEGER) PLAIN(QT_STAGE_INTEGER_AWAY)
+        PLAIN(QT_STAGE_FLOAT)
+        PLAIN(QT_STAGE_FLOAT_EVEN)
+        PLAIN(QT_STAGE_FLOAT64)
+        FIXED_POINT(QT_STAGE_DOUBLE)
+        FIXED_POINT(QT_STAGE_DOUBLE_UP)
+        FIXED_POINT(QT_STAGE_SINGLE)
+        PLAIN(QT_STAGE_INTEGER)
+        PLAIN(QT_STAGE_INTEGER_AWAY)
     }
-    store_codes(address(call->out, op->target, index), op->target.bits, codes, n);
+    store_codes(output(op, call, index, n), op->target.bits, codes, n);
 }
 
 i64 run_stage(const qt_op *op, qt_call *call) {
     i32 tile[TILE] ALIGNED;
     for (i64 index = 0; index < call->count; index += TILE) {
         i64 n = MIN(TILE, call->count - index);
-        const any_i32 *accumulators = load_integers(tile, address(call->data, op->source, index), op->source, n);
+        const any_i32 *accumulators =
+            load_integers(tile, address(call->data, op->source, index), op->source, n);
         stage_tile(op, call, accumulators, index, n, look_ahead(op, call, index, LEAD));
     }
     return 0;

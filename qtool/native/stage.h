@@ -10,6 +10,7 @@
 _Static_assert(TILE <= STAGE_REPEAT, "a tile must fit into the repeated part");
 
 /* Writes the codes of `n` accumulators, which are padded to whole vectors, from `index` on. */
-void stage_tile(const qt_op *op, qt_call *call, const any_i32 *accumulators, i64 index, i64 n, Ahead ahead);
+void stage_tile(const qt_op *op, qt_call *call, const any_i32 *accumulators, i64 index, i64 n,
+                Ahead ahead);
 
 #endif

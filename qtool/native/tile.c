@@ -14,16 +14,23 @@ const any_i32 *load_integers(i32 *tile, const void *data, qt_type t, i64 n) {
     if (t.bits == 32 && n % LANES == 0) return data;
     Words copy;
     i64 whole = n - n % LANES;
-#define LOAD EACH_VECTOR(whole) *(Ints *)(tile + at) = load_codes(data, T, at)
-    IF_INTEGER(t, LOAD) { const qt_type T = t; LOAD; }
+#define LOAD                                                                                       \
+    EACH_VECTOR(whole) *(Ints *)(tile + at) = load_codes(data, T, at)
+    IF_INTEGER(t, LOAD)
+    {
+        const qt_type T = t;
+        LOAD;
+    }
     if (whole < n) *(Ints *)(tile + whole) = load_codes(last_vector(&copy, data, t, n), t, 0);
     while (n % LANES) tile[n++] = 0;
     return tile;
 }
 
 static void load_vectors(float *tile, const void *data, qt_type t, i64 n) {
-#define LOAD_VALUES EACH_VECTOR(n) *(Floats *)(tile + at) = load_values(data, T, at)
-    IF_TYPE(t, E8M0, LOAD_VALUES) WITH_ANY_TYPE(t, LOAD_VALUES)
+#define LOAD_VALUES                                                                                \
+    EACH_VECTOR(n) *(Floats *)(tile + at) = load_values(data, T, at)
+    IF_TYPE(t, E8M0, LOAD_VALUES)
+    WITH_ANY_TYPE(t, LOAD_VALUES)
 }
 
 const any_float *load_floats(float *tile, const void *data, qt_type t, i64 n, float pad) {
@@ -40,10 +47,12 @@ const any_float *load_floats(float *tile, const void *data, qt_type t, i64 n, fl
     return tile;
 }
 
-Values load_source(float *tile, const qt_op *op, const qt_call *call, i64 index, i64 n, bool widen) {
+Values load_source(float *tile, const qt_op *op, const qt_call *call, i64 index, i64 n,
+                   bool widen) {
     qt_type t = op->source;
     const void *data = address(call->data, t, index);
-    if (!widen && n % LANES == 0 && (same_type(t, FLOAT16) || same_type(t, BFLOAT16))) return (Values){data, t};
+    if (!widen && n % LANES == 0 && (same_type(t, FLOAT16) || same_type(t, BFLOAT16)))
+        return (Values){data, t};
     const any_float *x = load_floats(tile, data, t, n, NAN);
     float scale = (float)op->source_scale, offset = (float)op->source_offset;
     if (scale == 1 && offset == 0) return (Values){x, FLOAT32};
@@ -51,33 +60,36 @@ Values load_source(float *tile, const qt_op *op, const qt_call *call, i64 index,
     return (Values){tile, FLOAT32};
 }
 
-void store_codes(void *out, i32 bits, const any_i32 *codes, i64 n) {
+static void narrow_codes(void *out, i32 bits, const any_i32 *codes, i64 n) {
     if (bits == 4) {
         any_u16 pairs[TILE / 2] ALIGNED;
         pairs[(n - 1) / 2] = 0;
-        store_codes(pairs, 8, codes, n);
+        narrow_codes(pairs, 8, codes, n);
         EACH((n + 1) / 2) TO(u8) = (pairs[i] & 0x0f) | (pairs[i] >> 4 & 0xf0);
     } else if (bits == 8) {
         EACH(n) TO(u8) = (uint8_t)codes[i];
     } else if (bits == 16) {
         EACH(n) TO(u16) = (uint16_t)codes[i];
-    } else if (bits == 32) {
-        EACH(n) TO(i32) = codes[i];
     } else {
         EACH(n) TO(i64) = codes[i];
     }
 }
 
+void store_codes(Out out, i32 bits, const any_i32 *codes, i64 n) {
+    if (bits == 32) store_bytes(out.data, codes, n * 4, out.past_cache);
+    else narrow_codes(out.data, bits, codes, n);
+}
+
 QT_INLINE i64 narrow(i32 *codes, qt_type t, const any_float *values, i64 n, i32 wrap) {
     i32 overflows[LANES] = {0};
     EACH_VECTOR(n) EACH_LANE {
-        overflows[lane] += qt_float_overflows(values[i], t);
-        codes[i] = (i32)qt_cast_float(values[i], t, wrap);
-    }
+            overflows[lane] += qt_float_overflows(values[i], t);
+            codes[i] = (i32)qt_cast_float(values[i], t, wrap);
+        }
     return sum_lanes(overflows);
 }
 
-i64 store_floats(void *out, qt_type t, const any_float *values, i64 n, bool wrap) {
+i64 store_floats(Out out, qt_type t, const any_float *values, i64 n, bool wrap) {
     i32 codes[TILE] ALIGNED;
     i64 overflows;
     IF_WIDE_FLOAT(t, overflows = narrow(codes, T, values, n, wrap))

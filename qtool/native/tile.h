@@ -5,13 +5,12 @@
 #ifndef QT_TILE_H
 #define QT_TILE_H
 
-#include <string.h>
-
 #include "core.h"
 #include "vector.h"
 
 #define TILE 2048
-#define LEAD 1024 /* how many values ahead to prefetch */
+#define LEAD 2048       /* how many values ahead to prefetch */
+#define LARGE (1 << 21) /* values in a call whose output is not kept in cache */
 #define ALIGNED __attribute__((aligned(64)))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -30,17 +29,41 @@ QT_INLINE i32 max_lanes(const i32 *lanes) {
 /* As integers, these sort by magnitude, with NaN last. */
 QT_INLINE i32 magnitude_bits(float x) { return (i32)(qt_bits(x) & 0x7fffffffu); }
 
+/* Where a tile goes. A large output is written faster past the cache, if the stores are wide and
+ * the arithmetic is light. */
+typedef struct {
+    void *data;
+    bool past_cache;
+} Out;
+
+QT_INLINE Out output(const qt_op *op, const qt_call *call, i64 index, i64 n) {
+    void *data = address(call->out, op->target, index);
+    qt_type t = op->target;
+    bool memory_bound =
+        t.bits == 32 || (t.kind == QT_FLOAT && t.bits == 16 && op->source.bits == 32);
+    bool large = LANES == 16 && call->count >= LARGE && memory_bound;
+    return (Out){data, large && (uintptr_t)data % 16 == 0 && n % LANES == 0};
+}
+QT_INLINE Out cached(void *data) { return (Out){data, false}; }
+
 /* The memory that later tiles will need. A compute loop asks for it as it goes, so that memory and
  * arithmetic overlap. A prefetch is a hint: it reads nothing, and cannot fault. */
-typedef struct { uintptr_t data, out; i64 data_step, out_step; } Ahead;
+typedef struct {
+    uintptr_t data, out;
+    i64 data_step, out_step;
+} Ahead;
 
 QT_INLINE Ahead look_ahead(const qt_op *op, const qt_call *call, i64 index, i64 data_lead) {
-    i64 from = op->source.bits, to = op->target.bits;
-    return (Ahead){(uintptr_t)call->data + ((index + data_lead) * from >> 3),
-                   (uintptr_t)call->out + ((index + LEAD) * to >> 3), from * LANES / 8, to * LANES / 8};
+    i64 from = op->source.bits, to = output(op, call, index, 0).past_cache ? 0 : op->target.bits;
+    uintptr_t data = (uintptr_t)call->data + ((index + data_lead) * from >> 3);
+    uintptr_t out = to ? (uintptr_t)call->out + ((index + LEAD) * to >> 3) : data;
+    return (Ahead){data, out, from * LANES / 8, to * LANES / 8};
+}
+QT_INLINE Ahead stay_at(const void *tile) {
+    return (Ahead){(uintptr_t)tile, (uintptr_t)tile, 0, 0};
 }
 QT_INLINE void prefetch(Ahead *ahead) {
-    __builtin_prefetch((void *)ahead->data, 0, 2);
+    __builtin_prefetch((void *)ahead->data, 0, 2); /* into L2: L1 has too few misses in flight */
     __builtin_prefetch((void *)ahead->out, 0, 2);
     ahead->data += ahead->data_step;
     ahead->out += ahead->out_step;
@@ -48,40 +71,76 @@ QT_INLINE void prefetch(Ahead *ahead) {
 
 /* These run a statement with T as a constant, so that it folds. A type that they do not list works
  * too, with T as a variable. */
-#define IF_TYPE(t, known, ...) if (same_type(t, known)) { const qt_type T = known; __VA_ARGS__; } else
+#define IF_TYPE(t, known, ...)                                                                     \
+    if (same_type(t, known)) {                                                                     \
+        const qt_type T = known;                                                                   \
+        __VA_ARGS__;                                                                               \
+    } else
 #define WITH_SMALL_FLOAT(t, ...)                                                                   \
-    IF_TYPE(t, E4M3, __VA_ARGS__) IF_TYPE(t, E5M2, __VA_ARGS__) IF_TYPE(t, E2M1, __VA_ARGS__)      \
-    { const qt_type T = t; __VA_ARGS__; }
+    IF_TYPE(t, E4M3, __VA_ARGS__)                                                                  \
+    IF_TYPE(t, E5M2, __VA_ARGS__)                                                                  \
+    IF_TYPE(t, E2M1, __VA_ARGS__)                                                                  \
+    {                                                                                              \
+        const qt_type T = t;                                                                       \
+        __VA_ARGS__;                                                                               \
+    }
 #define IF_WIDE_FLOAT(t, ...)                                                                      \
-    IF_TYPE(t, FLOAT32, __VA_ARGS__) IF_TYPE(t, FLOAT16, __VA_ARGS__) IF_TYPE(t, BFLOAT16, __VA_ARGS__)
+    IF_TYPE(t, FLOAT32, __VA_ARGS__)                                                               \
+    IF_TYPE(t, FLOAT16, __VA_ARGS__)                                                               \
+    IF_TYPE(t, BFLOAT16, __VA_ARGS__)
 #define IF_INTEGER(t, ...)                                                                         \
-    IF_TYPE(t, INT(4), __VA_ARGS__) IF_TYPE(t, UINT(4), __VA_ARGS__)                               \
-    IF_TYPE(t, INT(8), __VA_ARGS__) IF_TYPE(t, UINT(8), __VA_ARGS__)                               \
-    IF_TYPE(t, INT(16), __VA_ARGS__) IF_TYPE(t, UINT(16), __VA_ARGS__) IF_TYPE(t, INT(32), __VA_ARGS__)
-#define WITH_ANY_TYPE(t, ...) IF_WIDE_FLOAT(t, __VA_ARGS__) IF_INTEGER(t, __VA_ARGS__) WITH_SMALL_FLOAT(t, __VA_ARGS__)
+    IF_TYPE(t, INT(4), __VA_ARGS__)                                                                \
+    IF_TYPE(t, UINT(4), __VA_ARGS__)                                                               \
+    IF_TYPE(t, INT(8), __VA_ARGS__)                                                                \
+    IF_TYPE(t, UINT(8), __VA_ARGS__)                                                               \
+    IF_TYPE(t, INT(16), __VA_ARGS__)                                                               \
+    IF_TYPE(t, UINT(16), __VA_ARGS__)                                                              \
+    IF_TYPE(t, INT(32), __VA_ARGS__)
+#define WITH_ANY_TYPE(t, ...)                                                                      \
+    IF_WIDE_FLOAT(t, __VA_ARGS__)                                                                  \
+    IF_INTEGER(t, __VA_ARGS__)                                                                     \
+    WITH_SMALL_FLOAT(t, __VA_ARGS__)
 #define WITH_WIDE_FLOAT(t, NAME, ...)                                                              \
-    if ((t).bits == 32) { const qt_type NAME = FLOAT32; __VA_ARGS__; }                             \
-    else if (same_type(t, FLOAT16)) { const qt_type NAME = FLOAT16; __VA_ARGS__; }                 \
-    else { const qt_type NAME = BFLOAT16; __VA_ARGS__; }
+    if ((t).bits == 32) {                                                                          \
+        const qt_type NAME = FLOAT32;                                                              \
+        __VA_ARGS__;                                                                               \
+    } else if (same_type(t, FLOAT16)) {                                                            \
+        const qt_type NAME = FLOAT16;                                                              \
+        __VA_ARGS__;                                                                               \
+    } else {                                                                                       \
+        const qt_type NAME = BFLOAT16;                                                             \
+        __VA_ARGS__;                                                                               \
+    }
 #define WITH_ROUNDING(rounding, ...)                                                               \
-    if ((rounding) == QT_HALF_EVEN) { const i32 ROUNDING = QT_HALF_EVEN; __VA_ARGS__; }            \
-    else if ((rounding) == QT_HALF_AWAY) { const i32 ROUNDING = QT_HALF_AWAY; __VA_ARGS__; }       \
-    else { const i32 ROUNDING = QT_TOWARD_ZERO; __VA_ARGS__; }
+    if ((rounding) == QT_HALF_EVEN) {                                                              \
+        const i32 ROUNDING = QT_HALF_EVEN;                                                         \
+        __VA_ARGS__;                                                                               \
+    } else if ((rounding) == QT_HALF_AWAY) {                                                       \
+        const i32 ROUNDING = QT_HALF_AWAY;                                                         \
+        __VA_ARGS__;                                                                               \
+    } else {                                                                                       \
+        const i32 ROUNDING = QT_TOWARD_ZERO;                                                       \
+        __VA_ARGS__;                                                                               \
+    }
 
 /* Loads return `tile`, or `data` itself where that already has the form. Padding is 0 or `pad`. */
 const any_i32 *load_integers(i32 *tile, const void *data, qt_type t, i64 n);
 const any_float *load_floats(float *tile, const void *data, qt_type t, i64 n, float pad);
 
 /* Whole vectors of float32, float16 or bfloat16, for load_values. */
-typedef struct { const void *data; qt_type type; } Values;
+typedef struct {
+    const void *data;
+    qt_type type;
+} Values;
 
-/* The op's input from `index` on, padded with NaN. Codes are dequantized. It is float32 if `widen`. */
+/* The op's input from `index` on, padded with NaN. Codes are dequantized. It is
+ * float32 if `widen`. */
 Values load_source(float *tile, const qt_op *op, const qt_call *call, i64 index, i64 n, bool widen);
 
 /* Stores the low bits of each code. */
-void store_codes(void *out, i32 bits, const any_i32 *codes, i64 n);
+void store_codes(Out out, i32 bits, const any_i32 *codes, i64 n);
 
 /* Stores any values as a float type of 32 bits or fewer. Returns how many overflowed. */
-i64 store_floats(void *out, qt_type t, const any_float *values, i64 n, bool wrap);
+i64 store_floats(Out out, qt_type t, const any_float *values, i64 n, bool wrap);
 
 #endif

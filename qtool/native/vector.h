@@ -6,6 +6,7 @@
 #define QT_VECTOR_H
 
 #include <stdbool.h>
+#include <string.h>
 
 #include "arithmetic.h"
 
@@ -35,6 +36,7 @@ typedef int16_t Shorts VECTOR(int16_t);
 typedef i32 Ints VECTOR(i32);
 typedef u32 Words VECTOR(u32);
 typedef float Floats VECTOR(float);
+typedef u64 Pairs VECTOR(u32);
 
 /* EACH_LANE runs once, as vector instructions. That leaves the loop around it free to prefetch,
  * and to keep its state in arrays of LANES, which become registers. */
@@ -44,10 +46,13 @@ typedef float Floats VECTOR(float);
 #define VECTORISED _Pragma("GCC ivdep") _Pragma("GCC unroll 1")
 #endif
 #define UNROLLED _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 #define EACH(n) VECTORISED for (i64 i = 0; i < (n); i++)
 #define EACH_VECTOR(n) for (i64 at = 0; at < (n); at += LANES)
 #define EACH_LANE VECTORISED for (i64 lane = 0, i = at; lane < LANES; lane++, i++)
-#define LANES_OF(name, vector) float name[LANES]; *(Floats *)name = vector
+#define LANES_OF(name, vector)                                                                     \
+    float name[LANES];                                                                             \
+    *(Floats *)name = vector
 
 #define FLOAT32 ((qt_type){QT_FLOAT, 32, 8, QT_IEEE})
 #define FLOAT16 ((qt_type){QT_FLOAT, 16, 5, QT_IEEE})
@@ -64,7 +69,8 @@ QT_INLINE bool same_type(qt_type a, qt_type b) {
            a.specials == b.specials;
 }
 
-/* ---- Each instruction set's primitives. `sign` is i or u; HALVES says that float16 converts. ---- */
+/* ---- Each instruction set's primitives. `sign` is i or u; HALVES says that float16 converts. ----
+ */
 
 #if LANES == 16
 #include <immintrin.h>
@@ -76,22 +82,30 @@ QT_INLINE bool same_type(qt_type a, qt_type b) {
 #define from_halves(v) _mm512_cvtph_ps((__m256i)(v))
 #define to_halves(v) (Shorts) _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)
 #define look_up(table, v) _mm512_permutexvar_ps((__m512i)(v), table)
-#define nibble_words(p) (Words) _mm512_mask_set1_epi32(_mm512_set1_epi32(((const any_i32 *)(p))[0]), 0xff00, ((const any_i32 *)(p))[1])
+#define nibble_words(p)                                                                            \
+    (Words) _mm512_mask_set1_epi32(_mm512_set1_epi32(((const any_i32 *)(p))[0]), 0xff00,           \
+                                   ((const any_i32 *)(p))[1])
+#define multiply_even(a, b) (Pairs) _mm512_mul_epi32((__m512i)(a), (__m512i)(b))
 #define greater(a, b) _mm512_max_ps(a, b)
 #define lesser(a, b) _mm512_min_ps(a, b)
-#define EVERY_OTHER(n) n, n + 2, n + 4, n + 6, n + 8, n + 10, n + 12, n + 14, n + 16, n + 18, n + 20, n + 22, n + 24, n + 26, n + 28, n + 30
+#define EVERY_OTHER(n)                                                                             \
+    n, n + 2, n + 4, n + 6, n + 8, n + 10, n + 12, n + 14, n + 16, n + 18, n + 20, n + 22, n + 24, \
+        n + 26, n + 28, n + 30
 
 #elif LANES == 8
 #include <immintrin.h>
 #define HALVES
 #define widen_8(sign, p) (Ints) _mm256_cvtep##sign##8_epi32(_mm_loadu_si64(p))
 #define widen_16(sign, p) (Ints) _mm256_cvtep##sign##16_epi32(_mm_loadu_si128(p))
-#define narrow_16(v) (Shorts) _mm_packus_epi32(_mm256_castsi256_si128((__m256i)(v)), _mm256_extracti128_si256((__m256i)(v), 1))
+#define narrow_16(v)                                                                               \
+    (Shorts) _mm_packus_epi32(_mm256_castsi256_si128((__m256i)(v)),                                \
+                              _mm256_extracti128_si256((__m256i)(v), 1))
 #define bytes_to_shorts(p) (Shorts) _mm_cvtepi8_epi16(_mm_loadu_si64(p))
 #define from_halves(v) _mm256_cvtph_ps((__m128i)(v))
 #define to_halves(v) (Shorts) _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)
 #define look_up(table, v) _mm256_permutevar8x32_ps(table, (__m256i)(v))
 #define nibble_words(p) ((Words){0} + *(const any_u32 *)(p))
+#define multiply_even(a, b) (Pairs) _mm256_mul_epi32((__m256i)(a), (__m256i)(b))
 #define greater(a, b) _mm256_max_ps(a, b)
 #define lesser(a, b) _mm256_min_ps(a, b)
 #define EVERY_OTHER(n) n, n + 2, n + 4, n + 6, n + 8, n + 10, n + 12, n + 14
@@ -111,13 +125,16 @@ QT_INLINE bool same_type(qt_type a, qt_type b) {
 #define from_halves(v) (Floats) vcvt_f32_f16((float16x4_t)(v))
 #define to_halves(v) (Shorts) vcvt_f16_f32((float32x4_t)(v))
 #else
-#define four(type, p) (Ints){((type *)(p))[0], ((type *)(p))[1], ((type *)(p))[2], ((type *)(p))[3]}
+#define four(type, p)                                                                              \
+    (Ints) { ((type *)(p))[0], ((type *)(p))[1], ((type *)(p))[2], ((type *)(p))[3] }
 #define widen_8(sign, p) four(const any_##sign##8, p)
 #define widen_16(sign, p) four(const any_##sign##16, p)
 #endif
 #define narrow_16(v) __builtin_convertvector(v, Shorts)
 #define nibble_words(p) ((Words){0} + *(const any_u16 *)(p))
-QT_INLINE Floats choose_lanes(Ints mask, Floats a, Floats b) { return (Floats)((mask & (Ints)a) | (~mask & (Ints)b)); }
+QT_INLINE Floats choose_lanes(Ints mask, Floats a, Floats b) {
+    return (Floats)((mask & (Ints)a) | (~mask & (Ints)b));
+}
 QT_INLINE Floats greater(Floats a, Floats b) { return choose_lanes(a > b, a, b); }
 QT_INLINE Floats lesser(Floats a, Floats b) { return choose_lanes(a < b, a, b); }
 #define EVERY_OTHER(n) n, n + 2, n + 4, n + 6
@@ -127,10 +144,39 @@ QT_INLINE Floats lesser(Floats a, Floats b) { return choose_lanes(a < b, a, b); 
  * `greater` and `lesser` pass over a NaN in their first argument. */
 QT_INLINE Floats greater_of_pairs(Floats a, Floats b) {
 #ifdef __clang__
-    return greater(__builtin_shufflevector(a, b, EVERY_OTHER(0)), __builtin_shufflevector(a, b, EVERY_OTHER(1)));
+    return greater(__builtin_shufflevector(a, b, EVERY_OTHER(0)),
+                   __builtin_shufflevector(a, b, EVERY_OTHER(1)));
 #else
-    return greater(__builtin_shuffle(a, b, (Ints){EVERY_OTHER(0)}), __builtin_shuffle(a, b, (Ints){EVERY_OTHER(1)}));
+    return greater(__builtin_shuffle(a, b, (Ints){EVERY_OTHER(0)}),
+                   __builtin_shuffle(a, b, (Ints){EVERY_OTHER(1)}));
 #endif
+}
+
+/* `(a * b + c) >> 31`, formed in 64 bits; `c` is not negative. */
+QT_INLINE Ints multiply_high(Ints a, Ints b, Ints c) {
+#ifdef multiply_even
+    Pairs even = multiply_even(a, b) + ((Pairs)c & 0xffffffff);
+    Pairs odd = multiply_even((Pairs)a >> 32, (Pairs)b >> 32) + ((Pairs)c >> 32);
+    return (Ints)((even >> 31 & 0xffffffff) | (odd << 1 & ~(u64)0xffffffff));
+#else
+    Ints high;
+    EACH(LANES) high[i] = (i32)(((i64)a[i] * b[i] + c[i]) >> 31);
+    return high;
+#endif
+}
+
+/* With `past_cache`, `out` and `bytes` are multiples of 16, and the CPU need not read the memory
+ * before it writes it. qt_run orders such stores before it returns. */
+QT_INLINE void store_bytes(void *out, const void *from, i64 bytes, bool past_cache) {
+#ifdef __AVX512F__
+    if (past_cache) {
+        for (i64 i = 0; i < bytes / 16; i++)
+            _mm_stream_si128((__m128i *)out + i, _mm_loadu_si128((const __m128i *)from + i));
+        return;
+    }
+#endif
+    (void)past_cache;
+    memcpy(out, from, bytes);
 }
 
 /* ---- Loads and stores for each type of 32 bits or fewer; `t` should be a constant. ---- */
@@ -178,22 +224,21 @@ QT_INLINE Floats load_values(const void *data, qt_type t, i64 at) {
     return *(Floats *)lanes;
 }
 
-/* Rounds values to a float type of 16 or 32 bits. NaN and values beyond its limits give any code. */
-QT_INLINE void store_values(void *out, qt_type t, i64 at, const float *values) {
-    void *p = address(out, t, at);
-    if (t.bits == 32) {
-        *(Floats *)p = *(const Floats *)values;
-        return;
-    }
+QT_INLINE Shorts narrow_values(const float *values, qt_type t) {
 #ifdef HALVES
-    if (same_type(t, FLOAT16)) {
-        *(Shorts *)p = to_halves(*(const Floats *)values);
-        return;
-    }
+    if (same_type(t, FLOAT16)) return to_halves(*(const Floats *)values);
 #endif
     u32 codes[LANES];
     EACH(LANES) codes[i] = qt_narrow(values[i], t);
-    *(Shorts *)p = narrow_16(*(Ints *)codes);
+    return narrow_16(*(Ints *)codes);
+}
+
+/* Rounds values to a float type of 16 or 32 bits. NaN and values beyond its limits give any code.
+ */
+QT_INLINE void store_values(void *out, qt_type t, i64 at, const float *values, bool past_cache) {
+    void *p = address(out, t, at);
+    if (t.bits == 32) store_bytes(p, values, sizeof(Floats), past_cache);
+    else store_bytes(p, (Shorts[]){narrow_values(values, t)}, sizeof(Shorts), past_cache);
 }
 
 #endif

@@ -20,7 +20,8 @@ static void locate(i64 *place, const i64 *shape, i64 index) {
 
 void walk_start(Walk *w, const qt_op *op, i64 origin, i64 index, i64 count) {
     i64 last[3], low = 0, high = 0;
-    bool apart = false, split = false; /* within a block of an outer dimension, values wrap around */
+    bool apart = false,
+         split = false; /* within a block of an outer dimension, values wrap around */
     simplify(op, w->shape, w->block);
     locate(w->place, w->shape, origin + index);
     locate(last, w->shape, origin + index + count - 1);
@@ -82,7 +83,8 @@ bool walk_next(Walk *w) {
     }
     w->pattern += block_before < 0 || block_before != only_block(w);
     i64 width = w->block[2];
-    bool regular = w->piece_count == 1 && w->pieces->phase == 0 && width >= LANES && !(width & (width - 1));
+    bool regular =
+        w->piece_count == 1 && w->pieces->phase == 0 && width >= LANES && !(width & (width - 1));
     w->shift = only_block(w) >= 0 ? 31 : regular ? __builtin_ctzll(width) : 0;
     return true;
 }
@@ -107,7 +109,8 @@ void parameter_move(Parameter *p, const void *stored) {
     p->pattern = p->first = p->count = 0;
 }
 
-void parameter_stored(Parameter *p, const void *stored, qt_type t, float global_scale, bool reciprocal) {
+void parameter_stored(Parameter *p, const void *stored, qt_type t, float global_scale,
+                      bool reciprocal) {
     p->type = t;
     p->global_scale = global_scale;
     p->reciprocal = reciprocal;
@@ -116,7 +119,8 @@ void parameter_stored(Parameter *p, const void *stored, qt_type t, float global_
 
 void parameter_offsets(Parameter *p, const qt_op *op, const void *stored, qt_type t) {
     parameter_stored(p, stored, t, 1, false);
-    if (!stored) EACH_VECTOR(TILE) EACH_LANE p->spread[i] = (float)op->offset;
+    if (!stored)
+        EACH_VECTOR(TILE) EACH_LANE p->spread[i] = (float)op->offset;
 }
 
 /* The values of `count` blocks from `block` on. */
@@ -137,7 +141,9 @@ static const any_float *decode(Parameter *p, const Walk *w, i64 block, i64 count
 }
 
 /* Writes whole vectors: what spills over is overwritten next, or is padding. */
-QT_INLINE void fill(float *out, float value, i64 n) { EACH_VECTOR(n) EACH_LANE out[i] = value; }
+QT_INLINE void fill(float *out, float value, i64 n) {
+    EACH_VECTOR(n) EACH_LANE out[i] = value;
+}
 
 const any_float *spread(Parameter *p, const Walk *w) {
     if (!p->stored) return p->spread;
@@ -147,7 +153,8 @@ const any_float *spread(Parameter *p, const Walk *w) {
     if (width == 1 && w->piece_count == 1 && w->n % LANES == 0)
         return decode(p, w, w->pieces->block, w->n);
     float *out = p->spread;
-    for (const Piece *piece = w->pieces; piece < w->pieces + w->piece_count; out += piece++->length) {
+    for (const Piece *piece = w->pieces; piece < w->pieces + w->piece_count;
+         out += piece++->length) {
         if (width == 1) {
             memcpy(out, decode(p, w, piece->block, piece->length), piece->length * sizeof(float));
             continue;

@@ -6,7 +6,9 @@
 
 /* Values within one row. They begin `phase` columns into `block`, and run on through its
  * successors. Blocks are numbered from the start of the window. */
-typedef struct { i64 block, phase, length; } Piece;
+typedef struct {
+    i64 block, phase, length;
+} Piece;
 
 typedef struct {
     i64 shape[3], block[3], blocks[3];
@@ -14,9 +16,9 @@ typedef struct {
     i64 index, n;            /* the current tile, counted from the start of the chunk */
     i64 pattern;             /* changes unless the tile has the same blocks as the one before */
     i64 piece_count;
-    i32 shift;               /* value i takes item i >> shift of what `spread` returns */
-    bool periodic;           /* whether all whole tiles have the same blocks */
-    i64 tile, stop;          /* the length of a whole tile, and the end of the last one */
+    i32 shift;      /* value i takes item i >> shift of what `spread` returns */
+    bool periodic;  /* whether all whole tiles have the same blocks */
+    i64 tile, stop; /* the length of a whole tile, and the end of the last one */
     i64 place[3], block_place[3], phase[3]; /* of the value after the current tile */
     Piece pieces[TILE];
 } Walk;
@@ -39,7 +41,8 @@ typedef struct {
     float cache[TILE] ALIGNED, spread[TILE + LANES] ALIGNED;
 } Parameter;
 
-void parameter_stored(Parameter *p, const void *stored, qt_type t, float global_scale, bool reciprocal);
+void parameter_stored(Parameter *p, const void *stored, qt_type t, float global_scale,
+                      bool reciprocal);
 
 /* The offsets: one per block in `stored`, or without that the op's. */
 void parameter_offsets(Parameter *p, const qt_op *op, const void *stored, qt_type t);
@@ -57,6 +60,12 @@ QT_INLINE Floats load_spread(const any_float *items, bool shifted, i32 shift, i6
 }
 #define SPREAD(items, shift) load_spread(items, SHIFTED, shift, at)
 #define WITH_SHIFT(shift, ...)                                                                     \
-    if (shift) { const bool SHIFTED = true; __VA_ARGS__; } else { const bool SHIFTED = false; __VA_ARGS__; }
+    if (shift) {                                                                                   \
+        const bool SHIFTED = true;                                                                 \
+        __VA_ARGS__;                                                                               \
+    } else {                                                                                       \
+        const bool SHIFTED = false;                                                                \
+        __VA_ARGS__;                                                                               \
+    }
 
 #endif
