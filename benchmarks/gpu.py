@@ -6,9 +6,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from harness import Goal, Row, Timing, race
 
 import qtool
+from benchmarks.harness import Goal, Row, Timing, race
 from qtool.devices import open_device
 from qtool.dtypes import BFLOAT16, E4M3, FLOAT16, FLOAT32, INT4, INT8, INT32, UINT8
 from qtool.errors import DeviceError
