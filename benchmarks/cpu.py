@@ -17,7 +17,7 @@ from qtool.devices.cpu_vectorised_abi import supported
 
 ROWS, COLUMNS = SHAPE = (8192, 8192)
 BLOCK = 32
-REPEATS = 15
+REPEATS = 31
 SLOW = 0.15  # seconds: a peer that takes longer is timed three times only
 OURS = {"device": "cpu-vectorised", "threads": THREADS}
 ARRAY_PEERS = {"NumPy": NumPy(), "PyTorch": PyTorch()}

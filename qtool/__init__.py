@@ -31,7 +31,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     # The command sets up its process before NumPy loads, so importing the package must not load it.
     if name in __all__:
-        return getattr(importlib.import_module("qtool.api"), name)
+        return globals().setdefault(name, getattr(importlib.import_module("qtool.api"), name))
     raise AttributeError(f"module 'qtool' has no attribute {name!r}")
 
 

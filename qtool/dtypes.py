@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -64,7 +64,7 @@ class DType:
             return self.storage
         return np.dtype(f"{self.kind}8" if self.is_integer else "float32")
 
-    @property
+    @cached_property
     def offset_dtype(self) -> DType:
         """The type in which offsets of these integer codes are stored: never packed."""
         return TYPES[self.widened.name]
@@ -151,10 +151,16 @@ _BY_NAME = {name: row for row in TYPES.values() for name in (row.name, *row.alia
 _BY_NAME |= {name: row for name, (row, _) in ARM_NAMES.items()}
 
 
+@cache
+def numpy_name(dtype: type | np.dtype[Any]) -> str:
+    """NumPy spells a name out anew each time, which takes longer than a small job's kernel."""
+    return np.dtype(dtype).name
+
+
 def parse(name: object, allowed: list[DType] | None = None, option: str = "--dtype") -> DType:
     """The row for a name in any letter case, a NumPy type or a row, if it is among `allowed`."""
     if isinstance(name, type | np.dtype):
-        name = np.dtype(name).name
+        name = numpy_name(name)
     row = _BY_NAME.get(str(name).strip().lower())
     if row is None or (allowed is not None and row not in allowed):
         choices = ", ".join(map(str, allowed or [*ELEMENT_TYPES, MXFP4, MXFP8, NVFP4]))

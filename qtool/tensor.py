@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from qtool import codec, dtypes
 from qtool.arrays import Entry, Header, Memory, Reader
-from qtool.dtypes import NDArray, Shape
+from qtool.dtypes import NDArray, Shape, numpy_name
 from qtool.errors import InputError
 
 
@@ -106,10 +106,13 @@ def destination(header: Header, out: NDArray | None, source: Reader) -> Memory:
     if out is None:
         return Memory(dtype, header.shape)
     shape = (header.nbytes,) if dtype.bits == 4 else header.shape
-    names = (dtype.storage.name, dtype.name) if dtype.bits > 4 else (dtype.storage.name,)
+    stored = numpy_name(dtype.storage)
     usable = isinstance(out, np.ndarray) and out.flags.c_contiguous and out.flags.writeable
-    if not (usable and out.shape == shape and out.dtype.name in names and out.dtype.isnative):
-        raise InputError(f"out must be a writable, contiguous {names[0]} array of shape {shape}")
+    names = (stored, dtype.name) if dtype.bits > 4 else (stored,)
+    if not (
+        usable and out.shape == shape and out.dtype.isnative and numpy_name(out.dtype) in names
+    ):
+        raise InputError(f"out must be a writable, contiguous {stored} array of shape {shape}")
     if isinstance(source, Memory) and np.may_share_memory(out, source.data):
         raise InputError("out overlaps the input")
     return Memory(dtype, header.shape, out.reshape(-1).view(dtype.storage))

@@ -8,6 +8,7 @@ import platform
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -19,11 +20,13 @@ from qtool.devices import cpu_vectorised_abi as abi
 from qtool.devices import open_device
 from qtool.errors import DeviceError
 from qtool.grid import Granularity
-from qtool.ops.base import Chunk, Encoding, Source
+from qtool.ops.base import Chunk, Encoding, Rounding, Source
 from qtool.ops.calibrate import Fit, Ranges
 from qtool.ops.cast import Cast
-from qtool.ops.gemm import Product
+from qtool.ops.dequantize import Dequantize
+from qtool.ops.gemm import Product, Stage
 from qtool.ops.quantize import Quantize
+from qtool.ops.rule import Rule
 
 FLOATS = Source(dtypes.FLOAT32)
 
@@ -113,13 +116,63 @@ def test_indices_beyond_32_bits(native):
         check(native.prepare(op), op, chunk)
 
 
-def test_large_calls_that_bypass_the_cache(native):
+def empty(dtype, count):
+    return np.zeros(dtype.length(count), dtype.storage)
+
+
+def test_large_calls_that_bypass_the_cache(native, rng):
     count = 2**21 + 37
-    x = np.random.default_rng(3).standard_normal(count, np.float32)
-    x[100_000] = 1e9  # its tile is written twice: quickly, then with care
-    for target in (dtypes.FLOAT16, dtypes.INT32):
-        op = Cast(dtypes.FLOAT32, target)
-        check(native.prepare(op), op, Chunk(0, count, x * 9, np.zeros(count, target.storage)))
+    x = rng.standard_normal(count, np.float32) * 90
+    # Their tiles are written twice: quickly, then with care.
+    x[[100_000, 200_000, 300_000, 400_000]] = 1e10, np.nan, -np.inf, -32768
+    for name in ("float16", "fp8", "int32", "uint16", "int8", "uint8", "int4"):
+        op = Cast(dtypes.FLOAT32, dtypes.parse(name))
+        check(native.prepare(op), op, Chunk(0, count, x, empty(op.target, count)))
+
+
+def test_large_products_that_bypass_the_cache(native, rng):
+    rows, depth, columns = 2100, 8, 1040
+    b = rng.integers(-128, 128, (depth, columns), np.int8)
+    zeros = np.zeros(columns, np.int32)
+    multiplier = rng.uniform(0.001, 0.01, columns).astype(np.float32)
+    a = rng.integers(0, 256, rows * depth, np.uint8)
+    for target in (dtypes.INT8, dtypes.INT16):
+        stage = Stage(dtypes.INT32, target, "float", zeros, multiplier, zeros, 3, -100, 120)
+        op = Product(dtypes.UINT8, 3, b, zeros, stage)
+        check(native.prepare(op), op, Chunk(0, rows * columns, a, empty(target, rows * columns)))
+
+
+@pytest.mark.parametrize("name", ["int4", "uint4", "int8", "uint8"])
+def test_whole_tiles_of_short_codes_under_every_rule(native, name, rng):
+    dtype, count = dtypes.parse(name), 5 * 2048 + 64
+    x = (rng.integers(-700, 700, count) / 4).astype(np.float32)
+    x[2048::2048] = np.nan, 3e9, -3e9, -32768, 32768
+    switches = itertools.product([False, True], ["after", "before", "fused"], get_args(Rounding))
+    granularities = [Granularity(), Granularity(1), Granularity(None, 32, 1)]
+    for granularity, rule in itertools.product(granularities, itertools.starmap(Rule, switches)):
+        grid = granularity.grid((count // 64, 64))
+        blocks = len(grid.window(0, count))
+        scale = rng.choice(np.float32([0.5, 1, 0.7, 24]), blocks)
+        offset = rng.integers(0, 8, blocks, dtype.offset_dtype.storage)
+        op = Quantize(FLOATS, Encoding(dtype, grid, offset=None), rule)
+        check(native.prepare(op), op, Chunk(0, count, x, empty(dtype, count), scale, offset))
+
+
+@pytest.mark.parametrize("name", ["int4", "uint4", "mxfp4"])
+@pytest.mark.parametrize("target", [dtypes.FLOAT16, dtypes.BFLOAT16], ids=str)
+def test_four_bit_blocks_to_16_bit_floats(native, name, target, rng):
+    dtype = dtypes.parse(name)
+    for block, count in [(32, 2**21 + 96), (128, 6240), (4096, 8192), (None, 6240)]:
+        grid = Granularity(None, block, 0 if block else None).grid((count,))
+        blocks = len(grid.window(0, count))
+        scale = np.float32(10 ** rng.uniform(-9, 3, blocks))
+        scale[blocks // 2] = 6000  # some of its values overflow float16
+        offset = (
+            rng.integers(0, 8, blocks, dtype.offset_dtype.storage) if dtype.is_integer else None
+        )
+        op = Dequantize(Encoding(dtype, grid, offset=0 if offset is None else None), target)
+        codes = rng.integers(0, 256, count // 2, np.uint8)
+        check(native.prepare(op), op, Chunk(0, count, codes, empty(target, count), scale, offset))
 
 
 def at_odd_address(array):

@@ -35,15 +35,13 @@ static void store_wide_codes(const Cast *c, const any_i64 *codes) {
 
 /* False if a value is NaN or beyond the type. */
 QT_INLINE bool narrow_ordinary(const Cast *c, i32 *codes, const any_float *x, qt_type t) {
-    i32 largest[LANES] = {0};
+    Ints largest = {0};
     Ahead ahead = c->ahead;
     i64 n = c->n;
     EACH_VECTOR(n) {
         prefetch(&ahead);
-        EACH_LANE {
-            largest[lane] = MAX(largest[lane], magnitude_bits(x[i]));
-            codes[i] = (i32)qt_narrow(x[i], t);
-        }
+        largest = keep_largest(largest, x + at);
+        EACH_LANE codes[i] = (i32)qt_narrow(x[i], t);
     }
     return max_lanes(largest) <= magnitude_bits(qt_highest(t));
 }
@@ -120,11 +118,9 @@ static void from_float32(const Cast *c, const void *data) {
     } else if (t.kind == QT_FLOAT && t.bits <= 32) {
         float32_to_float(c, x);
     } else if (fits_int32(t)) {
-        i32 codes[TILE] ALIGNED;
         qt_rule rule = {1, QT_OFFSET_AFTER, c->op->rule.rounding};
         Operands in = {{x, FLOAT32}, &ONE, &ONE, &ZERO, n, EVERY_VALUE};
-        quantize_tile(codes, &in, t, rule, c->ahead, c->call);
-        store_codes(c->out, t.bits, codes, n);
+        quantize_into(c->out, &in, t, rule, c->ahead, c->call);
     } else {
         double wide[TILE] ALIGNED;
         EACH(n) wide[i] = x[i];

@@ -26,7 +26,7 @@ i64 qt_run(i32 kernel, const qt_op *op, qt_call *call) {
     fesetenv(FE_DFL_ENV);
     i64 result = (kernel == QT_QUANTIZE && op->candidates ? run_fit : kernels[kernel])(op, call);
     fesetenv(&callers);
-#ifdef __AVX512F__
+#ifdef __AVX2__
     __builtin_ia32_sfence(); /* see store_bytes */
 #endif
     return result;

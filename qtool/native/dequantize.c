@@ -15,12 +15,12 @@ QT_INLINE void dequantize_vector(float *values, Codes in, qt_type t, bool SHIFTE
 
 QT_INLINE bool dequantize_as(Out out, qt_type target, Codes in, qt_type t, bool SHIFTED,
                              i32 distribute, Ahead ahead) {
-    i32 largest[LANES] = {0};
+    Ints largest = {0};
     EACH_VECTOR(in.n) {
         float values[LANES];
         prefetch(&ahead);
         dequantize_vector(values, in, t, SHIFTED, distribute, at);
-        EACH(LANES) largest[i] = MAX(largest[i], magnitude_bits(values[i]));
+        largest = keep_largest(largest, values);
         store_values(out.data, target, at, values, out.past_cache);
     }
     return max_lanes(largest) <= magnitude_bits(qt_highest(target));

@@ -1,21 +1,23 @@
 /* quantize with given scales, and its error statistics. */
 #include "quantize.h"
 
+#include "pack.h"
+
 #define LOAD_OPERANDS                                                                              \
     LANES_OF(x, load_values(in.x.data, X, at));                                                    \
     LANES_OF(factor, SPREAD(in.factor, in.shift));                                                 \
     LANES_OF(offset, SPREAD(in.offset, in.shift))
 
 /* The loop for all but int32 codes. It takes a NaN for a saturated value, and returns whether
- * there may have been one: a sum is the cheapest way to see that. */
+ * there may have been one: a product with zero is the cheapest way to see that. */
 QT_INLINE bool quantize_as(i32 *codes, Operands in, FORM, qt_type t, float lowest, float highest,
                            qt_rule rule, Ahead ahead, qt_call *tally) {
     i32 saturated[LANES] = {0};
-    Floats sum = {0};
+    Floats zero = {0};
     EACH_VECTOR(in.n) {
         prefetch(&ahead);
         LOAD_OPERANDS;
-        sum += *(Floats *)x;
+        zero *= *(Floats *)x;
         EACH_LANE {
             i32 outside;
             if (t.kind == QT_FLOAT) {
@@ -30,7 +32,7 @@ QT_INLINE bool quantize_as(i32 *codes, Operands in, FORM, qt_type t, float lowes
         }
     }
     tally->saturated += sum_lanes(saturated);
-    Ints unordered = sum != sum;
+    Ints unordered = zero != zero;
     return sum_lanes((const i32 *)&unordered);
 }
 
@@ -97,17 +99,52 @@ void quantize_tile(i32 *codes, const Operands *in, qt_type t, qt_rule rule, Ahea
     tally->nans -= -in->n & (LANES - 1);
 }
 
+#ifdef PACKED
+/* False, with nothing tallied, if a code may be NaN or beyond int32. */
+QT_INLINE bool quantize_packed(Packer p, Operands in, FORM, qt_rule rule, Ahead ahead,
+                               qt_call *tally) {
+    for (i64 first = 0; first < in.n; first += PACKED) {
+        Ints codes[4];
+        UNROLLED for (i64 k = 0, at = first; k < 4; k++, at += LANES) {
+            prefetch(&ahead);
+            LOAD_OPERANDS;
+            EACH(LANES) x[i] = qt_integer_code(x[i], factor[i], offset[i], rule);
+            codes[k] = to_integers(x);
+        }
+        pack(&p, first, codes);
+    }
+    if (saw_minimum(&p)) return false;
+    tally->saturated += count_clamped(&p);
+    return true;
+}
+#endif
+
+void quantize_into(Out out, const Operands *in, qt_type t, qt_rule rule, Ahead ahead,
+                   qt_call *tally) {
+#ifdef PACKED
+    if (can_pack(t, in->n)) {
+        Packer p = packer(out, t.bits, (i32)qt_lowest(t), (i32)qt_highest(t));
+        bool done = false;
+        WITH_RULE(WITH_OPERANDS(in, done = quantize_packed(p, *in, X, SHIFTED, RULE, ahead, tally)))
+        if (done) return;
+    }
+#endif
+    i32 codes[TILE] ALIGNED;
+    quantize_tile(codes, in, t, rule, ahead, tally);
+    store_codes(out, t.bits, codes, in->n);
+}
+
 /* Tallies the error in float32. False, with nothing tallied, if a value is not finite or the
  * squares are too near either end of float32's range. */
 QT_INLINE bool measure_quickly(const i32 *codes, qt_type t, Operands in, FORM, qt_call *tally) {
     Floats signals = {0}, noises = {0};
-    i32 largest[LANES] = {0};
+    Ints largest = {0};
     EACH_VECTOR(in.n) {
         Floats x = load_values(in.x.data, X, at), errors = x - restore(codes, t, in, SHIFTED, at);
         signals += x * x;
         noises += errors * errors;
         LANES_OF(error, errors);
-        EACH_LANE largest[lane] = MAX(largest[lane], magnitude_bits(error[lane]));
+        largest = keep_largest(largest, error);
     }
     float signal = 0, noise = 0;
     for (int lane = 0; lane < LANES; lane++) signal += signals[lane], noise += noises[lane];
@@ -121,7 +158,7 @@ QT_INLINE bool measure_quickly(const i32 *codes, qt_type t, Operands in, FORM, q
 QT_INLINE void measure(const i32 *codes, qt_type t, Operands in, FORM, qt_call *tally) {
     if (in.n % LANES == 0 && measure_quickly(codes, t, in, X, SHIFTED, tally)) return;
     double signals[LANES] = {0}, noises[LANES] = {0};
-    i32 largest[LANES] = {0};
+    Ints largest = {0};
     EACH_VECTOR(in.n) {
         Floats values = load_values(in.x.data, X, at);
         Ints finite = values - values == 0;
@@ -130,8 +167,8 @@ QT_INLINE void measure(const i32 *codes, qt_type t, Operands in, FORM, qt_call *
         EACH_LANE {
             signals[lane] += (double)x[lane] * x[lane];
             noises[lane] += (double)error[lane] * error[lane];
-            largest[lane] = MAX(largest[lane], magnitude_bits(error[lane]));
         }
+        largest = keep_largest(largest, error);
     }
     for (int lane = 0; lane < LANES; lane++)
         tally->signal += signals[lane], tally->noise += noises[lane];
@@ -163,10 +200,15 @@ void quantize_walk(const qt_op *op, qt_call *call, Walk *walk, Parameters *p, i6
     i32 codes[TILE] ALIGNED;
     while (walk_next(walk)) {
         Operands in = load_operands(tile, op, call, walk, p, op->stats);
-        quantize_tile(codes, &in, op->target, op->rule, look_ahead(op, call, walk->index, lead),
-                      call);
-        store_codes(output(op, call, walk->index, in.n), op->target.bits, codes, in.n);
-        if (op->stats) measure_tile(codes, op->target, &in, call);
+        Out out = output(op, call, walk->index, in.n);
+        Ahead ahead = look_ahead(op, call, walk->index, lead);
+        if (op->stats) {
+            quantize_tile(codes, &in, op->target, op->rule, ahead, call);
+            store_codes(out, op->target.bits, codes, in.n);
+            measure_tile(codes, op->target, &in, call);
+        } else {
+            quantize_into(out, &in, op->target, op->rule, ahead, call);
+        }
     }
 }
 

@@ -21,6 +21,10 @@ typedef struct {
 void quantize_tile(i32 *codes, const Operands *in, qt_type t, qt_rule rule, Ahead ahead,
                    qt_call *tally);
 
+/* The same, and stores them. */
+void quantize_into(Out out, const Operands *in, qt_type t, qt_rule rule, Ahead ahead,
+                   qt_call *tally);
+
 /* Runs a statement with T as the type of codes that are in 32-bit lanes. */
 #define WITH_CODES(t, ...)                                                                         \
     if ((t).kind != QT_FLOAT) {                                                                    \

@@ -1,5 +1,7 @@
 #include "stage.h"
 
+#include "pack.h"
+
 typedef struct {
     const any_i32 *bias, *shift;
     const void *multiplier;
@@ -27,10 +29,27 @@ QT_INLINE void scale_vector(i32 *codes, const any_i32 *accumulators, Columns col
     }
 }
 
-QT_INLINE i64 stage_as(i32 *codes, const qt_op *op, const any_i32 *accumulators, Columns columns,
+/* Returns how many codes were clamped. */
+QT_INLINE i64 stage_as(Out out, const qt_op *op, const any_i32 *accumulators, Columns columns,
                        i64 n, Ahead ahead, i32 variant, bool rightward) {
     i32 offset = op->stage_offset, lowest = op->lowest, highest = op->highest;
-    i32 saturated[LANES] = {0}, last[LANES] = {0};
+#ifdef PACKED
+    if (can_pack(op->target, n)) {
+        Packer p = packer(out, 8, lowest, highest);
+        for (i64 first = 0; first < n; first += PACKED) {
+            Ints four[4];
+            UNROLLED for (i64 k = 0, at = first; k < 4; k++, at += LANES) {
+                prefetch(&ahead);
+                i32 scaled[LANES];
+                scale_vector(scaled, accumulators, columns, at, offset, variant, rightward);
+                four[k] = *(Ints *)scaled;
+            }
+            pack(&p, first, four);
+        }
+        return count_clamped(&p);
+    }
+#endif
+    i32 codes[TILE] ALIGNED, saturated[LANES] = {0}, last[LANES] = {0};
     EACH_VECTOR(n) {
         prefetch(&ahead);
         i32 scaled[LANES];
@@ -43,15 +62,16 @@ QT_INLINE i64 stage_as(i32 *codes, const qt_op *op, const any_i32 *accumulators,
             saturated[lane] += last[lane];
         }
     }
-    i32 used = (i32)((n - 1) % LANES) + 1,
-        at = 0; /* the other lanes of the last vector are padding */
+    store_codes(out, op->target.bits, codes, n);
+    /* The other lanes of the last vector are padding. */
+    i32 used = (i32)((n - 1) % LANES) + 1, at = 0;
     EACH_LANE saturated[i] -= (i32)i < used ? 0 : last[i];
     return sum_lanes(saturated);
 }
 
 void stage_tile(const qt_op *op, qt_call *call, const any_i32 *accumulators, i64 index, i64 n,
                 Ahead ahead) {
-    i32 codes[TILE] ALIGNED;
+    Out out = output(op, call, index, n);
     i64 length = op->stage_columns + STAGE_REPEAT,
         column = (call->start + index) % op->stage_columns;
     const any_i32 *table = call->table;
@@ -59,7 +79,7 @@ void stage_tile(const qt_op *op, qt_call *call, const any_i32 *accumulators, i64
     Columns columns = {table + column, table + length + column,
                        table + 2 * length + words * column};
 #define AS(variant, rightward)                                                                     \
-    stage_as(codes, op, accumulators, columns, n, ahead, variant, rightward)
+    stage_as(out, op, accumulators, columns, n, ahead, variant, rightward)
 #define PLAIN(variant)                                                                             \
     case variant: call->saturated += AS(variant, false); break;
 #define FIXED_POINT(variant)                                                                       \
@@ -74,7 +94,6 @@ void stage_tile(const qt_op *op, qt_call *call, const any_i32 *accumulators, i64
         PLAIN(QT_STAGE_INTEGER)
         PLAIN(QT_STAGE_INTEGER_AWAY)
     }
-    store_codes(output(op, call, index, n), op->target.bits, codes, n);
 }
 
 i64 run_stage(const qt_op *op, qt_call *call) {

@@ -60,11 +60,11 @@ Values load_source(float *tile, const qt_op *op, const qt_call *call, i64 index,
     return (Values){tile, FLOAT32};
 }
 
-static void narrow_codes(void *out, i32 bits, const any_i32 *codes, i64 n) {
+QT_INLINE void narrow_codes(void *out, i32 bits, const any_i32 *codes, i64 n) {
     if (bits == 4) {
         any_u16 pairs[TILE / 2] ALIGNED;
         pairs[(n - 1) / 2] = 0;
-        narrow_codes(pairs, 8, codes, n);
+        EACH(n) ((any_u8 *)pairs)[i] = (uint8_t)codes[i];
         EACH((n + 1) / 2) TO(u8) = (pairs[i] & 0x0f) | (pairs[i] >> 4 & 0xf0);
     } else if (bits == 8) {
         EACH(n) TO(u8) = (uint8_t)codes[i];
@@ -75,9 +75,20 @@ static void narrow_codes(void *out, i32 bits, const any_i32 *codes, i64 n) {
     }
 }
 
+QT_INLINE void stream_codes(char *out, i32 bits, const any_i32 *codes, i64 n) {
+    for (i64 at = 0; at < n; at += STREAMED) {
+        any_u16 piece[STREAMED] ALIGNED;
+        narrow_codes(piece, bits, codes + at, STREAMED);
+        store_bytes(out + at * bits / 8, piece, STREAMED * bits / 8, true);
+    }
+}
+
 void store_codes(Out out, i32 bits, const any_i32 *codes, i64 n) {
     if (bits == 32) store_bytes(out.data, codes, n * 4, out.past_cache);
-    else narrow_codes(out.data, bits, codes, n);
+    else if (!out.past_cache) narrow_codes(out.data, bits, codes, n);
+    else if (bits == 4) stream_codes(out.data, 4, codes, n);
+    else if (bits == 8) stream_codes(out.data, 8, codes, n);
+    else stream_codes(out.data, 16, codes, n);
 }
 
 QT_INLINE i64 narrow(i32 *codes, qt_type t, const any_float *values, i64 n, i32 wrap) {

@@ -11,6 +11,7 @@
 #define TILE 2048
 #define LEAD 2048       /* how many values ahead to prefetch */
 #define LARGE (1 << 21) /* values in a call whose output is not kept in cache */
+#define STREAMED 128    /* values in one piece of such an output */
 #define ALIGNED __attribute__((aligned(64)))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -20,8 +21,9 @@ QT_INLINE i32 sum_lanes(const i32 *lanes) {
     VECTORISED for (int lane = 0; lane < LANES; lane++) sum += lanes[lane];
     return sum;
 }
-QT_INLINE i32 max_lanes(const i32 *lanes) {
-    i32 most = 0;
+QT_INLINE i32 max_lanes(Ints vector) {
+    i32 most = 0, lanes[LANES];
+    *(Ints *)lanes = vector;
     VECTORISED for (int lane = 0; lane < LANES; lane++) most = MAX(most, lanes[lane]);
     return most;
 }
@@ -29,8 +31,15 @@ QT_INLINE i32 max_lanes(const i32 *lanes) {
 /* As integers, these sort by magnitude, with NaN last. */
 QT_INLINE i32 magnitude_bits(float x) { return (i32)(qt_bits(x) & 0x7fffffffu); }
 
-/* Where a tile goes. A large output is written faster past the cache, if the stores are wide and
- * the arithmetic is light. */
+/* A running maximum of those. As an array it would stay in memory in a loop that stores. */
+QT_INLINE Ints keep_largest(Ints largest, const any_float *x) {
+    i32 lanes[LANES];
+    *(Ints *)lanes = largest;
+    EACH(LANES) lanes[i] = MAX(lanes[i], magnitude_bits(x[i]));
+    return *(Ints *)lanes;
+}
+
+/* Where a tile goes. A large output is written faster past the cache. */
 typedef struct {
     void *data;
     bool past_cache;
@@ -38,11 +47,8 @@ typedef struct {
 
 QT_INLINE Out output(const qt_op *op, const qt_call *call, i64 index, i64 n) {
     void *data = address(call->out, op->target, index);
-    qt_type t = op->target;
-    bool memory_bound =
-        t.bits == 32 || (t.kind == QT_FLOAT && t.bits == 16 && op->source.bits == 32);
-    bool large = LANES == 16 && call->count >= LARGE && memory_bound;
-    return (Out){data, large && (uintptr_t)data % 16 == 0 && n % LANES == 0};
+    bool large = LANES >= 8 && call->count >= LARGE && op->target.bits <= 32;
+    return (Out){data, large && (uintptr_t)data % 16 == 0 && n % STREAMED == 0};
 }
 QT_INLINE Out cached(void *data) { return (Out){data, false}; }
 

@@ -168,7 +168,7 @@ QT_INLINE Ints multiply_high(Ints a, Ints b, Ints c) {
 /* With `past_cache`, `out` and `bytes` are multiples of 16, and the CPU need not read the memory
  * before it writes it. qt_run orders such stores before it returns. */
 QT_INLINE void store_bytes(void *out, const void *from, i64 bytes, bool past_cache) {
-#ifdef __AVX512F__
+#ifdef __AVX2__
     if (past_cache) {
         for (i64 i = 0; i < bytes / 16; i++)
             _mm_stream_si128((__m128i *)out + i, _mm_loadu_si128((const __m128i *)from + i));

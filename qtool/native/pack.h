@@ -1,0 +1,81 @@
+/* Clamps, counts and stores integer codes of 8 bits or fewer, four vectors at a time.
+ *
+ * x86's saturating packs bring them to 16 bits first, which halves the rest of the work, and a
+ * loop that ends here stores as it goes. PACKED is defined for AVX2 and AVX-512 only. */
+#ifndef QT_PACK_H
+#define QT_PACK_H
+
+#include "tile.h"
+
+#if LANES >= 8
+#define PACKED (4 * LANES)
+
+#if LANES == 16
+#define X86(name) _mm512_##name
+#define in_order(v)                                                                                \
+    X86(permutexvar_epi32)((Bits)(Ints){0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}, v)
+#define low_bytes(v) (Shorts) _mm512_cvtepi16_epi8((Bits)(v))
+typedef __m512i Bits;
+#else
+#define X86(name) _mm256_##name
+#define in_order(v) X86(permutevar8x32_epi32)(v, (Bits)(Ints){0, 4, 1, 5, 2, 6, 3, 7})
+#define low_bytes(v)                                                                               \
+    (Shorts) _mm_packus_epi16(_mm256_castsi256_si128((Bits)(v)),                                   \
+                              _mm256_extracti128_si256((Bits)(v), 1))
+typedef __m256i Bits;
+#endif
+typedef int16_t Twins VECTOR(i32); /* the lanes of two vectors */
+
+typedef struct {
+    Out out;
+    i32 bits;
+    Bits lowest, highest, least;
+    Twins saturated;
+} Packer;
+
+QT_INLINE bool can_pack(qt_type t, i64 n) {
+    return t.kind < QT_FLOAT && t.bits <= 8 && n % PACKED == 0;
+}
+
+QT_INLINE Packer packer(Out out, i32 bits, i32 lowest, i32 highest) {
+    return (Packer){out, bits, X86(set1_epi16)(lowest), X86(set1_epi16)(highest), {0}, {0}};
+}
+
+/* Whole numbers as integers. NaN and those beyond int32 give INT32_MIN. */
+QT_INLINE Ints to_integers(const float *whole) {
+    return (Ints)X86(cvttps_epi32)(*(const Floats *)whole);
+}
+
+QT_INLINE Bits pack_two(Packer *p, const Ints *codes) {
+    Bits twins = X86(packs_epi32)((Bits)codes[0], (Bits)codes[1]);
+    Bits clamped = X86(min_epi16)(X86(max_epi16)(twins, p->lowest), p->highest);
+    p->least = X86(min_epi16)(p->least, twins);
+    p->saturated -= (Twins)clamped != (Twins)twins;
+    return (Bits)((Twins)clamped & 0xff);
+}
+
+/* Stores four vectors of codes as the values from `at` on. */
+QT_INLINE void pack(Packer *p, i64 at, const Ints *codes) {
+    Twins pairs = (Twins)in_order(X86(packus_epi16)(pack_two(p, codes), pack_two(p, codes + 2)));
+    char *out = p->out.data;
+    if (p->bits == 8) {
+        store_bytes(out + at, &pairs, PACKED, p->out.past_cache);
+    } else {
+        Shorts nibbles = low_bytes((pairs & 0x0f) | (pairs >> 4 & 0xf0));
+        store_bytes(out + at / 2, &nibbles, PACKED / 2, p->out.past_cache);
+    }
+}
+
+QT_INLINE i32 count_clamped(const Packer *p) {
+    Ints both = ((Ints)p->saturated & 0xffff) + ((Ints)p->saturated >> 16);
+    return sum_lanes((const i32 *)&both);
+}
+
+/* Whether a code may have been INT32_MIN. */
+QT_INLINE bool saw_minimum(const Packer *p) {
+    Ints found = (Ints)((Twins)p->least == INT16_MIN) != 0;
+    return sum_lanes((const i32 *)&found);
+}
+
+#endif
+#endif
