@@ -9,7 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from types import MappingProxyType
+from typing import Generic, Never, TypeVar
 
 import numpy as np
 
@@ -89,9 +90,10 @@ class Memory(Reader, Writer):
 
 
 Part = TypeVar("Part", bound=Header, covariant=True)
+_NONE: Mapping[str, Never] = MappingProxyType({})  # shared, as a file may have a million entries
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Entry(Generic[Part]):
     """A tensor with its parameters: of Readers as input, Headers as planned, Writers as output.
 
@@ -103,7 +105,7 @@ class Entry(Generic[Part]):
     name: str
     values: Part
     granularity: Granularity = PER_TENSOR
-    parameters: Mapping[str, Part] = field(default_factory=dict)
+    parameters: Mapping[str, Part] = field(default_factory=lambda: _NONE)
 
     @property
     def nbytes(self) -> int:

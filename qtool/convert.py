@@ -9,11 +9,10 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from qtool import formats
-from qtool.arrays import Entry, Writer
 from qtool.devices import open_device
 from qtool.errors import CheckError, InputError
 from qtool.files import Files
-from qtool.formats.base import Input, Output
+from qtool.formats.base import Input, Output, Writers
 from qtool.layouts import Layout
 from qtool.plan.job import Job, about
 from qtool.plan.select import Selection
@@ -90,7 +89,7 @@ def convert(
         with suppress(CheckError), progress(sum(e.values.size for e in planned)) as advance:
             stream.advance = advance
             with formats.create_output(output) as stored:
-                _run(stream, source, outcomes, layout.writers(stored))
+                _run(stream, source, outcomes, layout, stored)
                 for opened in files.inputs:
                     opened.finish()
                 if any(outcome.failure for outcome in outcomes):
@@ -135,14 +134,14 @@ def _check_parameters_survive(output: Output, jobs: list[Job]) -> None:
 
 
 def _run(
-    stream: Stream, source: Input, outcomes: list[Outcome], writers: dict[str, Entry[Writer]]
+    stream: Stream, source: Input, outcomes: list[Outcome], layout: Layout, stored: Writers
 ) -> None:
     """Large tensors take all threads in turn, and small ones a thread each."""
 
     def run(outcome: Outcome) -> None:
-        if outcome.job.result.name in writers:  # a layout may drop a tensor
+        if out := layout.writer(outcome.job.result.name, stored):
             with about(_subject(source, outcome.job)):
-                outcome.run(stream, writers[outcome.job.result.name])
+                outcome.run(stream, out)
 
     total = sum(outcome.job.result.values.size for outcome in outcomes)
     limit = max(stream.chunk_values, min(total // (8 * stream.threads), 32 * stream.chunk_values))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from qtool import formats
+from qtool.arrays import Entry, Writer
 from qtool.formats.base import Input, Output, ReadOptions, Writers
 
 LAYOUTS = ("compressed-tensors",)
@@ -18,9 +19,9 @@ class Layout:
         """What is stored for the planned tensors; or a refusal, before anything is written."""
         return output
 
-    def writers(self, stored: Writers) -> Writers:
-        """Writers for the planned tensors, from those of the stored ones."""
-        return stored
+    def writer(self, name: str, stored: Writers) -> Entry[Writer] | None:
+        """A planned tensor's writers, from those of the stored ones; None if it is dropped."""
+        return stored.get(name)
 
 
 def open_input(spec: str, options: ReadOptions) -> Input:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import threading
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -16,9 +17,10 @@ from qtool.arrays import Entry, Header, Memory, Reader, Writer
 from qtool.dtypes import E4M3, E8M0, FLOAT32, INT32, NDArray
 from qtool.errors import InputError
 from qtool.grid import PER_TENSOR, Granularity
-from qtool.ops.base import Chunk, Encoding, Tally
+from qtool.ops.base import Chunk, Encoding, Op, Source, Tally
 from qtool.ops.calibrate import FLOAT32_MAX, Candidates, Costs, Fit, Histogram, Ranges, block_ranges
 from qtool.ops.quantize import Quantize
+from qtool.ops.rule import Rule
 from qtool.plan.job import copy, position
 from qtool.plan.quantize_job import Feed, QuantizeJob, Settings
 from qtool.plan.reductions import Reductions
@@ -49,6 +51,25 @@ def candidate_list(calibrate: str, encoding: Encoding) -> Fit:
     return Fit(tuple(ratios))
 
 
+@lru_cache  # a model has many tensors and few shapes, so their jobs share ops
+def fitting_op(
+    source: Source, encoding: Encoding, rule: Rule, calibrate: str, stats: bool
+) -> Quantize:
+    return Quantize(source, encoding, rule, candidate_list(calibrate, encoding), stats)
+
+
+@lru_cache
+def _passes(op: Quantize, percentile: float | None) -> tuple[Op, ...]:
+    """The ops that do the work of `op` where a block is larger than a chunk."""
+    assert op.fit
+    ops = [replace(op, fit=None), Ranges(op.source, op.encoding)]
+    if len(op.fit.ratios) > 1:
+        ops.append(Costs(op.source, op.encoding, op.rule, len(op.fit.ratios)))
+    if percentile:
+        ops.append(Histogram(op.source, 0, (0, 0)))
+    return tuple(ops)
+
+
 class FittedJob(QuantizeJob):
     chooses_scales = True
 
@@ -72,11 +93,7 @@ class FittedJob(QuantizeJob):
         )
         self.fit, self.percentile, self.offset_dtype = op.fit, percentile, dtype
         self.clamps_on_purpose = len(op.fit.ratios) > 1 or bool(encoding.dtype.block_size)
-        self.ops += [replace(op, fit=None), Ranges(op.source, encoding)]
-        if len(op.fit.ratios) > 1:
-            self.ops.append(Costs(op.source, encoding, op.rule, len(op.fit.ratios)))
-        if percentile:
-            self.ops.append(Histogram(op.source, 0, (0, 0)))
+        self.ops += _passes(op, percentile)
         self.group = [self]  # the jobs that share an nvfp4 global scale
         self._largest: float | None = None
         self._largest_lock = threading.Lock()

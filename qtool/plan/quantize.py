@@ -15,7 +15,7 @@ from qtool.ops.quantize import Quantize
 from qtool.ops.rule import Rule
 from qtool.plan import parameters
 from qtool.plan.dequantize import DequantizeOptions, DequantizePlanner
-from qtool.plan.fitting import CALIBRATIONS, FittedJob, candidate_list
+from qtool.plan.fitting import CALIBRATIONS, FittedJob, fitting_op
 from qtool.plan.job import Planner
 from qtool.plan.options import BlockSize, Numbers, choice, granularity, refuse_unused
 from qtool.plan.quantize_job import Feed, QuantizeJob, Settings
@@ -89,8 +89,7 @@ class QuantizePlanner(Planner):
         if options.scale is None:
             middle = (self.dtype.highest + 1) // 2 if self.dtype.kind == "uint" else 0
             encoding = encoding._replace(offset=middle if self.symmetric else None)
-            fit = candidate_list(self.calibrate, encoding)
-            op = Quantize(feed.source, encoding, self.rule, fit, self.stats)
+            op = fitting_op(feed.source, encoding, self.rule, self.calibrate, self.stats)
             return FittedJob(entry, grain, feed, op, self.settings, self.percentile)
 
         shape = grain.scale_shape(shape)

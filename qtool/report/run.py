@@ -48,9 +48,10 @@ class Watched(Writer):
         return {"shape": list(self.shape), "min": low, "max": high} if self.shape else low
 
 
-def summarize(reader: Reader) -> Any:
-    watched = Watched(reader)
-    copy(reader, watched)
+def summarize(part: Header) -> Any:
+    watched = Watched(part)
+    if isinstance(part, Reader):
+        copy(part, watched)
     return watched.summary()
 
 
@@ -62,17 +63,19 @@ class Outcome:
         self.tally = Tally()
         self.seconds = 0.0
         self.failure: str | None = None
-        self._watched: dict[str, Watched] = {}
+        self._summaries: dict[str, Any] = {}  # of the parameters that were written
 
     def run(self, stream: Stream, out: Entry[Writer]) -> None:
+        watched = {}
         if not self.copied:
             parts = {**self.job.applied, **self.job.result.parameters}
-            self._watched = {k: Watched(v, out.parameters.get(k)) for k, v in parts.items()}
-            out = Entry(out.name, out.values, out.granularity, self._watched)
+            watched = {k: Watched(v, out.parameters.get(k)) for k, v in parts.items()}
+            out = Entry(out.name, out.values, out.granularity, watched)
         started = perf_counter()
         self.tally = self.job.run(stream, out)
         self.seconds = perf_counter() - started
         self.failure = self.job.shortfall(self.tally)
+        self._summaries = {name: part.summary() for name, part in watched.items() if part.ends}
 
     def report(self, dry_run: bool) -> dict[str, Any]:
         job, tally = self.job, self.tally
@@ -93,10 +96,7 @@ class Outcome:
             else None,
         }
         for name, part in {**job.applied, **result.parameters}.items():
-            watched = self._watched.get(name) or Watched(part)
-            if isinstance(part, Reader) and not watched.ends:
-                copy(part, watched)
-            report[name] = watched.summary()
+            report[name] = self._summaries[name] if name in self._summaries else summarize(part)
         if dry_run:
             return report
         report |= {"saturated": tally.saturated, "nans": tally.nans}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,10 +102,11 @@ class CompressedTensors(Layout):
         if not formats.is_folder(output.target, output.source):
             raise InputError(f"--layout writes a folder with its config.json, not {output.target}")
         self._weights = {entry.name: entry for entry in output.entries if entry.parameters}
-        schemes = {name: scheme(entry) for name, entry in self._weights.items()}
+        schemes = {name: json.dumps(scheme(entry)) for name, entry in self._weights.items()}
         self._check_fused_sets(schemes)
         entries: list[Entry[Header]] = []
         origins = {}
+        header = cache(Header)  # a model has many tensors, and few shapes
         for entry in output.entries:
             if not entry.parameters:
                 entries.append(entry)
@@ -114,21 +115,21 @@ class CompressedTensors(Layout):
                 name = entry.name + stored.suffix
                 if stored.suffix and name in self.model.source.entries:
                     raise InputError(f"{self.model.source.label} already has a tensor {name!r}")
-                entries.append(Entry(name, stored.header))
+                entries.append(Entry(name, header(stored.header.dtype, stored.header.shape)))
                 origins[name] = entry.name
         files = self.model.config_file(self._config(schemes), self.dtype)
         return output._replace(entries=entries, origins=origins, files=files)
 
-    def writers(self, stored: Writers) -> Writers:
-        writers = dict(stored)
-        for name, entry in self._weights.items():
-            parts = {s.role: s.view(stored[name + s.suffix].values) for s in stored_tensors(entry)}
-            if "shape" in parts:
-                parts.pop("shape").write(0, np.array(entry.values.shape, np.int64))
-            writers[name] = Entry(name, parts.pop("values"), entry.granularity, parts)
-        return writers
+    def writer(self, name: str, stored: Writers) -> Entry[Writer] | None:
+        entry = self._weights.get(name)
+        if entry is None:
+            return stored[name]
+        parts = {s.role: s.view(stored[name + s.suffix].values) for s in stored_tensors(entry)}
+        if "shape" in parts:
+            parts.pop("shape").write(0, np.array(entry.values.shape, np.int64))
+        return Entry(name, parts.pop("values"), entry.granularity, parts)
 
-    def _check_fused_sets(self, schemes: dict[str, dict[str, Any]]) -> None:
+    def _check_fused_sets(self, schemes: dict[str, str]) -> None:
         for name, own in schemes.items():
             members = [member for member in fused_set(name) if member in self.model.source.entries]
             if others := [member for member in members if schemes.get(member) != own]:
@@ -137,10 +138,10 @@ class CompressedTensors(Layout):
                     "one matrix: give them all the same options, or skip them all"
                 )
 
-    def _config(self, schemes: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    def _config(self, schemes: dict[str, str]) -> dict[str, Any]:
         modules: dict[str, list[str]] = {}
         for name, group in schemes.items():
-            modules.setdefault(json.dumps(group), []).append(name.removesuffix(WEIGHT))
+            modules.setdefault(group, []).append(name.removesuffix(WEIGHT))
         groups = [
             {
                 "targets": ["Linear"] if len(modules) == 1 else list(map(_target, names)),
