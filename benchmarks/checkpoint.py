@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -19,7 +20,7 @@ INT4 = ("--dtype", "int4", "--block-size", "32", "--layout", "compressed-tensors
 # llm-compressor pins its own dependencies, so it may live in another environment.
 PEER_PYTHON = os.environ.get("QTOOL_BENCHMARK_LLMCOMPRESSOR", sys.executable)
 PEER = """
-import json, resource, shutil, sys, time
+import json, shutil, sys, time
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from llmcompressor import model_free_ptq
 weights = QuantizationArgs(num_bits=4, type="int", symmetric=True, strategy="group", group_size=32)
@@ -30,9 +31,8 @@ for _ in range(6):
     started = time.perf_counter()
     model_free_ptq(sys.argv[1], sys.argv[2], scheme=scheme, ignore=ignore)
     seconds.append(time.perf_counter() - started)
-    if len(seconds) == 1:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-print(json.dumps([seconds[1:], peak]))
+with open(sys.argv[3], "w") as file:
+    json.dump(seconds[1:], file)
 """
 
 
@@ -59,63 +59,83 @@ def rows():
     with tempfile.TemporaryDirectory(prefix="qtool-benchmark-") as name:
         folder = Path(name)
         jobs = {
-            "qtool": (model, folder / "minmax", ()),
-            "qtool, mse": (model, folder / "mse", ("--calibrate", "mse")),
-            "qtool, ten times the checkpoint": (
-                tenfold(model, folder / "ten"),
-                folder / "large",
-                (),
-            ),
+            "minmax": (model,),
+            "mse": (model, "--calibrate", "mse"),
+            "larger": (larger_tensors(model, folder / "larger-input"),),
+            "more": (more_tensors(model, folder / "more-input"),),
         }
         os.sync()
         contenders, peaks = {}, {}
-        for name, (source, output, flags) in jobs.items():
-            command = (QTOOL, "quantize", source, "-o", output, *INT4, *flags)
+        for name, arguments in jobs.items():
+            command = (QTOOL, "quantize", *arguments, "-o", folder / name, *INT4)
             peaks[name] = peak_mib(measured(*command))
-            contenders[name, "clear"] = lambda output=output: shutil.rmtree(output)
-            contenders[name] = lambda command=command: run(*command)
-        timings = {name: t for name, t in race(contenders, 5).items() if name in jobs}
-        done = subprocess.run(
-            [PEER_PYTHON, "-c", PEER, model, folder / "peer"], check=True, capture_output=True
-        )
-        seconds, peer_peak = json.loads(done.stdout.splitlines()[-1])
-        peer, (one, mse, ten) = Timing(seconds), timings.values()
+            contenders[name, "clear"] = partial(shutil.rmtree, folder / name)
+            contenders[name] = partial(run, *command)
+        timings = race(contenders, 5)
+        command = (PEER_PYTHON, "-c", PEER, model, folder / "peer", folder / "seconds.json")
+        peer_peak = peak_mib(measured(*command, stdout=subprocess.DEVNULL))
+        peer, one = Timing(json.loads((folder / "seconds.json").read_text())), timings["minmax"]
         quality = {name: median_sqnr(model, folder / name) for name in ("minmax", "mse", "peer")}
     yield Row(
         "SmolLM2-135M to int4 in blocks of 32",
-        {"qtool": one, "qtool, mse": mse, "llm-compressor, its call alone": peer},
+        {"qtool": one, "qtool, mse": timings["mse"], "llm-compressor, its call alone": peer},
         [
             Goal("times llm-compressor", peer.median / one.median, 3),
-            Goal("peak memory, MiB", peaks["qtool"], 200, at_most=True),
+            Goal("peak memory, MiB", peaks["minmax"], 200, at_most=True),
             Goal("median SQNR with mse, dB", quality["mse"], 20.9),
         ],
         f"llm-compressor: {peer_peak:.0f} MiB, {quality['peer']:.2f} dB; "
         f"qtool's min-max: {quality['minmax']:.2f} dB",
     )
-    small, _, large = peaks.values()
-    yield Row(
-        "ten times that checkpoint",
-        {"once": one, "ten times": ten},
-        [
-            Goal("time / that of one", ten.median / one.median, 11, at_most=True),
-            Goal("peak memory / that of one", large / small, 1.25, at_most=True),
-        ],
-        f"{small:.0f} and {large:.0f} MiB",
-    )
+    for name in ("larger", "more"):
+        ten = timings[name]
+        yield Row(
+            f"ten times that checkpoint, in {name} tensors",
+            {"once": one, "ten times": ten},
+            [
+                Goal("time / that of one", ten.median / one.median, 11, at_most=True),
+                Goal("peak memory / that of one", peaks[name] / peaks["minmax"], 1.25, True),
+            ],
+            f"{peaks['minmax']:.0f} and {peaks[name]:.0f} MiB",
+        )
 
 
-def tenfold(model, folder):
+def larger_tensors(model, folder):
+    """The same tensors, each with its rows ten times over."""
+    tensors, data = _start(model, folder)
+    pieces, header = [], {}
+    for name, tensor in sorted(tensors.items(), key=lambda item: item[1]["data_offsets"]):
+        (rows, *rest), (begin, end) = tensor["shape"], tensor["data_offsets"]
+        header[name] = tensor | {
+            "shape": [10 * rows, *rest],
+            "data_offsets": [10 * begin, 10 * end],
+        }
+        pieces += [data[begin:end]] * 10
+    _save(folder / "model.safetensors", header, pieces)
+    return folder
+
+
+def more_tensors(model, folder):
     """Ten shards, each with all of the model's tensors under a prefix of its own."""
+    tensors, data = _start(model, folder)
+    for copy in range(1, 11):
+        header = {f"copy{copy}.{name}": tensor for name, tensor in tensors.items()}
+        _save(folder / f"model-{copy:05}-of-00010.safetensors", header, [data])
+    return folder
+
+
+def _start(model, folder):
+    """Make a folder with the model's config, and give the model's header and data."""
     folder.mkdir()
     shutil.copy(model / "config.json", folder)
     stored = (model / "model.safetensors").read_bytes()
     end = 8 + int.from_bytes(stored[:8], "little")
     tensors = {k: v for k, v in json.loads(stored[8:end]).items() if k != "__metadata__"}
-    for copy in range(1, 11):
-        header = json.dumps(
-            {f"copy{copy}.{name}": place for name, place in tensors.items()}
-        ).encode()
-        header += b" " * (-len(header) % 8)
-        with open(folder / f"model-{copy:05}-of-00010.safetensors", "wb") as file:
-            file.writelines([len(header).to_bytes(8, "little"), header, memoryview(stored)[end:]])
-    return folder
+    return tensors, memoryview(stored)[end:]
+
+
+def _save(path, tensors, pieces):
+    header = json.dumps(tensors).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        file.writelines([len(header).to_bytes(8, "little"), header, *pieces])
