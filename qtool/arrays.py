@@ -93,7 +93,7 @@ Part = TypeVar("Part", bound=Header, covariant=True)
 _NONE: Mapping[str, Never] = MappingProxyType({})  # shared, as a file may have a million entries
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Entry(Generic[Part]):
     """A tensor with its parameters: of Readers as input, Headers as planned, Writers as output.
 
