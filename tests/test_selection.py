@@ -107,3 +107,12 @@ def test_the_first_rule_wins_and_flags_serve_the_rest(text, run, tensors):
 def test_bad_recipes(text, message, run):
     Path("r.toml").write_bytes(text.encode() if isinstance(text, str) else text)
     assert message in run("quantize w.h5 --recipe r.toml", status=2).stderr
+
+
+def test_a_plan_says_once_what_all_its_tensors_share(run):
+    plan = run("quantize w.h5 --dtype int4 --block-size 16 --dry-run").stderr.splitlines()
+    assert plan[2].split()[:5] == ["a/kernel", "4x32", "float32", "->", "int4"]
+    assert plan[3].split()[:5] == ["b[0]/kernel", "4x32", "float16", "->", "int4"]
+    assert [line for line in plan if "blocks" in line] == [
+        "2 tensors, offset 0, blocks of 16 along axis 1"
+    ]

@@ -20,17 +20,7 @@ def run_blocks(report: Report) -> list[Block]:
     if len(tensors) == 1:
         blocks += _one_tensor(tensors[0])
     elif dry_run:
-        rows = [
-            (
-                t["name"],
-                words.shape(t["shape"]),
-                _types(t),
-                words.parameters(t),
-                words.size(t["bytes_after"]),
-            )
-            for t in tensors
-        ]
-        blocks.append(Table(("tensor", "shape", "types", "parameters", "size "), rows, ["shape"]))
+        blocks += _plan(tensors)
     else:
         blocks += _many_tensors(tensors)
     if report["copied"]:
@@ -101,6 +91,20 @@ def _one_tensor(tensor: Report) -> list[Block]:
     return list(
         filter(None, (", ".join(filter(None, (first, words.parameters(tensor)))), ", ".join(facts)))
     )
+
+
+def _plan(tensors: list[Report]) -> list[Block]:
+    """What all tensors have in common is said once, which leaves room for their names."""
+    columns = {
+        "tensor": [t["name"] for t in tensors],
+        "shape": [words.shape(t["shape"]) for t in tensors],
+        "types": list(map(_types, tensors)),
+        "parameters": list(map(words.parameters, tensors)),
+        "size ": [words.size(t["bytes_after"]) for t in tensors],
+    }
+    common = [columns.pop(k)[0] for k in ("types", "parameters") if len(set(columns[k])) == 1]
+    table = Table(list(columns), list(zip(*columns.values(), strict=True)), ["shape"])
+    return [table, ", ".join(filter(None, [words.plural(len(tensors), "tensor"), *common]))]
 
 
 def _many_tensors(tensors: list[Report]) -> list[Block]:
