@@ -7,13 +7,12 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from benchmarks.harness import Goal, Row, Timing, race
-from benchmarks.processes import QTOOL, compile_package, measured, peak_mib, run
+from benchmarks.harness import Goal, Row, Timing
+from benchmarks.processes import QTOOL, compile_package, fresh_race, measured, peak_mib
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INT4 = ("--dtype", "int4", "--block-size", "32", "--layout", "compressed-tensors", "-q")
@@ -58,20 +57,19 @@ def rows():
     model = snapshot()
     with tempfile.TemporaryDirectory(prefix="qtool-benchmark-") as name:
         folder = Path(name)
-        jobs = {
+        inputs = {
             "minmax": (model,),
             "mse": (model, "--calibrate", "mse"),
             "larger": (larger_tensors(model, folder / "larger-input"),),
             "more": (more_tensors(model, folder / "more-input"),),
         }
         os.sync()
-        contenders, peaks = {}, {}
-        for name, arguments in jobs.items():
-            command = (QTOOL, "quantize", *arguments, "-o", folder / name, *INT4)
-            peaks[name] = peak_mib(measured(*command))
-            contenders[name, "clear"] = partial(shutil.rmtree, folder / name)
-            contenders[name] = partial(run, *command)
-        timings = race(contenders, 5)
+        jobs = {
+            name: (name, (QTOOL, "quantize", *arguments, "-o", folder / name, *INT4))
+            for name, arguments in inputs.items()
+        }
+        peaks = {name: peak_mib(measured(*command)) for name, command in jobs.values()}
+        timings = fresh_race(jobs, folder, repeats=5)
         command = (PEER_PYTHON, "-c", PEER, model, folder / "peer", folder / "seconds.json")
         peer_peak = peak_mib(measured(*command, stdout=subprocess.DEVNULL))
         peer, one = Timing(json.loads((folder / "seconds.json").read_text())), timings["minmax"]

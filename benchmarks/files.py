@@ -10,7 +10,7 @@ import numpy as np
 from onnx import TensorProto, helper, save
 from safetensors.numpy import load_file, save_file
 
-from benchmarks.harness import Goal, Row, race
+from benchmarks.harness import Goal, Row
 from benchmarks.processes import (
     FILE_BYTES,
     GIVEN,
@@ -21,6 +21,7 @@ from benchmarks.processes import (
     agree,
     compile_package,
     expected,
+    fresh_race,
     measured,
     peak_mib,
     run,
@@ -124,16 +125,6 @@ def tiny(folder):
         timings,
         [Goal("qtool / import numpy", ratio, 1.4, at_most=True)],
     )
-
-
-def fresh_race(jobs, folder, repeats=9):
-    """Race commands that each write a new file. Removing the last one is not part of their time."""
-    contenders = {}
-    for name, (output, command) in jobs.items():
-        contenders[name, "clear"] = lambda path=folder / output: path.unlink(missing_ok=True)
-        contenders[name] = lambda command=command: run(*command)
-    timings = race(contenders, repeats)
-    return {name: timings[name] for name in jobs}
 
 
 def loaded(path):

@@ -2,13 +2,16 @@
 
 import compileall
 import os
+import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import qtool
+from benchmarks.harness import race
 
 QTOOL = str(Path(sys.executable).with_name("qtool"))
 SCALE, OFFSET = 0.05, 128
@@ -33,6 +36,23 @@ def compile_package():
 
 def run(*command):
     subprocess.run(list(map(str, command)), check=True)
+
+
+def fresh_race(jobs, folder, repeats=9):
+    """Race commands, each given with the file or folder that it makes. Removing that is untimed."""
+    contenders = {}
+    for name, (output, command) in jobs.items():
+        contenders[name, "clear"] = partial(_remove, folder / output)
+        contenders[name] = partial(run, *command)
+    timings = race(contenders, repeats)
+    return {name: timings[name] for name in jobs}
+
+
+def _remove(path):
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def measured(*command, **options):
