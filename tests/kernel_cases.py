@@ -83,7 +83,7 @@ def check_all(device, group, small=False):
             raise
 
 
-def _output(dtype, count):
+def output_of(dtype, count):
     return np.zeros(dtype.length(count), dtype.storage)
 
 
@@ -167,14 +167,16 @@ def _cast(rng, small):
         pool = pools[source]
         for op in ops:
             for values in (pool, rng.choice(pool, pick(rng, LENGTHS))):
-                chunk = Chunk(0, values.size, stored(values, source), _output(target, values.size))
+                chunk = Chunk(
+                    0, values.size, stored(values, source), output_of(target, values.size)
+                )
                 yield op, op, chunk
 
 
 def _quantize_case(rng, op, start, count):
     chunk, scale = _parameters(rng, op.encoding, start, count)
     data = floats(rng, op.source.dtype, op.encoding.dtype, scale)
-    return op, op, chunk._replace(data=data, out=_output(op.encoding.dtype, count))
+    return op, op, chunk._replace(data=data, out=output_of(op.encoding.dtype, count))
 
 
 def _quantize(rng, small):
@@ -199,7 +201,7 @@ def _quantize(rng, small):
         data = stored(values_of(rng, source), source)
         op = Quantize(_source(rng, source), _encoding(rng, INT8, (data.shape, Granularity())))
         for scale in (0.25, 0.011257382109761238):
-            yield op, op, Chunk(0, data.size, data, _output(INT8, data.size), np.float32([scale]))
+            yield op, op, Chunk(0, data.size, data, output_of(INT8, data.size), np.float32([scale]))
 
 
 def _fit_data(rng, source, encoding, start, count, style):
@@ -229,7 +231,11 @@ def _fit(rng, small):
                 op, style = Quantize(_source(rng, source), encoding, rule, fit, True), next(styles)
                 chunk, _ = _parameters(rng, encoding, span.start, len(span))
                 data = _fit_data(rng, source, encoding, span.start, len(span), style)
-                yield f"{style} {op}", op, chunk._replace(data=data, out=_output(dtype, len(span)))
+                yield (
+                    f"{style} {op}",
+                    op,
+                    chunk._replace(data=data, out=output_of(dtype, len(span))),
+                )
 
 
 def _dequantize(rng, small):
@@ -241,7 +247,7 @@ def _dequantize(rng, small):
             for start, count in _runs(rng, math.prod(layout[0])):
                 data = stored(np.resize(rng.permutation(pool), count), dtype)
                 chunk, _ = _parameters(rng, encoding, start, count)
-                yield op, op, chunk._replace(data=data, out=_output(target, count))
+                yield op, op, chunk._replace(data=data, out=output_of(target, count))
 
 
 def _reductions(rng, small):
@@ -327,7 +333,7 @@ def _stage(rng, small):
                 op = _make_stage(rng, source, target, variant, columns, typical)
                 count = pick(rng, LENGTHS) + pick(rng, [0, 3000])
                 data = integers(rng, source, count, typical)
-                chunk = Chunk(int(rng.integers(5000)), count, data, _output(target, count))
+                chunk = Chunk(int(rng.integers(5000)), count, data, output_of(target, count))
                 yield f"{variant} {source} to {target}, {columns} columns", op, chunk
 
 
@@ -348,7 +354,11 @@ def _product(rng, small):
             for stage in (None, fused):
                 op, out = Product(a_type, a_offset, b, b_offset, stage), a_type if stage else INT32
                 label = f"{a_type} x {b_type}, {rows}x{depth}x{columns}, {stage and stage.variant}"
-                yield label, op, Chunk(3 * columns, rows * columns, a, _output(out, rows * columns))
+                yield (
+                    label,
+                    op,
+                    Chunk(3 * columns, rows * columns, a, output_of(out, rows * columns)),
+                )
 
 
 GROUPS = {

@@ -13,7 +13,7 @@ from typing import get_args
 import numpy as np
 import pytest
 from conftest import require_device
-from kernel_cases import GROUPS, MSE, cases, check, check_all
+from kernel_cases import GROUPS, MSE, cases, check, check_all, output_of
 
 from qtool import dtypes
 from qtool.devices import cpu_vectorised_abi as abi
@@ -116,10 +116,6 @@ def test_indices_beyond_32_bits(native):
         check(native.prepare(op), op, chunk)
 
 
-def empty(dtype, count):
-    return np.zeros(dtype.length(count), dtype.storage)
-
-
 def test_large_calls_that_bypass_the_cache(native, rng):
     count = 2**21 + 37
     x = rng.standard_normal(count, np.float32) * 90
@@ -127,7 +123,7 @@ def test_large_calls_that_bypass_the_cache(native, rng):
     x[[100_000, 200_000, 300_000, 400_000]] = 1e10, np.nan, -np.inf, -32768
     for name in ("float16", "fp8", "int32", "uint16", "int8", "uint8", "int4"):
         op = Cast(dtypes.FLOAT32, dtypes.parse(name))
-        check(native.prepare(op), op, Chunk(0, count, x, empty(op.target, count)))
+        check(native.prepare(op), op, Chunk(0, count, x, output_of(op.target, count)))
 
 
 def test_large_products_that_bypass_the_cache(native, rng):
@@ -139,7 +135,9 @@ def test_large_products_that_bypass_the_cache(native, rng):
     for target in (dtypes.INT8, dtypes.INT16):
         stage = Stage(dtypes.INT32, target, "float", zeros, multiplier, zeros, 3, -100, 120)
         op = Product(dtypes.UINT8, 3, b, zeros, stage)
-        check(native.prepare(op), op, Chunk(0, rows * columns, a, empty(target, rows * columns)))
+        check(
+            native.prepare(op), op, Chunk(0, rows * columns, a, output_of(target, rows * columns))
+        )
 
 
 @pytest.mark.parametrize("name", ["int4", "uint4", "int8", "uint8"])
@@ -155,7 +153,7 @@ def test_whole_tiles_of_short_codes_under_every_rule(native, name, rng):
         scale = rng.choice(np.float32([0.5, 1, 0.7, 24]), blocks)
         offset = rng.integers(0, 8, blocks, dtype.offset_dtype.storage)
         op = Quantize(FLOATS, Encoding(dtype, grid, offset=None), rule)
-        check(native.prepare(op), op, Chunk(0, count, x, empty(dtype, count), scale, offset))
+        check(native.prepare(op), op, Chunk(0, count, x, output_of(dtype, count), scale, offset))
 
 
 @pytest.mark.parametrize("name", ["int4", "uint4", "mxfp4"])
@@ -172,7 +170,9 @@ def test_four_bit_blocks_to_16_bit_floats(native, name, target, rng):
         )
         op = Dequantize(Encoding(dtype, grid, offset=0 if offset is None else None), target)
         codes = rng.integers(0, 256, count // 2, np.uint8)
-        check(native.prepare(op), op, Chunk(0, count, codes, empty(target, count), scale, offset))
+        check(
+            native.prepare(op), op, Chunk(0, count, codes, output_of(target, count), scale, offset)
+        )
 
 
 def at_odd_address(array):
