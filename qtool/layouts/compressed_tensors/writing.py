@@ -123,7 +123,7 @@ class CompressedTensors(Layout):
     def writer(self, name: str, stored: Writers) -> Entry[Writer] | None:
         entry = self._weights.get(name)
         if entry is None:
-            return stored[name]
+            return super().writer(name, stored)
         parts = {s.role: s.view(stored[name + s.suffix].values) for s in stored_tensors(entry)}
         if "shape" in parts:
             parts.pop("shape").write(0, np.array(entry.values.shape, np.int64))
