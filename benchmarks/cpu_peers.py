@@ -10,7 +10,7 @@ import torch
 from onnx import helper, numpy_helper
 
 from benchmarks.threads import in_threads
-from qtool.workers import usable_cpus
+from qtool.run.workers import usable_cpus
 
 THREADS = usable_cpus()
 torch.set_num_threads(THREADS)

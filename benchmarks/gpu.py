@@ -10,15 +10,15 @@ import numpy as np
 import qtool
 from benchmarks.harness import Goal, Row, Timing, race
 from qtool.devices import open_device
-from qtool.dtypes import BFLOAT16, E4M3, FLOAT16, FLOAT32, INT4, INT8, INT32, UINT8
 from qtool.errors import DeviceError
-from qtool.grid import Granularity
-from qtool.ops.base import Chunk, Encoding, Op, Source
+from qtool.ops.base import Chunk, Encoding, Loading, Op
 from qtool.ops.calibrate import Fit
 from qtool.ops.cast import Cast
 from qtool.ops.dequantize import Dequantize
 from qtool.ops.gemm import Product, Stage
 from qtool.ops.quantize import Quantize
+from qtool.types.grid import Granularity
+from qtool.types.table import BFLOAT16, E4M3, FLOAT16, FLOAT32, INT4, INT8, INT32, UINT8
 
 try:
     import torch
@@ -153,7 +153,7 @@ def _quantize(x, source, dtype, name, offset=0):
         scaled = x.float() / scale
         return _to(scaled if dtype.is_float else scaled.round() + offset, dtype)
 
-    op = Quantize(Source(source), encoding)
+    op = Quantize(Loading(source), encoding)
     return Case(f"quantize {source} to {dtype}, {name}", op, peer, x.view(view), (scale,), scale)
 
 
@@ -164,7 +164,7 @@ def _min_max(x, name):
         scale = x.abs().amax(1, keepdim=True) / steps
         return _to((x / scale).round(), INT8), scale
 
-    op, steps = Quantize(Source(FLOAT32), encoding, fit=Fit()), torch.full((1,), 127.0).cuda()
+    op, steps = Quantize(Loading(FLOAT32), encoding, fit=Fit()), torch.full((1,), 127.0).cuda()
     return Case(f"min-max float32 to int8, {name}", op, peer, x.view(view), (steps,), scale)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 import qtool
 from benchmarks.harness import Goal, Row, race
-from qtool.workers import usable_cpus
+from qtool.run.workers import usable_cpus
 
 SHAPE = (32768, 8192)  # 1 GiB of float32: far beyond any cache
 

@@ -10,10 +10,9 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from qtool import dtypes, formats, layouts
+from qtool import formats, layouts
 from qtool.arrays import Entry, Memory, Reader, Writer
 from qtool.devices import open_device
-from qtool.dtypes import NDArray, Shape
 from qtool.errors import CheckError, InputError, describe
 from qtool.formats.base import Input, Output, ReadOptions, listed
 from qtool.plan.cast import CastOptions, CastPlanner
@@ -23,8 +22,10 @@ from qtool.plan.job import Job, Planner, copy
 from qtool.plan.options import BlockSize, Numbers
 from qtool.plan.quantize import QuantizeOptions, QuantizePlanner
 from qtool.plan.stage import GemmOptions
-from qtool.stream import Stream
+from qtool.run.stream import Stream
 from qtool.tensor import Tensor, as_entry, destination
+from qtool.types import table as dtypes
+from qtool.types.dtype import NDArray, Shape
 
 __all__ = [
     "Tensor",

@@ -1,7 +1,7 @@
 """Arrays that are read and written in chunks: what files, memory and the stream agree on.
 
 A chunk is a run of values in C order, held as a flat, contiguous, native-endian array of
-`dtype.storage`. A chunk of four-bit values starts at an even index.
+`dtype.storage`. It starts at a multiple of `dtype.group`, so that no two chunks share a byte.
 """
 
 from __future__ import annotations
@@ -14,9 +14,8 @@ from typing import Generic, Never, TypeVar
 
 import numpy as np
 
-from qtool import codec
-from qtool.dtypes import DType, NDArray, Shape
-from qtool.grid import PER_TENSOR, Granularity
+from qtool.types.dtype import DType, NDArray, Shape
+from qtool.types.grid import PER_TENSOR, Granularity
 
 
 class Header:
@@ -30,6 +29,10 @@ class Header:
     @property
     def nbytes(self) -> int:
         return self.dtype.nbytes(self.size)
+
+    @property
+    def stored_shape(self) -> Shape:
+        return self.dtype.stored_shape(self.shape)
 
 
 class Reader(Header):
@@ -48,7 +51,7 @@ class Reader(Header):
 
     def values(self) -> NDArray:
         """The whole array in its logical shape, widened. For parameters and other small arrays."""
-        return codec.decode(self.chunk(0, self.size), self.dtype, self.size).reshape(self.shape)
+        return self.dtype.decode(self.chunk(0, self.size), self.size).reshape(self.shape)
 
 
 class Writer(Header):
@@ -61,8 +64,8 @@ class Writer(Header):
         raise NotImplementedError
 
     def count_in(self, start: int, data: NDArray) -> int:
-        """How many values such a chunk holds: the last byte of four-bit codes may hold only one."""
-        return min(data.size * (2 if self.dtype.bits == 4 else 1), self.size - start)
+        """How many values such a chunk holds. The last byte of packed codes may not be full."""
+        return min(8 * data.nbytes // self.dtype.bits, self.size - start)
 
 
 class Memory(Reader, Writer):
@@ -76,7 +79,7 @@ class Memory(Reader, Writer):
     def of(cls, values: object, dtype: DType) -> Memory:
         """Hold `values`, each of which `dtype` represents exactly."""
         array = np.asarray(values)
-        return cls(dtype, array.shape, codec.encode(array, dtype))
+        return cls(dtype, array.shape, dtype.encode(array))
 
     def view(self, start: int, count: int) -> NDArray:
         return self.data[self.dtype.length(start) : self.dtype.length(start + count)]
@@ -99,7 +102,8 @@ class Entry(Generic[Part]):
 
     `parameters` is empty for a plain tensor. Otherwise it has `scale`, whose shape is
     `granularity.scale_shape(values.shape)`; for integer codes `offset`, of that shape or 0-d; for
-    nvfp4 the 0-d `global_scale`; and for a product's accumulators `a_scale` and `b_scale`.
+    two-level scaling the 0-d `global_scale`; and for a product's accumulators `a_scale` and
+    `b_scale`.
     """
 
     name: str

@@ -17,7 +17,7 @@ from qtool.layouts import Layout
 from qtool.plan.job import Job, about
 from qtool.plan.select import Selection
 from qtool.report.run import Outcome, run_report
-from qtool.stream import Stream
+from qtool.run.stream import Stream
 
 Progress = Callable[[int], AbstractContextManager[Callable[[int], None]]]
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from qtool import layouts
 from qtool.arrays import Entry, Reader
-from qtool.dtypes import DType, Shape
 from qtool.errors import InputError
 from qtool.formats.base import Input, ReadOptions, listed
-from qtool.formats.sink import is_stream
 from qtool.plan.options import Numbers, parse_numbers
+from qtool.storage.sink import is_stream
+from qtool.types.dtype import DType, Shape
 
 
 class Files:

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from qtool import codec, dtypes
 from qtool.arrays import Entry, Header, Memory, Reader
-from qtool.dtypes import NDArray, Shape, numpy_name
 from qtool.errors import InputError
+from qtool.types import table as dtypes
+from qtool.types.dtype import NDArray, Shape
+from qtool.types.table import numpy_name
 
 
 class Tensor:
@@ -26,7 +27,7 @@ class Tensor:
         """The stored data: unsigned bits if NumPy lacks the type, and flat if it is packed."""
         values = self._entry.values
         assert isinstance(values, Memory)
-        return values.data if values.dtype.bits == 4 else values.data.reshape(values.shape)
+        return values.data if values.dtype.packed else values.data.reshape(values.shape)
 
     @property
     def dtype(self) -> str:
@@ -95,8 +96,8 @@ def as_entry(
         if held.bits != dtype.bits:
             raise InputError(f"an array of {held} cannot hold the bits of {dtype}")
     data = array.reshape(-1).view(dtype.storage)
-    if dtype.bits == 4:  # ml_dtypes keeps one to a byte
-        data = codec.encode(data, dtypes.UINT4)
+    if dtype.packed:  # ml_dtypes keeps one to a byte
+        data = dtype.repack(data)
     return Entry(name, Memory(dtype, array.shape, data))
 
 
@@ -105,7 +106,7 @@ def destination(header: Header, out: NDArray | None, source: Reader) -> Memory:
     dtype = header.dtype
     if out is None:
         return Memory(dtype, header.shape)
-    shape = (header.nbytes,) if dtype.bits == 4 else header.shape
+    shape = (header.nbytes,) if dtype.packed else header.shape
     stored = numpy_name(dtype.storage)
     usable = isinstance(out, np.ndarray) and out.flags.c_contiguous and out.flags.writeable
     names = (stored, dtype.name) if dtype.bits > 4 else (stored,)

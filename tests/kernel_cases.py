@@ -8,17 +8,18 @@ import numpy as np
 from kernel_check import check
 from kernel_inputs import FIT_STYLES, floats, integers, pick, scales_for, stored, values_of
 
-from qtool import dtypes
+from qtool.arrays import Memory
 from qtool.devices.cpu_ref import Reference
-from qtool.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT8
-from qtool.grid import Granularity
-from qtool.ops.base import Chunk, Encoding, Op, Source
+from qtool.ops.base import Chunk, Encoding, Loading, Op, Parameters
 from qtool.ops.calibrate import HISTOGRAM_BITS, Costs, Fit, Histogram, Ranges
 from qtool.ops.cast import Cast
 from qtool.ops.dequantize import Dequantize
 from qtool.ops.gemm import FAMILIES, Product, Stage
 from qtool.ops.quantize import Quantize
 from qtool.ops.rule import Rule
+from qtool.types import table as dtypes
+from qtool.types.grid import Granularity
+from qtool.types.table import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT8
 
 LENGTHS = [1, 2, 3, 7, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 129, 511, 513, 1023, 2047, 2049]
 ROUNDINGS = ["half-even", "half-away", "toward-zero"]
@@ -112,15 +113,17 @@ def _parameters(rng, encoding, start, count):
     offset = None
     if encoding.offset is None:
         offset = rng.integers(dtype.lowest, dtype.highest + 1, blocks).astype(dtype.widened)
-    chunk = Chunk(start, count, None, None, scales_for(rng, encoding.scale_dtype, blocks), offset)
-    return chunk, encoding.parameters(chunk)[0][encoding.blocks(chunk)]
+    chunk = Chunk(
+        start, count, None, None, Parameters(scales_for(rng, encoding.scale_dtype, blocks), offset)
+    )
+    return chunk, encoding.widen(chunk.given)[0][encoding.blocks(chunk)]
 
 
 def _source(rng, dtype):
     if not dtype.quantized:
-        return Source(dtype)
+        return Loading(dtype)
     offset = int(rng.integers(dtype.lowest, dtype.highest)) if dtype.is_integer else 0
-    return Source(dtype, float(np.float32(0.37)), offset if dtype.bits < 32 else 0)
+    return Loading(dtype, float(np.float32(0.37)), offset if dtype.bits < 32 else 0)
 
 
 def _layouts(rng, dtype, how_many):
@@ -192,16 +195,22 @@ def _quantize(rng, small):
             encoding = _encoding(rng, dtype, layout)
             if rule.offset != "after" and rng.random() < 0.3:
                 encoding = encoding._replace(offset=encoding.offset + 0.375)
-            op = Quantize(Source(FLOAT32), encoding, rule)
+            op = Quantize(Loading(FLOAT32), encoding, rule)
             yield _quantize_case(rng, op, 0, math.prod(layout[0]))
     for count, dtype in itertools.product(LENGTHS, [UINT8, dtypes.INT4]):
-        op = Quantize(Source(FLOAT32), _encoding(rng, dtype, ((count,), Granularity())))
+        op = Quantize(Loading(FLOAT32), _encoding(rng, dtype, ((count,), Granularity())))
         yield _quantize_case(rng, op, 0, count)
     for source in [BFLOAT16] if small else [BFLOAT16, FLOAT16, INT8, dtypes.UINT16, dtypes.E5M2]:
         data = stored(values_of(rng, source), source)
         op = Quantize(_source(rng, source), _encoding(rng, INT8, (data.shape, Granularity())))
         for scale in (0.25, 0.011257382109761238):
-            yield op, op, Chunk(0, data.size, data, output_of(INT8, data.size), np.float32([scale]))
+            yield (
+                op,
+                op,
+                Chunk(
+                    0, data.size, data, output_of(INT8, data.size), Parameters(np.float32([scale]))
+                ),
+            )
 
 
 def _fit_data(rng, source, encoding, start, count, style):
@@ -220,7 +229,7 @@ def _fit(rng, small):
         for j, layout in enumerate(_layouts(rng, dtype, layouts) * (3 if dtype.block_size else 1)):
             encoding = _encoding(rng, dtype, layout, scale_dtype, asymmetric)
             if encoding.offset is not None:
-                middle = (dtype.highest + 1) // 2 if dtype.kind == "uint" else 0
+                middle = (dtype.highest + 1) // 2 if dtype.is_unsigned else 0
                 encoding = encoding._replace(offset=middle)
             rule = RULES[i % len(RULES)] if i > 5 and dtype.is_integer else Rule()
             fits = [Fit(), MSE] if i < 6 else [MSE if i % 2 else Fit()]
@@ -234,7 +243,7 @@ def _fit(rng, small):
                 yield (
                     f"{style} {op}",
                     op,
-                    chunk._replace(data=data, out=output_of(dtype, len(span))),
+                    Chunk(*chunk[:2], data, output_of(dtype, len(span)), chosen=chunk.given),
                 )
 
 
@@ -279,7 +288,11 @@ def _costs(rng, small):
             scale = encoding.effective(scale)
         if np.isfinite(scale[0]).all():
             op, out = Costs(source, encoding, Rule(), len(scale)), np.zeros(scale.size, np.uint64)
-            yield op, op, chunk._replace(out=out, scale=scale.ravel(), offset=offset.ravel())
+            yield (
+                op,
+                op,
+                chunk._replace(out=out, candidates=Parameters(scale.ravel(), offset.ravel())),
+            )
 
 
 def _histogram(rng, small):
@@ -348,11 +361,14 @@ def _product(rng, small):
             a_offset = int(integers(rng, a_type, 1)[0]) * (i % 4 > 0)
             if depth > 70000:  # the sum wraps int32, and pairs of products pass int16
                 a[:], b[:], b_offset[:] = a_type.highest, b_type.highest, b_type.lowest
-            b = b.reshape((depth, columns), order="CF"[i % 2])
+            b = Memory(b_type, (columns, depth) if i % 2 else (depth, columns), b)
             typical, per_column = 5000 * math.isqrt(depth + 1), pick(rng, [1, columns])
             fused = _make_stage(rng, INT32, a_type, next(variants), per_column, typical)
             for stage in (None, fused):
-                op, out = Product(a_type, a_offset, b, b_offset, stage), a_type if stage else INT32
+                op, out = (
+                    Product(a_type, a_offset, b, bool(i % 2), b_offset, stage),
+                    a_type if stage else INT32,
+                )
                 label = f"{a_type} x {b_type}, {rows}x{depth}x{columns}, {stage and stage.variant}"
                 yield (
                     label,

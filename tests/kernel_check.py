@@ -4,26 +4,26 @@ import numpy as np
 import pytest
 
 from qtool.devices.cpu_ref import Reference
-from qtool.ops.quantize import Quantize
+from qtool.ops.base import Parameters
 
 GUARD = 64  # bytes on either side of an output, which must stay as they are
 
 
+def _writing_to(chunk, out, **chosen):
+    return chunk._replace(out=out, chosen=Parameters(**chosen) if chosen else None)
+
+
 def check(kernel, op, chunk):
     """Run `kernel` and cpu-ref on copies of the chunk. All outputs and counts must be equal."""
-    fitted = isinstance(op, Quantize) and op.fit
-    names = [
-        n for n in ("out", "scale", "offset")[: 3 if fitted else 1] if getattr(chunk, n) is not None
-    ]
-    wanted = chunk._replace(**{name: getattr(chunk, name).copy() for name in names})
-    expected = Reference().prepare(op)(wanted)
+    outputs = {"out": chunk.out} | (chunk.chosen._asdict() if chunk.chosen else {})
+    names = [name for name, array in outputs.items() if array is not None]
+    wanted = {name: outputs[name].copy() for name in names}
+    expected = Reference().prepare(op)(_writing_to(chunk, **wanted))
 
-    padded = {
-        name: np.full(getattr(chunk, name).nbytes + 2 * GUARD, 0xA5, np.uint8) for name in names
-    }
-    views = {n: padded[n][GUARD:-GUARD].view(getattr(chunk, n).dtype) for n in names}
+    padded = {name: np.full(outputs[name].nbytes + 2 * GUARD, 0xA5, np.uint8) for name in names}
+    views = {name: padded[name][GUARD:-GUARD].view(outputs[name].dtype) for name in names}
     before = chunk.data.tobytes()
-    tally = kernel(chunk._replace(**views))
+    tally = kernel(_writing_to(chunk, **views))
 
     assert chunk.data.tobytes() == before, "the input changed"
     for name in names:
@@ -34,7 +34,7 @@ def check(kernel, op, chunk):
         return
     for name in reversed(names):
         bits = f"u{views[name].itemsize}"
-        got, want = views[name].view(bits), getattr(wanted, name).view(bits)
+        got, want = views[name].view(bits), wanted[name].view(bits)
         wrong = np.flatnonzero(got != want)
         assert not wrong.size, (
             f"{name} differs in {wrong.size} of {got.size} items, first at {wrong[:4]}: "

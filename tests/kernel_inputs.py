@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from qtool import codec, dtypes
-from qtool.dtypes import FLOAT32
+from qtool.types import table as dtypes
+from qtool.types.table import FLOAT32
 
 SPECIALS = [0.0, -0.0, np.nan, -np.nan, np.inf, -np.inf, 3e38, -3e38, 1e-38, -1e-45, 2.0**31]
 
@@ -16,9 +16,9 @@ def stored(values, dtype, rounded=False):
     """Stored data for `values_of` a type; or with `rounded`, for any floats."""
     if rounded:
         with np.errstate(all="ignore"):
-            near = values if dtype.in_numpy else codec.round_float(values, dtype)
-            return codec.encode(near, dtype)
-    return codec.encode(values, dtypes.UINT4) if dtype.bits == 4 else values.view(dtype.storage)
+            near = values if dtype.in_numpy else dtype.as_float.round(values)
+            return dtype.encode(near)
+    return dtype.repack(values) if dtype.packed else values.view(dtype.storage)
 
 
 def neighbours(values):
@@ -31,7 +31,7 @@ def midpoints(dtype):
     """The float64 midpoints of a narrow float type, and the one at which it overflows."""
     codes = np.arange(1 << (dtype.bits - 1), dtype=f"u{dtype.storage.itemsize}")
     with np.errstate(invalid="ignore"):
-        values = codec.decode(stored(codes, dtype), dtype, codes.size).astype(np.float64)
+        values = dtype.decode(stored(codes, dtype), codes.size).astype(np.float64)
     values = values[np.isfinite(values)]
     return np.append((values[1:] + values[:-1]) / 2, 1.5 * values[-1] - values[-2] / 2)
 
@@ -75,13 +75,13 @@ def integers(rng, dtype, count, typical=2**31):
 def scales_for(rng, dtype, count):
     """Stored scales: powers of two, ordinary ones, and now and then the ends of their type."""
     if dtype.bits == 8:
-        low, high = (0, 255) if dtype.kind == "exponent" else (1, 127)
+        low, high = (0, 255) if dtype is dtypes.E8M0 else (1, 127)
         return rng.integers(low, high, count, np.uint8)
     scales = 2.0 ** rng.integers(-10, 4, count) * np.where(
         rng.random(count) < 0.3, 1, rng.uniform(1, 2, count)
     )
-    tiny = 2.0 ** (dtype.min_exponent - dtype.mantissa_bits)
-    ends = rng.choice([tiny, 5 * tiny, 2.0**dtype.min_exponent, dtype.highest], count)
+    tiny = 2.0 ** (dtype.as_float.min_exponent - dtype.as_float.mantissa_bits)
+    ends = rng.choice([tiny, 5 * tiny, 2.0**dtype.as_float.min_exponent, dtype.highest], count)
     return stored(np.where(rng.random(count) < 0.06, ends, scales), dtype, rounded=True)
 
 

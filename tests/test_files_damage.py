@@ -14,9 +14,9 @@ import pytest
 from file_helpers import checkpoint, floats, read_all, write_all
 
 from qtool.arrays import Entry, Memory
-from qtool.dtypes import BFLOAT16, INT4, INT8
 from qtool.errors import InputError
-from qtool.grid import Granularity
+from qtool.types.grid import Granularity
+from qtool.types.table import BFLOAT16, INT4, INT8
 
 ROUNDS = int(os.environ.get("QTOOL_FUZZ_ROUNDS", 1000))
 TOKENS = (

@@ -12,7 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qtool.arrays import Entry, Memory
-from qtool.dtypes import (
+from qtool.storage import staging
+from qtool.types.grid import Granularity
+from qtool.types.table import (
     BFLOAT16,
     E4M3,
     E8M0,
@@ -24,8 +26,6 @@ from qtool.dtypes import (
     MXFP4,
     NVFP4,
 )
-from qtool.formats import staging
-from qtool.grid import Granularity
 
 OUTPUTS = ["out.npy", "out.npz", "out.h5", "out.safetensors", "out/"]
 VALUES = np.arange(15).reshape(3, 5) % 2

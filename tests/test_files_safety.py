@@ -17,7 +17,7 @@ from conftest import COMMAND
 from file_helpers import SCALE, codes, floats, npy_bytes, refused, same, snapshot, write_all
 
 from qtool.arrays import Entry, Memory
-from qtool.dtypes import FLOAT32
+from qtool.types.table import FLOAT32
 
 OUTPUTS = ["out.npy", "out.bin", "out.npz", "out.h5", "out.safetensors", "out/"]
 

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qtool.grid import Granularity
+from qtool.types.grid import Granularity
 
 
 @st.composite

@@ -15,20 +15,21 @@ import pytest
 from conftest import require_device
 from kernel_cases import GROUPS, MSE, cases, check, check_all, output_of
 
-from qtool import dtypes
 from qtool.devices import cpu_vectorised_abi as abi
 from qtool.devices import open_device
 from qtool.errors import DeviceError
-from qtool.grid import Granularity
-from qtool.ops.base import Chunk, Encoding, Rounding, Source
+from qtool.ops.base import Chunk, Encoding, Loading, Rounding
 from qtool.ops.calibrate import Fit, Ranges
 from qtool.ops.cast import Cast
 from qtool.ops.dequantize import Dequantize
 from qtool.ops.gemm import Product, Stage
 from qtool.ops.quantize import Quantize
 from qtool.ops.rule import Rule
+from qtool.types import table as dtypes
+from qtool.types.grid import Granularity
+from qtool.types.table import offset_dtype
 
-FLOATS = Source(dtypes.FLOAT32)
+FLOATS = Loading(dtypes.FLOAT32)
 
 
 @pytest.fixture(params=abi.INSTRUCTION_SETS)
@@ -151,7 +152,7 @@ def test_whole_tiles_of_short_codes_under_every_rule(native, name, rng):
         grid = granularity.grid((count // 64, 64))
         blocks = len(grid.window(0, count))
         scale = rng.choice(np.float32([0.5, 1, 0.7, 24]), blocks)
-        offset = rng.integers(0, 8, blocks, dtype.offset_dtype.storage)
+        offset = rng.integers(0, 8, blocks, offset_dtype(dtype).storage)
         op = Quantize(FLOATS, Encoding(dtype, grid, offset=None), rule)
         check(native.prepare(op), op, Chunk(0, count, x, output_of(dtype, count), scale, offset))
 
@@ -166,7 +167,7 @@ def test_four_bit_blocks_to_16_bit_floats(native, name, target, rng):
         scale = np.float32(10 ** rng.uniform(-9, 3, blocks))
         scale[blocks // 2] = 6000  # some of its values overflow float16
         offset = (
-            rng.integers(0, 8, blocks, dtype.offset_dtype.storage) if dtype.is_integer else None
+            rng.integers(0, 8, blocks, offset_dtype(dtype).storage) if dtype.is_integer else None
         )
         op = Dequantize(Encoding(dtype, grid, offset=0 if offset is None else None), target)
         codes = rng.integers(0, 256, count // 2, np.uint8)
@@ -217,7 +218,7 @@ def flush_to_zero():
 @pytest.mark.skipif(sys.platform != "linux", reason="sets the mode through Linux's fenv_t")
 def test_the_callers_flush_mode_changes_nothing_and_stays(native):
     tiny, grid = np.float32([1e-40, -3e-42, 1e-45]), Granularity().grid((3,))
-    codes = Source(dtypes.INT8, float(tiny[0]))
+    codes = Loading(dtypes.INT8, float(tiny[0]))
     for op, data, out in [
         (Cast(dtypes.FLOAT32, dtypes.FLOAT64), tiny, "f8"),
         (Quantize(FLOATS, Encoding(dtypes.INT16, grid), fit=Fit()), tiny, "i2"),

@@ -14,15 +14,15 @@ from conftest import require_device
 from kernel_cases import GROUPS, MSE, cases, check
 
 from qtool.devices import open_device
-from qtool.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT4, INT8, INT32, UINT8
 from qtool.errors import DeviceError, InputError
-from qtool.grid import Granularity, Grid
-from qtool.ops.base import Chunk, Encoding, Source
+from qtool.ops.base import Chunk, Encoding, Loading
 from qtool.ops.calibrate import Fit, Ranges
 from qtool.ops.cast import Cast
 from qtool.ops.dequantize import Dequantize
 from qtool.ops.gemm import Stage
 from qtool.ops.quantize import Quantize
+from qtool.types.grid import Granularity, Grid
+from qtool.types.table import BFLOAT16, FLOAT32, FLOAT64, INT4, INT8, INT32, UINT8
 
 # Nearly every case needs a program of its own, and a CPU driver takes a second to build one.
 # QTOOL_TEST_CL=all runs every case; by default each group has about this many.
@@ -98,8 +98,8 @@ def test_chunks_beyond_32_bit_indices(cl, grid):
     rng, start, count = np.random.default_rng(0), (1 << 33) - 400, 1001
     blocks, encoding = len(grid.window(start, count)), Encoding(INT8, grid)
     x, scale = rng.normal(size=count).astype("f4"), rng.uniform(0.01, 0.1, blocks).astype("f4")
-    run(cl, Quantize(Source(FLOAT32), encoding), start, count, x, np.empty(count, "i1"), scale)
-    run(cl, Ranges(Source(FLOAT32), encoding), start, count, x, np.empty(2 * blocks, "f4"))
+    run(cl, Quantize(Loading(FLOAT32), encoding), start, count, x, np.empty(count, "i1"), scale)
+    run(cl, Ranges(Loading(FLOAT32), encoding), start, count, x, np.empty(2 * blocks, "f4"))
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_chunks_beyond_32_bit_indices(cl, grid):
 def test_many_work_groups_choose_scales_and_sum_errors_of_any_size(cl, granularity, fit):
     rng, shape = np.random.default_rng(0), (37, 4800)
     encoding = Encoding(INT4, grid_of(shape, **granularity), offset=None)
-    op, blocks = Quantize(Source(FLOAT32), encoding, fit=fit, stats=True), encoding.grid.blocks
+    op, blocks = Quantize(Loading(FLOAT32), encoding, fit=fit, stats=True), encoding.grid.blocks
     parameters = np.empty(np.prod(blocks), "f4"), np.empty(np.prod(blocks), "i1")
     for size in (1, 3e38, 1e-38):
         x = (rng.uniform(-1, 1, shape) * size).astype("f4").ravel()
@@ -124,7 +124,7 @@ def test_chunks_of_whole_work_groups(cl):
     codes, scale = rng.integers(-128, 128, count, "i1"), rng.uniform(0.5, 1, 256).astype("f4")
     encoding, ones = Encoding(INT8, grid_of((count // 256, 256), axis=1)), np.ones(256, "i4")
     stage = Stage(INT8, INT8, "float", ones, scale * 2, ones, 0, -128, 127)
-    run(cl, Quantize(Source(FLOAT32), encoding, stats=True), 0, count, x, codes, scale)
+    run(cl, Quantize(Loading(FLOAT32), encoding, stats=True), 0, count, x, codes, scale)
     run(cl, Dequantize(encoding, FLOAT32), 0, count, codes, x, scale)
     run(cl, Cast(FLOAT32, INT8), 0, count, x, codes)
     run(cl, stage, 0, count, codes, codes.copy())
@@ -152,7 +152,7 @@ def test_quotients_beside_midpoints_are_rounded_correctly(without, features, rep
     exponents = np.sort(rng.integers(-149, 78, s.size))  # sorted, so that most runs are alike
     x, s = np.ldexp(x * rng.choice([-1, 1], x.size), exponents + 25), np.ldexp(s, exponents)
     x = np.repeat(x.astype("f4"), repeats)
-    op = Quantize(Source(FLOAT32), Encoding(INT32, grid_of(x.shape, block_size=repeats)))
+    op = Quantize(Loading(FLOAT32), Encoding(INT32, grid_of(x.shape, block_size=repeats)))
     run(without(features), op, 0, x.size, x, np.empty(x.size, "i4"), s)
 
 
@@ -162,7 +162,7 @@ def test_subnormal_quotients_are_rounded_once(without):
     ranges = np.ldexp(np.concatenate([ties, np.arange(1, 3000)]), -149).astype("f4")
     x = np.concatenate([np.nextafter(ranges, 0), ranges, np.nextafter(ranges, 1)])
     encoding = Encoding(UINT8, grid_of(x.shape, block_size=1), offset=1)
-    op = Quantize(Source(FLOAT32), encoding, fit=Fit())
+    op = Quantize(Loading(FLOAT32), encoding, fit=Fit())
     run(without("division"), op, 0, x.size, x, np.empty(x.size, "u1"), np.empty_like(x))
 
 
@@ -171,7 +171,7 @@ def test_float64_is_refused_where_the_device_has_none(without):
     for op in [
         Cast(FLOAT64, INT8),
         Cast(INT8, FLOAT64),
-        Quantize(Source(FLOAT64), Encoding(INT8, grid_of((4,)))),
+        Quantize(Loading(FLOAT64), Encoding(INT8, grid_of((4,)))),
         Stage(INT32, INT8, "float64", one, np.ones(1), one, 0, -128, 127),
     ]:
         with pytest.raises(DeviceError, match="no float64"):
@@ -181,7 +181,7 @@ def test_float64_is_refused_where_the_device_has_none(without):
 def test_tiny_scales_are_refused_where_denormals_are_flushed(without):
     device, encoding = without("denormals"), Encoding(INT8, grid_of((4,)))
     x, codes, tiny = np.float32([1, -2, 1e-40, 0]), np.ones(4, "i1"), np.float32([2.0**-101])
-    given, chosen = (Quantize(Source(FLOAT32), encoding, fit=fit) for fit in (None, Fit()))
+    given, chosen = (Quantize(Loading(FLOAT32), encoding, fit=fit) for fit in (None, Fit()))
     for op in (given, chosen):
         run(device, op, 0, 4, x, codes, np.float32([2.0**-100]))
     for op, data, out in [

@@ -6,12 +6,13 @@ from typing import Any
 
 from qtool.arrays import Entry, Reader
 from qtool.checks.difference import Difference, fetch_values
-from qtool.dtypes import FLOAT32, NDArray
 from qtool.formats.base import Input
 from qtool.plan.dequantize import DequantizeOptions, DequantizePlanner
 from qtool.plan.job import about, position
 from qtool.report.run import badness
-from qtool.stream import Stream, cut
+from qtool.run.stream import Stream, cut
+from qtool.types.dtype import NDArray
+from qtool.types.table import FLOAT32
 
 
 def compare(

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from qtool import codec
 from qtool.arrays import Reader
-from qtool.dtypes import NDArray
 from qtool.ops.base import decibels
-from qtool.stream import Stream
+from qtool.run.stream import Stream
+from qtool.types.dtype import NDArray
 
 EXAMPLES = 5
 
@@ -55,7 +54,7 @@ class Difference:
 
 
 def fetch_values(stream: Stream, reader: Reader, start: int, count: int, role: str) -> NDArray:
-    return codec.decode(stream.fetch(reader, start, count, role), reader.dtype, count)
+    return reader.dtype.decode(stream.fetch(reader, start, count, role), count)
 
 
 def _unequal(a: NDArray, b: NDArray) -> NDArray:

@@ -6,10 +6,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from qtool import codec
 from qtool.arrays import Entry, Reader, Writer
 from qtool.checks.difference import EXAMPLES, Difference, fetch_values
-from qtool.dtypes import NDArray
 from qtool.errors import DeviceError, InputError
 from qtool.files import Files
 from qtool.formats.base import listed
@@ -17,7 +15,8 @@ from qtool.formats.table import suffix_of
 from qtool.ops.gemm import Product
 from qtool.ops.runtimes import RUNTIMES
 from qtool.plan.job import Job, Planner, position
-from qtool.stream import Stream
+from qtool.run.stream import Stream
+from qtool.types.dtype import NDArray
 
 
 class _Comparing(Writer):
@@ -29,7 +28,7 @@ class _Comparing(Writer):
     def write(self, start: int, data: NDArray) -> None:
         count = self.count_in(start, data)
         expected = fetch_values(self.stream, self.expected, start, count, "expected")
-        self.difference.add(start, codec.decode(data, self.dtype, count), expected)
+        self.difference.add(start, self.dtype.decode(data, count), expected)
 
 
 class Expectation:
@@ -160,10 +159,18 @@ def _input(job: Job, index: int) -> Any:
     """The value that gave this result; for a product, the accumulator."""
     source, op = job.source.values, job.ops[0]
     if isinstance(op, Product):
-        depth, columns = op.b.shape
+        depth, columns = op.depth, op.columns
         row, column = divmod(index, columns)
         a = source.chunk(row * depth, depth).astype("int64") - op.a_offset
-        return int((a @ (op.b[:, column].astype("int64") - op.b_offset[column])).astype("int32"))
+        return int(
+            (
+                a
+                @ (
+                    (op.b.values().T if op.transposed else op.b.values())[:, column].astype("int64")
+                    - op.b_offset[column]
+                )
+            ).astype("int32")
+        )
     start = index - index % 2
     count = index - start + 1
-    return codec.decode(source.chunk(start, count), source.dtype, count)[-1].item()
+    return source.dtype.decode(source.chunk(start, count), count)[-1].item()

@@ -8,11 +8,11 @@ import numpy as np
 
 from qtool.arrays import Entry, Reader
 from qtool.checks.difference import fetch_values
-from qtool.dtypes import NDArray
 from qtool.formats.base import Input
 from qtool.ops.base import count
 from qtool.report.run import summarize
-from qtool.stream import Stream, cut
+from qtool.run.stream import Stream, cut
+from qtool.types.dtype import NDArray
 
 BINS = 16
 

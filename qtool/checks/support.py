@@ -8,11 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from qtool import dtypes
 from qtool.arrays import Entry, Memory, Reader
 from qtool.devices import MODULES, open_device
 from qtool.devices.base import Device
-from qtool.dtypes import FLOAT32, INT8, INT32, DType
 from qtool.errors import DeviceError
 from qtool.plan.cast import CastOptions, CastPlanner
 from qtool.plan.dequantize import DequantizeOptions, DequantizePlanner
@@ -20,6 +18,9 @@ from qtool.plan.gemm import OUTPUT_TYPES, GemmPlanner
 from qtool.plan.job import Job
 from qtool.plan.quantize import QuantizeOptions, QuantizePlanner
 from qtool.plan.stage import GemmOptions
+from qtool.types import table as dtypes
+from qtool.types.dtype import DType
+from qtool.types.table import FLOAT32, INT8, INT32
 
 
 def survey() -> dict[str, Any]:

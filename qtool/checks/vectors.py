@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from qtool import codec
 from qtool.arrays import Entry, Memory, Reader, Writer
 from qtool.devices.base import Device
-from qtool.dtypes import INT32, DType, NDArray, Shape
 from qtool.errors import InputError
 from qtool.ops.gemm import FAMILIES, Stage
 from qtool.ops.runtimes import DEFAULT, RUNTIMES
 from qtool.plan.job import Job, Planner
-from qtool.stream import Stream
+from qtool.run.stream import Stream
+from qtool.types.dtype import DType, NDArray, Shape
+from qtool.types.table import INT32
 
 SEARCHED = 1 << 20  # codes times channels; with more, evenly spaced codes are searched
 PER_PAIR = 4  # inputs that separate each pair of rules
@@ -99,7 +99,7 @@ class Search:
         ends = ties[[0, -1]]
         # A float doubles when its exponent grows by one.
         doubled = ends + (
-            np.sign(ends) << self.dtype.mantissa_bits if self.dtype.is_float else ends
+            np.sign(ends) << self.dtype.as_float.mantissa_bits if self.dtype.is_float else ends
         )
         return [zero, doubled, -doubled, *(picked + step for step in (-2, -1, 0, 1))]
 
@@ -137,7 +137,7 @@ class Search:
 def _domain(dtype: DType, job: Job) -> tuple[int, int]:
     """The keys of the finite inputs for which no step of the job wraps around."""
     if dtype.is_float:
-        return -codec.highest_code(dtype), codec.highest_code(dtype)
+        return -dtype.as_float.highest_code, dtype.as_float.highest_code
     op = job.ops[0]
     if not (isinstance(op, Stage) and dtype is INT32):
         return int(dtype.lowest), int(dtype.highest)
@@ -153,7 +153,7 @@ def _domain(dtype: DType, job: Job) -> tuple[int, int]:
 def _codes(dtype: DType, most: int) -> NDArray:
     """The results whose first inputs are sought, in order: all but the lowest."""
     if dtype.is_float:
-        values = codec.decode(np.arange(256, dtype=np.uint8), dtype, 256)
+        values = dtype.decode(np.arange(256, dtype=np.uint8), 256)
         return np.unique(values[np.isfinite(values)])[1:]
     # Beyond 2^24, float32 has no fractions left to round.
     low, high = max(int(dtype.lowest), -(1 << 24)) + 1, min(int(dtype.highest), 1 << 24)

@@ -30,7 +30,8 @@ def cast(op: Cast, lane: Lane, chunk: Chunk) -> Tally:
 
 
 def dequantize(op: Dequantize, lane: Lane, chunk: Chunk) -> Tally:
-    operands.check_scales(lane.traits, op.encoding, chunk.scale)
+    assert chunk.given
+    operands.check_scales(lane.traits, op.encoding, chunk.given.scale)
     run = geometry.run_length(op.encoding.dtype, op.target)
     launch = geometry.elementwise(lane.traits, chunk.count, run)
     index = geometry.indexing(op.encoding.grid, chunk, run)
@@ -49,8 +50,8 @@ def dequantize(op: Dequantize, lane: Lane, chunk: Chunk) -> Tally:
         chunk.count,
         index.grid,
         operands.encoding_struct(op.encoding),
-        lane.upload("scale", chunk.scale),
-        lane.upload("offset", chunk.offset),
+        lane.upload("scale", chunk.given.scale),
+        lane.upload("offset", chunk.given.offset),
         lane.buffer("out", chunk.out.nbytes),
         lane.totals(),
     )

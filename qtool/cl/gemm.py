@@ -10,10 +10,11 @@ import numpy as np
 from qtool.cl import geometry
 from qtool.cl.lanes import Buffer, Lane
 from qtool.cl.programs import Defines, constant
-from qtool.dtypes import INT32, TYPES, DType
-from qtool.grid import Grid, ceil_div
 from qtool.ops.base import Chunk, Tally
 from qtool.ops.gemm import Product, Stage
+from qtool.types.dtype import DType
+from qtool.types.grid import Grid, ceil_div
+from qtool.types.table import INT32
 
 
 class Tiling(NamedTuple):
@@ -77,8 +78,8 @@ class StageJob:
 class ProductJob:
     def __init__(self, op: Product, ptx: int) -> None:
         self.op, self.tiling = op, TENSOR if ptx >= 80 else TILED
-        self._depth = _round_up(max(op.b.shape[0], 1), self.tiling.depth)
-        self._pitch = _round_up(op.b.shape[1], self.tiling.run)
+        self._depth = _round_up(max(op.depth, 1), self.tiling.depth)
+        self._pitch = _round_up(op.columns, self.tiling.run)
         self._defines: Defines = {}
         self._b: Buffer = None
         self._columns: list[object] = []
@@ -89,7 +90,7 @@ class ProductJob:
             if self._b is None:
                 self._set_up(lane)
         op, tiling = self.op, self.tiling
-        depth, columns = op.b.shape
+        depth, columns = op.depth, op.columns
         rows = chunk.count // columns
         padded = _round_up(rows, tiling.rows), self._depth
         a, a_sums = lane.upload("data", chunk.data.reshape(rows, depth), padded), None
@@ -114,11 +115,11 @@ class ProductJob:
 
     def _set_up(self, lane: Lane) -> None:
         op, tiling, pitch = self.op, self.tiling, self._pitch
-        depth, columns = op.b.shape
-        b_dtype = TYPES[op.b.dtype.name]
-        padded = np.zeros((_round_up(columns, tiling.columns), self._depth), op.b.dtype)
+        depth, columns = op.depth, op.columns
+        b_dtype, b = op.b.dtype, op.b.values().T if op.transposed else op.b.values()
+        padded = np.zeros((_round_up(columns, tiling.columns), self._depth), b.dtype)
         for first in range(0, depth, 128):  # in bands, a transposition stays in the cache
-            band = op.b[first : first + 128]
+            band = b[first : first + 128]
             padded[:columns, first : first + len(band)] = band.T
         b, b_sums = lane.constant(padded), lane.constant(np.zeros(pitch, np.int32))
         self._queue_sums(lane, b, b_dtype, columns, b_sums)

@@ -8,9 +8,9 @@ import numpy as np
 
 from qtool.cl.driver import Traits
 from qtool.cl.programs import Defines
-from qtool.dtypes import DType, NDArray
-from qtool.grid import Grid, ceil_div
 from qtool.ops.base import Chunk
+from qtool.types.dtype import DType, NDArray
+from qtool.types.grid import Grid, ceil_div
 
 MAX_COUNT = 1 << 30  # values in a chunk, and the largest extent that 32-bit indices serve
 RUNS_IN_FLIGHT = 2

@@ -13,9 +13,9 @@ import numpy as np
 
 from qtool.cl.driver import cl
 from qtool.cl.programs import TOTALS, Defines, Programs
-from qtool.dtypes import NDArray, Shape
-from qtool.grid import ceil_div
 from qtool.ops.base import Tally
+from qtool.types.dtype import NDArray, Shape
+from qtool.types.grid import ceil_div
 
 Buffer = Any
 PADDING = 128  # bytes: kernels read and write whole runs

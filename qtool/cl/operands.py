@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import numpy as np
 
-from qtool import codec
 from qtool.cl.driver import Traits
 from qtool.cl.programs import Defines
-from qtool.dtypes import FLOAT64, INT8, DType, NDArray
 from qtool.errors import DeviceError
-from qtool.ops.base import Chunk, Encoding, Source
+from qtool.ops.base import Chunk, Encoding, Loading
+from qtool.types.dtype import DType, NDArray
+from qtool.types.table import FLOAT64, INT8, offset_dtype
 
 SMALLEST_SCALE = 2.0**-100  # from here up, flushing denormals changes no code
 
 
-def source_defines(source: Source) -> Defines:
+def source_defines(source: Loading) -> Defines:
     return {"SOURCE": source.dtype, "SOURCE_QUANTIZED": source.dtype.quantized}
 
 
-def source_struct(source: Source) -> NDArray:
+def source_struct(source: Loading) -> NDArray:
     return np.array([source.scale, source.offset], np.float32)
 
 
@@ -28,7 +28,7 @@ def encoding_defines(encoding: Encoding) -> Defines:
         "CODES": encoding.dtype,
         "SCALE": encoding.scale_dtype,
         "ASYMMETRIC": asymmetric,
-        "OFFSET": encoding.dtype.offset_dtype if asymmetric else INT8,
+        "OFFSET": offset_dtype(encoding.dtype) if asymmetric else INT8,
     }
 
 
@@ -41,14 +41,14 @@ def check_types(traits: Traits, *dtypes: DType) -> None:
         raise DeviceError("this OpenCL device has no float64 (cl_khr_fp64): use --device cpu")
 
 
-def check_source(traits: Traits, source: Source) -> None:
+def check_source(traits: Traits, source: Loading) -> None:
     check_types(traits, source.dtype)
     check_magnitudes(traits, np.array([source.scale]))
 
 
 def check_scales(traits: Traits, encoding: Encoding, stored: NDArray | None) -> None:
     if stored is not None and not traits.denormals:
-        scales = codec.decode(stored, encoding.scale_dtype, stored.size)
+        scales = encoding.scale_dtype.decode(stored, stored.size)
         check_magnitudes(traits, encoding.effective(scales))
 
 
@@ -63,5 +63,5 @@ def check_magnitudes(traits: Traits, scales: NDArray) -> None:
 
 def clear_spare_half(chunk: Chunk, dtype: DType) -> None:
     """Kernels write whole runs, so a last, lone four-bit code has another beside it."""
-    if dtype.bits == 4 and chunk.count % 2:
+    if dtype.packed and chunk.count % 2:
         chunk.out[-1] &= 15

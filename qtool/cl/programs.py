@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from qtool.cl.driver import Traits, cl, describe
-from qtool.dtypes import DType
 from qtool.ops.rule import Rule
+from qtool.types.dtype import DType
+from qtool.types.element import Float
 
 Defines = Mapping[str, int | str | DType | Rule]
 
@@ -50,7 +51,18 @@ def constant(name: str, prefix: str = "") -> str:
 
 def _literal(value: int | str | DType | Rule) -> str:
     if isinstance(value, DType):
-        fields = constant(value.kind), value.bits, value.exponent_bits, SPECIALS[value.specials]
+        kind = (
+            "bool"
+            if value.is_bool
+            else "exponent"
+            if value.is_float
+            else "uint"
+            if value.is_unsigned
+            else "int"
+        )
+        fields = constant(kind), value.bits, 0, "QT_FINITE"
+        if isinstance(element := value.element, Float):
+            fields = "QT_FLOAT", value.bits, element.exponent_bits, SPECIALS[element.specials]
         return "TYPE({}, {}, {}, {})".format(*fields)
     if isinstance(value, Rule):
         offset, rounding = constant(value.offset, "OFFSET_"), constant(value.rounding)

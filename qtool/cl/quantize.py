@@ -7,25 +7,26 @@ import numpy as np
 from qtool.cl import geometry, operands, reductions
 from qtool.cl.lanes import Buffer, Lane
 from qtool.cl.programs import Defines
-from qtool.dtypes import NDArray
-from qtool.grid import ceil_div
 from qtool.ops.base import Chunk, Tally
 from qtool.ops.calibrate import Costs, Fit, Ranges
 from qtool.ops.quantize import Quantize
+from qtool.types.dtype import NDArray
+from qtool.types.grid import ceil_div
 
 TEAM_RUN = 16  # values that a member of a block's team takes at a time
 LONGEST_TEAM_BLOCK = 1 << 15  # longer blocks are too few to keep a GPU busy
 
 
 def quantize(op: Quantize, lane: Lane, chunk: Chunk) -> Tally:
-    assert chunk.scale is not None
+    stored = chunk.chosen if op.fit else chunk.given
+    assert stored
     traits, encoding = lane.traits, op.encoding
     data, totals = lane.upload("data", chunk.data), lane.totals()
-    parameters = {"scale": chunk.scale, "offset": chunk.offset}
+    parameters = stored._asdict()
     if op.fit:
-        scale, offset = (lane.buffer(role, 4 * chunk.scale.size) for role in parameters)
+        scale, offset = (lane.buffer(role, 4 * stored.scale.size) for role in parameters)
     else:
-        operands.check_scales(traits, encoding, chunk.scale)
+        operands.check_scales(traits, encoding, stored.scale)
         scale, offset = (lane.upload(role, array) for role, array in parameters.items())
 
     ranges = np.zeros(0, np.float32)
@@ -33,12 +34,12 @@ def quantize(op: Quantize, lane: Lane, chunk: Chunk) -> Tally:
     if length := _team_block(op, lane):
         name, shift = "quantize_blocks", (min(length // TEAM_RUN, traits.group) - 1).bit_length()
         defines = geometry.in_runs(traits, chunk.count, TEAM_RUN)
-        groups, layout = ceil_div(chunk.scale.size << shift, traits.group), (length, shift)
+        groups, layout = ceil_div(stored.scale.size << shift, traits.group), (length, shift)
     else:
         if op.fit:
             _choose(op, op.fit, lane, chunk, data, scale, offset, totals)
         if op.fit and not traits.denormals:  # a range that is flushed leaves no sign in its scale
-            ranges = np.empty(2 * chunk.scale.size, np.float32)
+            ranges = np.empty(2 * stored.scale.size, np.float32)
             lane.download("ranges", ranges)
         name, run = "quantize", geometry.coding_run_length(traits, op.source.dtype, encoding.dtype)
         if encoding.grid.block[2] == 1:  # each value has parameters of its own to keep in registers
@@ -74,7 +75,7 @@ def quantize(op: Quantize, lane: Lane, chunk: Chunk) -> Tally:
     operands.clear_spare_half(chunk, encoding.dtype)
     if ranges.size:
         operands.check_magnitudes(traits, np.abs(ranges).reshape(2, -1).max(axis=0))
-        operands.check_scales(traits, encoding, chunk.scale)
+        operands.check_scales(traits, encoding, stored.scale)
     if op.stats:
         tally.signal, tally.noise = _sum_squares(partials[:, 0]), _sum_squares(partials[:, 1])
         tally.max_error = float(partials[:, 1, 0].max())
@@ -98,8 +99,8 @@ def _choose(
     op: Quantize, fit: Fit, lane: Lane, chunk: Chunk, data: Buffer, *outputs: Buffer
 ) -> None:
     """Queue the kernels that write `outputs`: the scales, the offsets and the totals."""
-    assert chunk.scale is not None
-    blocks, candidates = chunk.scale.size, len(fit.ratios)
+    assert chunk.chosen
+    blocks, candidates = chunk.chosen.scale.size, len(fit.ratios)
     groups = ceil_div(blocks, lane.traits.group)
     defines, struct = operands.encoding_defines(op.encoding), operands.encoding_struct(op.encoding)
     ranges = reductions.queue_ranges(Ranges(op.source, op.encoding), lane, chunk, data, blocks)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from qtool.cl import geometry, operands
 from qtool.cl.lanes import Buffer, Lane
 from qtool.cl.programs import Defines
-from qtool.grid import ceil_div
 from qtool.ops.base import Chunk, Tally
 from qtool.ops.calibrate import HISTOGRAM_BITS, Costs, Histogram, Ranges
+from qtool.types.grid import ceil_div
 
 
 def _reduce(
@@ -58,10 +58,13 @@ def ranges(op: Ranges, lane: Lane, chunk: Chunk) -> Tally:
 
 
 def costs(op: Costs, lane: Lane, chunk: Chunk) -> Tally:
-    assert chunk.scale is not None
-    operands.check_magnitudes(lane.traits, chunk.scale)
+    assert chunk.candidates
+    operands.check_magnitudes(lane.traits, chunk.candidates.scale)
     data, blocks = lane.upload("data", chunk.data), chunk.out.size // op.candidates
-    scale, offset = lane.upload("scale", chunk.scale), lane.upload("offset", chunk.offset)
+    scale, offset = (
+        lane.upload("scale", chunk.candidates.scale),
+        lane.upload("offset", chunk.candidates.offset),
+    )
     queue_costs(op, lane, chunk, data, blocks, scale, offset)
     lane.download("costs", chunk.out)
     return lane.finish(counted=False)

@@ -6,12 +6,13 @@ from typing import Any, get_args
 
 import click
 
-from qtool import dtypes, layouts
+from qtool import layouts
 from qtool.commands import operation
 from qtool.commands.common import FILE, named
 from qtool.ops.base import Rounding
 from qtool.plan.cast import OVERFLOWS, CastOptions, CastPlanner
 from qtool.plan.select import Selection
+from qtool.types import table as dtypes
 
 
 @click.command("cast", short_help="Stored values to another type.")

@@ -104,8 +104,7 @@ def check_side_file(path: str, option: str, taken: Iterable[str]) -> None:
 
 
 def write_side_file(path: str, contents: bytes) -> None:
-    from qtool.formats.base import Output
-    from qtool.formats.sink import open_sink
+    from qtool.storage.sink import open_sink
 
-    with open_sink(Output(path, []), len(contents), len(contents)) as file:
+    with open_sink(path, len(contents), len(contents)) as file:
         file.write(0, contents)

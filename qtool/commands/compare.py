@@ -26,7 +26,7 @@ from qtool.errors import InputError
 from qtool.files import Files
 from qtool.report import plot
 from qtool.report.check_text import compare_blocks
-from qtool.stream import Stream
+from qtool.run.stream import Stream
 
 
 @click.command("compare", short_help="How two files' tensors differ.")

@@ -6,13 +6,14 @@ from typing import Any
 
 import click
 
-from qtool import dtypes, layouts
+from qtool import layouts
 from qtool.commands import operation
 from qtool.commands.common import FILE, named
 from qtool.files import Files
 from qtool.formats.base import Input
 from qtool.plan.dequantize import DequantizeOptions, DequantizePlanner
 from qtool.plan.select import Selection
+from qtool.types import table as dtypes
 
 
 @click.command("dequantize", short_help="Codes to floats.")

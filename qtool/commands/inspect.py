@@ -21,7 +21,7 @@ from qtool.commands.operation import read_options
 from qtool.devices import open_device
 from qtool.files import Files
 from qtool.report.check_text import inspect_blocks
-from qtool.stream import Stream
+from qtool.run.stream import Stream
 
 
 @click.command("inspect", short_help="A file's tensors, parameters and ranges.")

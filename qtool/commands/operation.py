@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from qtool import dtypes, formats
+from qtool import formats
 from qtool.commands.common import (
     FILE,
     check_side_file,
@@ -35,6 +35,7 @@ from qtool.ops.runtimes import RUNTIMES
 from qtool.plan.select import Selection
 from qtool.report import terminal, words
 from qtool.report.run_text import expect_lines, run_blocks
+from qtool.types import table as dtypes
 
 Values = dict[str, Any]
 

@@ -7,7 +7,6 @@ from typing import Any, get_args
 
 import click
 
-from qtool import dtypes
 from qtool.commands import operation
 from qtool.commands.common import FILE, named, stack
 from qtool.files import Files
@@ -20,6 +19,7 @@ from qtool.plan.options import choice
 from qtool.plan.quantize import NAN_POLICIES, QuantizeOptions, QuantizePlanner
 from qtool.plan.select import Selection
 from qtool.report.runtimes import runtime_help
+from qtool.types import table as dtypes
 
 parameter_options = stack(
     named(

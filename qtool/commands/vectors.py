@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from qtool import dtypes, formats
+from qtool import formats
 from qtool.checks.vectors import Search
 from qtool.commands.common import FILE, debug_option, emit, json_option, quiet_option, stack
 from qtool.commands.quantize import parameter_options, quantize_options
@@ -22,7 +22,8 @@ from qtool.plan.job import Job
 from qtool.plan.options import as_reader
 from qtool.plan.quantize import QuantizePlanner
 from qtool.report.check_text import vectors_blocks
-from qtool.stream import Stream
+from qtool.run.stream import Stream
+from qtool.types import table as dtypes
 
 INPUT_TYPES = [row for row in dtypes.ELEMENT_TYPES if row.quantized or row in dtypes.SCALE_TYPES]
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from qtool.dtypes import NDArray
 from qtool.ops.base import Kernel, Op
+from qtool.types.dtype import NDArray
 
 
 class Device:

@@ -11,15 +11,15 @@ import numpy as np
 from qtool.devices import cpu_vectorised_abi as abi
 from qtool.devices.base import Device
 from qtool.devices.cpu_vectorised_abi import Core, Entry, Parameters, type_of
-from qtool.dtypes import INT8, UINT8, NDArray
 from qtool.errors import DeviceError
-from qtool.ops.base import Chunk, Encoding, Kernel, Op, Rounding, Source, Tally
+from qtool.ops.base import Chunk, Encoding, Kernel, Loading, Op, Rounding, Tally
 from qtool.ops.calibrate import Costs, Histogram, Ranges
 from qtool.ops.cast import Cast
 from qtool.ops.dequantize import Dequantize
 from qtool.ops.gemm import Product, Stage, Variant
 from qtool.ops.quantize import Quantize
 from qtool.ops.rule import Rule
+from qtool.types.dtype import NDArray
 
 ROUNDINGS, VARIANTS = get_args(Rounding), get_args(Variant)
 PACK_COLUMNS = 256  # columns of B that one thread packs at a time
@@ -41,7 +41,7 @@ class Vectorised(Device):
             return ProductKernel(self.core, op)
         entry, fields, table = _describe(op)
         core, parameters = self.core, Parameters(**fields)
-        return lambda chunk: _run(core, entry, parameters, *chunk, table)
+        return lambda chunk: _run(core, entry, parameters, *_buffers(chunk), table)
 
 
 class ProductKernel:
@@ -49,14 +49,14 @@ class ProductKernel:
 
     def __init__(self, core: Core, op: Product) -> None:
         self.core, self.op = core, op
-        depth, self.columns = op.b.shape
+        depth, self.columns = op.depth, op.columns
         self.table: NDArray | None
         fields, self.table = _stage(op.stage) if op.stage else ({}, None)
         fields["source"] = type_of(op.a_dtype)
         self.parameters = Parameters(
-            offset_type=type_of(INT8 if op.b.dtype == np.int8 else UINT8),
+            offset_type=type_of(op.b.dtype),
             a_offset=op.a_offset,
-            b_transposed=not op.b.flags.c_contiguous,
+            b_transposed=op.transposed,
             depth=depth,
             columns=self.columns,
             **fields,
@@ -72,14 +72,26 @@ class ProductKernel:
                         self._pack(first)
                     finally:
                         lock.release()
-        return _run(self.core, Entry.PRODUCT, self.parameters, *chunk, self.table, self.packed)
+        return _run(
+            self.core, Entry.PRODUCT, self.parameters, *_buffers(chunk), self.table, self.packed
+        )
 
     def _pack(self, first: int) -> None:
         if first in self.unpacked:
             count = min(PACK_COLUMNS, self.columns - first)
-            buffers = self.op.b, self.packed, None, np.ascontiguousarray(self.op.b_offset, np.int32)
+            buffers = (
+                self.op.b.values(),
+                self.packed,
+                None,
+                np.ascontiguousarray(self.op.b_offset, np.int32),
+            )
             _run(self.core, Entry.PACK, self.parameters, first, count, *buffers)
             del self.unpacked[first]
+
+
+def _buffers(chunk: Chunk) -> tuple[Any, ...]:
+    """The fields of `Call`, which has one pair of pointers for any kind of parameters."""
+    return (*chunk[:4], *(chunk.given or chunk.chosen or chunk.candidates or (None, None)))
 
 
 def _run(core: Core, entry: int, parameters: Parameters, *arguments: Any) -> Tally:
@@ -117,7 +129,7 @@ def _describe(op: Op) -> tuple[int, Fields, NDArray | None]:
     raise DeviceError(f"cpu-vectorised has no kernel for {type(op).__name__}: use --device cpu-ref")
 
 
-def _source(source: Source) -> Fields:
+def _source(source: Loading) -> Fields:
     scale, offset = (source.scale, source.offset) if source.dtype.quantized else (1, 0)
     return {"source": type_of(source.dtype), "source_scale": scale, "source_offset": offset}
 

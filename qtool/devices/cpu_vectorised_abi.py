@@ -7,8 +7,10 @@ import os
 from enum import IntEnum
 from functools import cache
 
-from qtool.dtypes import DType, NDArray
 from qtool.errors import DeviceError
+from qtool.types.dtype import DType, NDArray
+from qtool.types.element import Float
+from qtool.types.table import offset_dtype
 
 FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "native")
 # Of those that are built, each needs more of the CPU than the one before.
@@ -56,14 +58,21 @@ class Call(ctypes.Structure):
 @cache
 def type_of(dtype: DType) -> ctypes.Array[ctypes.c_int32]:
     """`qt_type`"""
-    kind = ("bool", "int", "uint", "float", "exponent").index(dtype.kind)
-    specials = ("ieee", "nan", "none").index(dtype.specials)
-    return Type(kind, dtype.bits, dtype.exponent_bits, specials)
+    if isinstance(element := dtype.element, Float):
+        return Type(
+            3,
+            dtype.bits,
+            element.exponent_bits,
+            ("ieee", "nan", "none", "fnuz").index(element.specials),
+        )
+    return Type(
+        0 if dtype.is_bool else 4 if dtype.is_float else 1 + dtype.is_unsigned, dtype.bits, 0, 2
+    )
 
 
 @cache
 def offset_type_of(dtype: DType) -> ctypes.Array[ctypes.c_int32]:
-    return type_of(dtype.offset_dtype)
+    return type_of(offset_dtype(dtype))
 
 
 class Core:

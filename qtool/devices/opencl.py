@@ -11,7 +11,6 @@ from qtool.cl.geometry import MAX_COUNT
 from qtool.cl.lanes import Lane
 from qtool.cl.programs import Programs
 from qtool.devices.base import Device
-from qtool.dtypes import FLOAT64
 from qtool.errors import DeviceError
 from qtool.ops.base import Chunk, Kernel, Op, Tally
 from qtool.ops.calibrate import Costs, Histogram, Ranges
@@ -19,6 +18,7 @@ from qtool.ops.cast import Cast
 from qtool.ops.dequantize import Dequantize
 from qtool.ops.gemm import Product, Stage
 from qtool.ops.quantize import Quantize
+from qtool.types.table import FLOAT64
 
 Job = Callable[[Lane, Chunk], Tally]
 FUNCTIONS: dict[type[Op], Callable[..., Tally]] = {

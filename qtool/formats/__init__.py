@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from qtool.arrays import Writer
-from qtool.dtypes import NDArray
 from qtool.errors import InputError
 from qtool.formats import limits, record, table
 from qtool.formats.base import Input, Output, ReadOptions, Writers, listed
-from qtool.formats.disk import identity
-from qtool.formats.sink import is_stream, spool_folder, status_of
-from qtool.formats.source import Source
+from qtool.storage.disk import identity
+from qtool.storage.input_file import InputFile
+from qtool.storage.sink import is_stream, spool_folder, status_of
+from qtool.types.dtype import NDArray
 
 __all__ = [
     "check_output",
@@ -40,7 +40,7 @@ def open_input(spec: str, options: ReadOptions) -> Input:
 
         opened: Input = FolderInput(path)
     else:
-        source = Source(path, options.spool_folder)
+        source = InputFile(path, options.spool_folder)
         try:
             row = table.identify(source, options)
             if row.container:

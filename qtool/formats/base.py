@@ -6,14 +6,14 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from qtool.arrays import Entry, Header, Reader, Writer
-from qtool.dtypes import DType, Shape
 from qtool.errors import InputError
-
-if TYPE_CHECKING:
-    from qtool.formats.source import Source
+from qtool.storage.disk import File
+from qtool.storage.input_file import InputFile
+from qtool.storage.sink import open_sink
+from qtool.types.dtype import DType, Shape
 
 Writers = dict[str, Entry[Writer]]
 
@@ -76,6 +76,29 @@ class Input:
         """Release files and spools."""
 
 
+class FileInput(Input):
+    """An input that is one file."""
+
+    def __init__(self, source: InputFile, suffix: str, container: bool) -> None:
+        self.source = source
+        self.label = source.label
+        self.path = source.path
+        self.identities = frozenset([source.identity])
+        self.suffix = suffix
+        self.container = container
+
+    def spool(self) -> None:
+        self.source.spool()
+        for entry in self.entries.values():
+            entry.values.sequential = False
+
+    def finish(self) -> None:
+        self.source.drain()
+
+    def close(self) -> None:
+        self.source.close()
+
+
 class Output(NamedTuple):
     """Everything about an output that is known before its first byte."""
 
@@ -97,11 +120,17 @@ class Output(NamedTuple):
         """The source, if what it holds beside its tensors is to be carried over."""
         return self.source if self.source and self.source.container else None
 
+    def open(self, size: int, in_order: int = 0) -> AbstractContextManager[File]:
+        """The target as one file. No room is taken for a size that only a pipe's header claims."""
+        entries = self.source.entries.values() if self.source else ()
+        certain = not any(entry.values.sequential for entry in entries)
+        return open_sink(self.target, size, in_order, allocate=certain)
+
 
 class Format(Protocol):
     """What the module of a file format offers."""
 
-    def read(self, source: Source, options: ReadOptions) -> Input:
+    def read(self, source: InputFile, options: ReadOptions) -> Input:
         """Check the headers, and read no data."""
 
     def check(self, output: Output) -> None:

@@ -11,9 +11,9 @@ from pathlib import Path
 from qtool.errors import InputError
 from qtool.formats import limits, table
 from qtool.formats.base import listed
-from qtool.formats.disk import identity
 from qtool.formats.safetensors import Contents, SafetensorsInput
-from qtool.formats.source import Source
+from qtool.storage.disk import identity
+from qtool.storage.input_file import InputFile
 
 SUFFIX = ".safetensors"
 WEIGHTS = "model" + SUFFIX
@@ -35,7 +35,7 @@ class FolderInput(Contents):
         self.index: dict[str, object] = {}
         with ExitStack() as opened:
             for shard, promised in self._shard_names().items():
-                source = Source(os.path.join(name, shard), None)
+                source = InputFile(os.path.join(name, shard), None)
                 opened.callback(source.close)
                 table.refuse_lfs_pointer(source)
                 self.shards[shard] = SafetensorsInput(source)

@@ -14,10 +14,10 @@ from qtool.arrays import Entry, Header
 from qtool.errors import InputError
 from qtool.formats import limits, record
 from qtool.formats.base import Output, Writers, listed
-from qtool.formats.disk import PIECE, File, blaming, identity
 from qtool.formats.folder import MARKER, WEIGHTS, FolderInput
 from qtool.formats.safetensors import Contents, Layout
-from qtool.formats.sink import new_file, sync, temporary_name
+from qtool.storage.disk import PIECE, File, blaming, identity
+from qtool.storage.sink import new_file, sync, temporary_name
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 

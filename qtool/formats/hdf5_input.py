@@ -12,15 +12,17 @@ import h5py
 from h5py import h5d, h5g, h5l, h5o, h5p, h5s, h5t, h5z
 
 from qtool.arrays import Entry, Memory, Reader
-from qtool.dtypes import BFLOAT16, TYPES, DType, NDArray, Shape
 from qtool.errors import InputError
 from qtool.formats import hdf5_objects as objects
-from qtool.formats import limits, record, staging
-from qtool.formats.base import Input, ReadOptions
-from qtool.formats.disk import Region, identity
+from qtool.formats import limits, record
+from qtool.formats.base import FileInput, Input, ReadOptions
 from qtool.formats.hdf5_objects import Handle, decoded, encoded
-from qtool.formats.sink import is_stream
-from qtool.formats.source import FileInput, Source
+from qtool.storage import staging
+from qtool.storage.disk import Region, identity
+from qtool.storage.input_file import InputFile
+from qtool.storage.sink import is_stream
+from qtool.types.dtype import DType, NDArray, Shape
+from qtool.types.table import BFLOAT16, TYPES
 
 CHUNK_CACHE = 1 << 20  # bytes; no chunk is visited twice, so the cache only groups small ones
 _NOT_NUMBERS = {h5t.STRING: "text", h5t.COMPOUND: "compound data", h5t.ENUM: "an enumeration"}
@@ -36,7 +38,7 @@ class Node(NamedTuple):
 
 
 class Hdf5Input(FileInput):
-    def __init__(self, source: Source, options: ReadOptions) -> None:
+    def __init__(self, source: InputFile, options: ReadOptions) -> None:
         super().__init__(source, ".h5", container=True)
         self._options = options
         self.nodes = {"": Node("group")}  # parents come before their children
@@ -296,5 +298,5 @@ def selection(dataset: Handle, box: staging.Box) -> tuple[Handle, Handle]:
     return h5s.create_simple(staging.box_shape(box)), space
 
 
-def read(source: Source, options: ReadOptions) -> Input:
+def read(source: InputFile, options: ReadOptions) -> Input:
     return Hdf5Input(source, options)

@@ -15,8 +15,8 @@ import h5py
 import numpy as np
 from h5py import h5a, h5o, h5p, h5s
 
-from qtool.dtypes import NDArray
 from qtool.errors import InputError
+from qtool.types.dtype import NDArray
 
 Handle = Any  # one of h5py's identifiers
 Relink = Callable[[Any], Any]  # from a reference into the input to one into the output

@@ -11,15 +11,16 @@ import numpy as np
 from h5py import h5d, h5g, h5o, h5p, h5r, h5s, h5t, h5z
 
 from qtool.arrays import Entry, Header, Memory, Writer
-from qtool.dtypes import BFLOAT16
 from qtool.errors import InputError
 from qtool.formats import hdf5_objects as objects
-from qtool.formats import limits, record, staging
+from qtool.formats import limits, record
 from qtool.formats.base import Output, Writers
-from qtool.formats.disk import File, Region, Spool
 from qtool.formats.hdf5_input import CHUNK_CACHE, Hdf5Input, selection
 from qtool.formats.hdf5_objects import Handle, encoded, normal
-from qtool.formats.sink import new_file, spool_folder, whole_file
+from qtool.storage import staging
+from qtool.storage.disk import File, Region, Spool
+from qtool.storage.sink import new_file, spool_folder, whole_file
+from qtool.types.table import BFLOAT16
 
 # Filters that lose nothing and suit any type: deflate, shuffle, Fletcher-32, bzip2, LZF, Blosc,
 # LZ4 and Zstandard. Deflate takes the place of any other.
@@ -172,7 +173,7 @@ class _Builder:
         return record.rebuilt(entry, make)
 
     def _dataset(self, name: str, array: Header, is_values: bool) -> Region:
-        shape, source = record.stored_shape(array), self._source
+        shape, source = array.stored_shape, self._source
         options, largest = h5p.create(h5p.DATASET_CREATE), shape
         options.set_obj_track_times(False)
         if source and is_values and name in source.entries:
@@ -233,7 +234,7 @@ def _has_references(handle: Handle) -> bool:
 
 def _inherit(old: Handle, array: Header, options: Handle) -> tuple[int, ...]:
     """Give `options` the old dataset's chunks and filters. Returns the shape it may grow to."""
-    storage, shape = old.get_create_plist(), record.stored_shape(array)
+    storage, shape = old.get_create_plist(), array.stored_shape
     options.set_attr_creation_order(storage.get_attr_creation_order())
     if (
         old.dtype == array.dtype.storage

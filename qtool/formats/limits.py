@@ -6,8 +6,8 @@ import json
 import math
 from typing import Any
 
-from qtool.dtypes import Shape
 from qtool.errors import InputError
+from qtool.types.dtype import Shape
 
 NPY_HEADER_BYTES = 1 << 16
 RECORD_BYTES = 1 << 16

@@ -6,19 +6,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from qtool.arrays import Entry, Header, Memory, Reader
-from qtool.dtypes import DType, Shape
 from qtool.errors import InputError
 from qtool.formats import npy_header, record
-from qtool.formats.base import LONE_NAME, Input, Output, ReadOptions, Writers
-from qtool.formats.disk import PAGE, Region
-from qtool.formats.sink import Pipe, open_sink
-from qtool.formats.source import FileInput, Source
+from qtool.formats.base import LONE_NAME, FileInput, Input, Output, ReadOptions, Writers
+from qtool.storage.disk import PAGE, Region
+from qtool.storage.input_file import InputFile
+from qtool.storage.sink import Pipe
+from qtool.types.dtype import DType, Shape
 
 
 class _Arrays:
     """The arrays of a file, one after another."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: InputFile) -> None:
         self.source = source
         self.position = 0
 
@@ -51,7 +51,7 @@ class _Arrays:
         return npy_header.record_in(header, self.take)
 
 
-def read(source: Source, options: ReadOptions) -> Input:
+def read(source: InputFile, options: ReadOptions) -> Input:
     arrays = _Arrays(source)
     header = arrays.header()
     values = arrays.array(header, options.dtype)
@@ -89,7 +89,7 @@ def write(output: Output) -> Iterator[Writers]:
         headers[size] = npy_header.encode(part)
         starts[role] = size + len(headers[size])
         size = starts[role] + part.nbytes
-    with open_sink(output, size, in_order=end) as file:
+    with output.open(size, in_order=end) as file:
         file.write(0, first)
         values = Region(entry.values.dtype, entry.values.shape, file, len(first))
         values.sequential = isinstance(file, Pipe)
@@ -112,7 +112,7 @@ def _as_told(values: Reader, options: ReadOptions, label: str) -> Reader:
     """Apply --input-dtype and --shape to unsigned bits, such as --bare writes."""
     dtype = options.dtype
     if dtype and dtype is not values.dtype and record.bits_of(dtype) is values.dtype:
-        unpacked = (2 * values.size,) if dtype.bits == 4 else values.shape
+        unpacked = (8 * values.size // dtype.bits,) if dtype.packed else values.shape
         shape = unpacked if options.shape is None else options.shape
         if Header(dtype, shape).nbytes == values.nbytes:
             return record.Retyped(dtype, shape, values)

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qtool import codec
 from qtool.arrays import Header, Reader
-from qtool.dtypes import TYPES, DType, NDArray, Shape
 from qtool.errors import InputError
 from qtool.formats import limits, record
-from qtool.formats.disk import Spool
-from qtool.formats.staging import transposed
+from qtool.storage.disk import Spool
+from qtool.storage.staging import transposed
+from qtool.types.dtype import DType, NDArray, Shape
+from qtool.types.table import TYPES
 
 MAGIC = b"\x93NUMPY"
 PICKLED = "pickled Python objects"
@@ -115,19 +115,19 @@ def reader(
     """The array in C order, if its type is known. `make` gives the values as the file has them."""
     dtype = header.dtype
     if header.untyped and given and given.storage.itemsize == header.itemsize:
-        dtype = TYPES["uint8"] if given.bits == 4 else given
+        dtype = TYPES["uint8"] if given.packed else given
     if dtype is None:
         return None
     if header.fortran and sum(n > 1 for n in header.shape) > 1 and header.nbytes:
         array = transposed(make(dtype, header.shape[::-1]), spool)
     else:
         array = make(dtype, header.shape)
-    return _Packed(given, array) if header.untyped and given and given.bits == 4 else array
+    return _Packed(given, array) if header.untyped and given and given.packed else array
 
 
 def encode(array: Header) -> bytes:
     """The header that `np.save` writes for this array as it is stored."""
-    return _encode(array.dtype.storage.str, record.stored_shape(array))
+    return _encode(array.dtype.storage.str, array.stored_shape)
 
 
 def encode_text(text: str) -> bytes:
@@ -144,14 +144,14 @@ def record_in(header: NpyHeader, read: Callable[[int], bytes]) -> str | None:
 
 
 class _Packed(Reader):
-    """Four-bit values that ml_dtypes keeps one to a byte."""
+    """Packed values, which ml_dtypes keeps one to a byte."""
 
     def __init__(self, dtype: DType, stored: Reader) -> None:
         super().__init__(dtype, stored.shape)
         self._stored = stored
 
     def read(self, start: int, count: int, buffer: NDArray) -> NDArray:
-        return codec.encode(self._stored.chunk(start, count), TYPES["uint4"])
+        return self.dtype.repack(self._stored.chunk(start, count))
 
 
 @lru_cache(maxsize=256)

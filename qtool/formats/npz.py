@@ -13,21 +13,21 @@ from typing import IO
 import numpy as np
 
 from qtool.arrays import Header, Memory, Reader
-from qtool.dtypes import DType, NDArray, Shape
 from qtool.errors import InputError
 from qtool.formats import limits, npy_header, record, table
-from qtool.formats.base import Input, Output, ReadOptions, Writers
-from qtool.formats.disk import PIECE, Region, Spool, blaming
-from qtool.formats.sink import spool_folder, whole_file
-from qtool.formats.source import FileInput, Source
-from qtool.formats.staging import Staged
+from qtool.formats.base import FileInput, Input, Output, ReadOptions, Writers
+from qtool.storage.disk import PIECE, Region, Spool, blaming
+from qtool.storage.input_file import InputFile
+from qtool.storage.sink import spool_folder, whole_file
+from qtool.storage.staging import Staged
+from qtool.types.dtype import DType, NDArray, Shape
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, struct.error)
 _MOST_DEFLATION = 1032  # no deflate stream expands by more than this
 
 
 class _NpzInput(FileInput):
-    def __init__(self, source: Source, options: ReadOptions) -> None:
+    def __init__(self, source: InputFile, options: ReadOptions) -> None:
         super().__init__(source, ".npz", container=True)
         with self._reading():
             self.archive = zipfile.ZipFile(source.stream)
@@ -121,7 +121,7 @@ class _Member(Staged):
         super().__init__(dtype, shape, fill, owner.source.scratch)
 
 
-def read(source: Source, options: ReadOptions) -> Input:
+def read(source: InputFile, options: ReadOptions) -> Input:
     return _NpzInput(source, options)
 
 

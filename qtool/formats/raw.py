@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from qtool.arrays import Entry
 from qtool.errors import InputError
 from qtool.formats import limits
-from qtool.formats.base import LONE_NAME, Input, Output, ReadOptions, Writers
-from qtool.formats.disk import Region
-from qtool.formats.sink import Pipe, open_sink
-from qtool.formats.source import FileInput, Source
+from qtool.formats.base import LONE_NAME, FileInput, Input, Output, ReadOptions, Writers
+from qtool.storage.disk import Region
+from qtool.storage.input_file import InputFile
+from qtool.storage.sink import Pipe
 
 
 class _RawInput(FileInput):
@@ -28,7 +28,7 @@ class _RawInput(FileInput):
             )
 
 
-def read(source: Source, options: ReadOptions) -> Input:
+def read(source: InputFile, options: ReadOptions) -> Input:
     if options.dtype is None:
         raise InputError(
             f"{source.label} does not say what it holds: for raw values, give --input-dtype and "
@@ -54,7 +54,7 @@ def check(output: Output) -> None:
 @contextmanager
 def write(output: Output) -> Iterator[Writers]:
     (entry,) = output.entries
-    with open_sink(output, entry.values.nbytes, in_order=entry.values.nbytes) as file:
+    with output.open(entry.values.nbytes, in_order=entry.values.nbytes) as file:
         values = Region(entry.values.dtype, entry.values.shape, file, 0)
         values.sequential = isinstance(file, Pipe)
         yield {entry.name: Entry(entry.name, values)}

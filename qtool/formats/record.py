@@ -10,17 +10,17 @@ of the tensor NAME as NAME.scale and so on, and its record as NAME.qtool.
 from __future__ import annotations
 
 import json
-import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, TypeVar
 
 from qtool.arrays import Entry, Header, Memory, Reader
-from qtool.dtypes import FLOAT32, NVFP4, SCALE_TYPES, TYPES, DType, NDArray, Shape
 from qtool.errors import InputError
 from qtool.formats import limits
-from qtool.grid import Granularity
+from qtool.types.dtype import DType, NDArray, Shape
+from qtool.types.grid import Granularity
+from qtool.types.table import FLOAT32, SCALE_TYPES, TYPES, offset_dtype
 
 VERSION = 1
 KEY = "qtool"
@@ -34,11 +34,6 @@ Made = TypeVar("Made", bound=Header)
 def bits_of(dtype: DType) -> DType:
     """The type as NumPy stores it: itself, or unsigned bits."""
     return TYPES[dtype.storage.name] if not dtype.in_numpy else dtype
-
-
-def stored_shape(array: Header) -> Shape:
-    """Four-bit values are packed over the flattened tensor."""
-    return (array.nbytes,) if array.dtype.bits == 4 else array.shape
 
 
 def describe(entry: Entry[Header], native: bool) -> str | None:
@@ -173,7 +168,7 @@ def _typed(stored: Reader, type_name: object, shape: Shape, what: str) -> Reader
     dtype = TYPES.get(type_name) if isinstance(type_name, str) else None
     if dtype is None:
         raise ValueError(f"{what} has the unknown type {type_name!r:.40}")
-    expected = (dtype.nbytes(math.prod(shape)),) if dtype.bits == 4 else shape
+    expected = dtype.stored_shape(shape)
     if stored.dtype not in (dtype, bits_of(dtype)) or stored.shape != expected:
         raise ValueError(
             f"it describes {what} as {dtype} {shape}, and {stored.dtype} {stored.shape} is stored"
@@ -204,8 +199,8 @@ def _allowed(
     if dtype.quantized:
         allowed["scale"] = ([dtype.scale_dtype] if dtype.scale_dtype else SCALE_TYPES, [scales])
     if dtype.quantized and dtype.is_integer:
-        allowed["offset"] = ([dtype.offset_dtype], [scales, ()])
-    if dtype is NVFP4:
+        allowed["offset"] = ([offset_dtype(dtype)], [scales, ()])
+    if dtype.has_global_scale:
         allowed["global_scale"] = ([FLOAT32], [()])
     if dtype.name == "int32":
         allowed["a_scale"] = (SCALE_TYPES, [()])
@@ -216,7 +211,7 @@ def _allowed(
 def _complete(dtype: DType, parameters: dict[str, Reader]) -> None:
     if dtype.block_size or "offset" in parameters:
         _expect("scale" in parameters, "it has no scale")
-    _expect(dtype is not NVFP4 or "global_scale" in parameters, "it has no global_scale")
+    _expect(not dtype.has_global_scale or "global_scale" in parameters, "it has no global_scale")
     _expect(("a_scale" in parameters) == ("b_scale" in parameters), "an operand has no scale")
     if dtype.is_integer and "scale" in parameters:
-        parameters.setdefault("offset", _Zero.of(0, dtype.offset_dtype))
+        parameters.setdefault("offset", _Zero.of(0, offset_dtype(dtype)))

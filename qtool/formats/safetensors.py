@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from qtool.arrays import Entry, Header, Reader
-from qtool.dtypes import TYPES, Shape
 from qtool.errors import InputError
 from qtool.formats import limits, record
-from qtool.formats.base import Input, Output, ReadOptions, Writers
-from qtool.formats.disk import File, Region
-from qtool.formats.sink import open_sink
-from qtool.formats.source import FileInput, Source
+from qtool.formats.base import FileInput, Input, Output, ReadOptions, Writers
+from qtool.storage.disk import File, Region
+from qtool.storage.input_file import InputFile
+from qtool.types.dtype import Shape
+from qtool.types.table import TYPES
 
 _METADATA = "__metadata__"
 _BY_CODE = {row.safetensors: row for row in TYPES.values() if row.safetensors}
@@ -39,7 +39,7 @@ class Contents(Input):
 
 
 class SafetensorsInput(FileInput, Contents):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: InputFile) -> None:
         super().__init__(source, ".safetensors", container=True)
         source.require(8)
         length = int.from_bytes(source.read(0, 8), "little")
@@ -126,7 +126,7 @@ class Layout:
         for entry in self._entries:
             for name, part in record.parts(entry).items():
                 code = part.dtype.safetensors or "U8"
-                arrays.append((name, code, record.stored_shape(part), part.nbytes))
+                arrays.append((name, code, part.stored_shape, part.nbytes))
             if text := record.describe(entry, native=entry.values.dtype.safetensors is not None):
                 records.append((entry.name + record.SUFFIX, text))
         arrays += [(name, array.code, array.shape, array.nbytes) for name, array in foreign.items()]
@@ -164,7 +164,7 @@ class Layout:
         return {entry.name: record.rebuilt(entry, region) for entry in self._entries}
 
 
-def read(source: Source, options: ReadOptions) -> Input:
+def read(source: InputFile, options: ReadOptions) -> Input:
     return SafetensorsInput(source)
 
 
@@ -175,7 +175,7 @@ def check(output: Output) -> None:
 @contextmanager
 def write(output: Output) -> Iterator[Writers]:
     layout = _layout(output)
-    with open_sink(output, layout.size) as file:
+    with output.open(layout.size) as file:
         yield layout.begin(file)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 
 from qtool.errors import InputError
 from qtool.formats.base import Format, ReadOptions
-from qtool.formats.source import Source
+from qtool.storage.input_file import InputFile
 
 
 class Row(NamedTuple):
@@ -50,14 +50,14 @@ def pickle_refusal(label: str) -> InputError:
     )
 
 
-def refuse_lfs_pointer(source: Source) -> None:
+def refuse_lfs_pointer(source: InputFile) -> None:
     if source.peek(0, 23) == b"version https://git-lfs":
         raise InputError(
             f"{source.label} is a Git LFS pointer, not the file itself: run `git lfs pull`"
         )
 
 
-def identify(source: Source, options: ReadOptions) -> Row:
+def identify(source: InputFile, options: ReadOptions) -> Row:
     """The format of an input: by its first bytes, since names can be wrong or missing."""
     refuse_lfs_pointer(source)
     head, suffix = source.peek(0, 64), suffix_of(source.label)
@@ -87,7 +87,7 @@ def identify(source: Source, options: ReadOptions) -> Row:
     return named  # whose own checks say what is wrong
 
 
-def _has_user_block(source: Source) -> bool:
+def _has_user_block(source: InputFile) -> bool:
     """HDF5 may start at 512, 1024, 2048... bytes. Of a pipe, only the first MiB is searched."""
     powers = range(9, 21 if source.piped else source.size.bit_length())
     return any(source.peek(1 << power, 8) == b"\x89HDF\r\n\x1a\n" for power in powers)

@@ -9,27 +9,34 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from qtool import codec
-from qtool.dtypes import E4M3, FLOAT32, DType, NDArray
-from qtool.grid import Grid
+from qtool.types.dtype import DType, NDArray
+from qtool.types.grid import Grid
+from qtool.types.table import FLOAT32
 
 Rounding = Literal["half-even", "half-away", "toward-zero"]
+
+
+class Parameters(NamedTuple):
+    """Scales and offsets of some blocks. `offset` is None if one offset serves all blocks."""
+
+    scale: NDArray
+    offset: NDArray | None = None
 
 
 class Chunk(NamedTuple):
     """One call's work: `count` values, at least one, from the flat index `start` on.
 
-    Arrays are flat, contiguous and of their stored type. For an op with an `Encoding`, `scale`
-    and `offset` hold the blocks `grid.window(start, count)`; `offset` is None unless the encoding
-    has one per block.
+    Arrays are flat, contiguous and of their stored type. An op with an `Encoding` also takes one
+    of the last three, which covers the blocks `grid.window(start, count)`.
     """
 
     start: int
     count: int  # type: ignore[assignment]
     data: NDArray
     out: NDArray
-    scale: NDArray | None = None
-    offset: NDArray | None = None
+    given: Parameters | None = None  # read by Quantize and Dequantize
+    chosen: Parameters | None = None  # written by Quantize with a Fit
+    candidates: Parameters | None = None  # tried by Costs
 
 
 @dataclass
@@ -81,15 +88,15 @@ class Op:
         raise NotImplementedError
 
 
-class Source(NamedTuple):
-    """How input becomes float32. Codes are dequantized, with one scale and offset."""
+class Loading(NamedTuple):
+    """How a kernel's input becomes float32. Codes are dequantized, with one scale and offset."""
 
     dtype: DType
     scale: float = 1.0
     offset: int = 0
 
     def load(self, chunk: Chunk) -> NDArray:
-        values = codec.decode(chunk.data, self.dtype, chunk.count).astype(np.float32)
+        values = self.dtype.decode(chunk.data, chunk.count).astype(np.float32)
         if self.dtype.quantized:
             return (values - np.float32(self.offset)) * np.float32(self.scale)
         return values
@@ -101,10 +108,15 @@ class Encoding(NamedTuple):
     dtype: DType
     grid: Grid
     scale_dtype: DType = FLOAT32
-    # The offset of all blocks, or None if chunks bring one per block, as `dtype.offset_dtype`.
+    # The offset of all blocks, or None if chunks bring one per block, as `offset_dtype(dtype)`.
     # It is a float32: Compute Library requantizes with a fractional one.
     offset: float | None = 0
-    global_scale: float = 1.0  # divides float8 scales (nvfp4)
+    global_scale: float = 1.0  # divides the stored scales, if the type has a global scale
+    narrow: bool = False  # whether the lowest code of a signed integer is left unused
+
+    @property
+    def lowest(self) -> float:
+        return self.dtype.lowest + self.narrow
 
     def blocks(self, chunk: Chunk) -> NDArray:
         """For each value of the chunk, its block's place in the chunk's window."""
@@ -113,18 +125,17 @@ class Encoding(NamedTuple):
             return np.zeros(chunk.count, np.intp)
         return self.grid.block_of(np.arange(chunk.start, chunk.start + chunk.count)) - window.start
 
-    def parameters(self, chunk: Chunk) -> tuple[NDArray, NDArray]:
-        """The chunk's scales and offsets as float32."""
-        assert chunk.scale is not None
-        scale = self.effective(codec.decode(chunk.scale, self.scale_dtype, chunk.scale.size))
-        if chunk.offset is None:
+    def widen(self, stored: Parameters) -> tuple[NDArray, NDArray]:
+        """Each block's effective scale and its offset, as float32."""
+        scale = self.effective(self.scale_dtype.decode(stored.scale, stored.scale.size))
+        if stored.offset is None:
             return scale, np.full(scale.shape, self.offset, np.float32)
-        return scale, chunk.offset.astype(np.float32)
+        return scale, stored.offset.astype(np.float32)
 
     def effective(self, stored: NDArray) -> NDArray:
         """The float32 scales that stored ones stand for."""
         scale = stored.astype(np.float32)
-        return scale / np.float32(self.global_scale) if self.scale_dtype is E4M3 else scale
+        return scale / np.float32(self.global_scale) if self.dtype.has_global_scale else scale
 
 
 def round_to_integer(values: NDArray, rounding: Rounding) -> NDArray:

@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qtool import codec
-from qtool.dtypes import E4M3, E8M0, DType, NDArray
-from qtool.ops.base import Chunk, Encoding, Op, Source, Tally, count
+from qtool.ops.base import Chunk, Encoding, Loading, Op, Parameters, Tally, count
 from qtool.ops.rule import Rule
+from qtool.types.dtype import DType, NDArray
 
 FLOAT32_MAX = np.finfo(np.float32).max
 STEP_PARTS = 128  # errors are measured in this many parts of min-max's widest step
@@ -29,14 +28,13 @@ class Candidates(NamedTuple):
     offset: NDArray  # float32
     subnormal: NDArray
 
-    def store_best(
-        self, costs: NDArray | None, encoding: Encoding, scale: NDArray, offset: NDArray | None
-    ) -> Tally:
-        """Write each block's first cheapest candidate into `scale` and `offset`."""
+    def store_best(self, costs: NDArray | None, encoding: Encoding, into: Parameters) -> Tally:
+        """Write each block's first cheapest candidate `into` arrays of the stored types."""
+        scale, offset = into
         best = 0 if costs is None else np.argmin(costs, axis=0)
         chosen = best, np.arange(scale.size)
         unfit = np.isinf(self.scale[0])
-        scale[:] = codec.encode(np.where(unfit, 1, self.scale[chosen]), encoding.scale_dtype)
+        scale[:] = encoding.scale_dtype.encode(np.where(unfit, 1, self.scale[chosen]))
         if offset is not None:
             offset[:] = np.where(unfit, 0, self.offset[chosen])
         return Tally(unfit=count(unfit), subnormal=count(self.subnormal[chosen]))
@@ -56,7 +54,7 @@ class Fit(NamedTuple):
         low, high = np.maximum(low * ratios, -FLOAT32_MAX), np.minimum(high * ratios, FLOAT32_MAX)
         scale, subnormal = _scale(encoding, low, high)
         if encoding.offset is None:
-            lowest, highest = encoding.dtype.lowest, encoding.dtype.highest
+            lowest, highest = encoding.lowest, encoding.dtype.highest
             offset = np.clip(np.rint(np.float32(lowest) - low / scale), lowest, highest)
         else:
             offset = np.full(scale.shape, encoding.offset, np.float32)
@@ -67,25 +65,28 @@ def _scale(encoding: Encoding, low: NDArray, high: NDArray) -> tuple[NDArray, ND
     """The scale to store for each range, and whether it is subnormal in its type."""
     dtype, stored = encoding.dtype, encoding.scale_dtype
     largest, never = np.maximum(high, 0 - low), np.zeros(low.shape, bool)
-    if stored is E8M0:
-        exponent = np.where(largest > 0, np.frexp(largest)[1] - 1 - dtype.max_exponent, -127)
+    method = dtype.scaling and dtype.scaling.method
+    if method == "power-of-two":
+        exponent = np.where(
+            largest > 0, np.frexp(largest)[1] - 1 - dtype.as_float.max_exponent, -127
+        )
         return np.ldexp(1.0, np.maximum(exponent, -127)).astype(np.float32), never
-    if stored is E4M3:
+    if method == "two-level":
         wanted = largest / np.float32(dtype.highest) * np.float32(encoding.global_scale)
-        rounded = codec.round_float(wanted.astype(np.float64), stored)
-        return np.clip(rounded, 2.0**-9, stored.highest).astype(np.float32), never
+        rounded = stored.as_float.round(wanted)
+        return np.clip(rounded, stored.as_float.smallest, stored.highest).astype(np.float32), never
 
     if encoding.offset is None:
-        width, steps = high - low, np.float32(dtype.highest - dtype.lowest)
+        width, steps = high - low, np.float32(dtype.highest - encoding.lowest)
         wanted = np.where(np.isinf(width), high / steps - low / steps, width / steps)
     else:
         width, steps = largest, np.float32(dtype.highest - encoding.offset)
         wanted = width / steps
-    scale = codec.round_float(wanted.astype(np.float64), stored)
+    scale = stored.as_float.round(wanted)
     # A subnormal has few digits: where it cannot span the range, take the next one up.
-    subnormal = (wanted < 2.0**stored.min_exponent) & (width > 0)
+    subnormal = (wanted < 2.0**stored.as_float.min_exponent) & (width > 0)
     short = scale.astype(np.float32) * steps < width
-    scale += (subnormal & short) * 2.0 ** (stored.min_exponent - stored.mantissa_bits)
+    scale += (subnormal & short) * stored.as_float.smallest
     scale = np.where(scale > stored.highest, np.inf, np.where(width > 0, scale, 1))
     return scale.astype(np.float32), subnormal
 
@@ -100,23 +101,32 @@ def block_ranges(values: NDArray, blocks: NDArray, size: int) -> tuple[NDArray, 
 
 def widest_step(dtype: DType) -> float:
     """The largest gap between neighbouring codes."""
-    return 2.0 ** (dtype.max_exponent - dtype.mantissa_bits) if dtype.is_float else 1.0
+    return (
+        2.0 ** (dtype.as_float.max_exponent - dtype.as_float.mantissa_bits)
+        if dtype.is_float
+        else 1.0
+    )
 
 
 def block_costs(
-    rule: Rule, dtype: DType, values: NDArray, blocks: NDArray, scale: NDArray, offset: NDArray
+    rule: Rule,
+    encoding: Encoding,
+    values: NDArray,
+    blocks: NDArray,
+    scale: NDArray,
+    offset: NDArray,
 ) -> NDArray:
     """The squared error of each [candidate, block], as a sum of integers.
 
     Min-max's terms are rounded down and the others' up, by more than float32 can have erred, so a
     candidate that costs less is better in exact arithmetic too.
     """
-    costs = np.zeros(scale.shape, np.uint64)
+    costs, parts = np.zeros(scale.shape, np.uint64), STEP_PARTS / widest_step(encoding.dtype)
     values = np.where(np.isnan(values), 0, values)
     for k in range(len(scale)):
         s, z = scale[k][blocks], offset[k][blocks]
-        restored = (rule.codes(values, s, z, dtype)[0].astype(np.float32) - z) * s
-        error = (values - restored) / scale[0][blocks] * np.float32(STEP_PARTS / widest_step(dtype))
+        restored = (rule.codes(values, s, z, encoding)[0].astype(np.float32) - z) * s
+        error = (values - restored) / scale[0][blocks] * np.float32(parts)
         cost = np.fmin(error * error, np.float32(COST_LIMIT)).astype(np.uint64)
         np.add.at(costs[k], blocks, cost + (cost >> 19) + 2 if k else cost)
     return costs
@@ -126,7 +136,7 @@ def block_costs(
 class Ranges(Op):
     """Writes `block_ranges` of the chunk's window into float32 `out`: all lows, then all highs."""
 
-    source: Source
+    source: Loading
     encoding: Encoding
 
     def reference(self, chunk: Chunk) -> Tally:
@@ -139,22 +149,20 @@ class Ranges(Op):
 class Costs(Op):
     """Writes `block_costs` of the chunk into uint64 `out`.
 
-    `out`, `scale` and `offset` are flattened [candidate, block of the window] arrays; the last two
-    are float32 whatever the encoding stores, and the scales are the effective ones.
+    `out` and both of `candidates` are flattened [candidate, block of the window] arrays. The
+    latter are float32 whatever the encoding stores, and the scales are the effective ones.
     """
 
-    source: Source
+    source: Loading
     encoding: Encoding
     rule: Rule
     candidates: int
 
     def reference(self, chunk: Chunk) -> Tally:
-        assert chunk.scale is not None and chunk.offset is not None
+        assert chunk.candidates
         values, blocks = self.source.load(chunk), self.encoding.blocks(chunk)
-        scale, offset = (a.reshape(self.candidates, -1) for a in (chunk.scale, chunk.offset))
-        chunk.out[:] = block_costs(
-            self.rule, self.encoding.dtype, values, blocks, scale, offset
-        ).flat
+        scale, offset = np.reshape(np.array(chunk.candidates), (2, self.candidates, -1))
+        chunk.out[:] = block_costs(self.rule, self.encoding, values, blocks, scale, offset).flat
         return Tally()
 
 
@@ -166,7 +174,7 @@ class Histogram(Op):
     keys whose higher bits equal that prefix. NaNs are tallied and not counted.
     """
 
-    source: Source
+    source: Loading
     shift: int
     prefixes: tuple[int, int]
 

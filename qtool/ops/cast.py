@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qtool import codec
-from qtool.dtypes import FLOAT64, DType, NDArray
-from qtool.ops.base import Chunk, Op, Rounding, Tally, count, round_to_integer
+from qtool.ops.base import Chunk, Op, Rounding, Tally, clamp, count, round_to_integer
+from qtool.types.dtype import DType, NDArray
+from qtool.types.element import PowerOfTwo
+from qtool.types.table import FLOAT64
 
 
 @dataclass(frozen=True)
@@ -19,34 +20,52 @@ class Cast(Op):
     target: DType
     wrap: bool = False
     rounding: Rounding = "toward-zero"  # from a float to an integer
+    # ONNX's conventions for floats of 8 bits: an infinity overflows like any large value, an
+    # overflow that becomes NaN keeps its sign, and a power of two is rounded up.
+    as_onnx: bool = False
 
     def reference(self, chunk: Chunk) -> Tally:
-        values = codec.decode(chunk.data, self.source, chunk.count)
-        if self.source.kind == "bool":
+        values = self.source.decode(chunk.data, chunk.count)
+        if self.source.is_bool:
             values = values.astype(np.uint8)
-        if self.target.kind == "bool":
+        if self.target.is_bool:
             result, tally = values != 0, Tally()
         elif self.target.is_float:
-            result, tally = self._to_float(values)
+            if self.source.is_integer and self.source.bits == 64 and self.target is not FLOAT64:
+                values = _round_to_odd(values)
+            is_power = isinstance(self.target.element, PowerOfTwo)
+            convert = self._to_power_of_two if is_power else self._to_float
+            chunk.out[:], tally = convert(values.astype(np.float64))
+            return tally
         elif self.source.is_float:
             result, tally = self._float_to_integer(values.astype(np.float64))
         else:
             result, tally = self._integer_to_integer(values)
-        chunk.out[:] = codec.encode(result, self.target)
+        chunk.out[:] = self.target.encode(result)
         return tally
 
     def _to_float(self, values: NDArray) -> tuple[NDArray, Tally]:
-        target = self.target
-        if self.source.is_integer and self.source.bits == 64 and target is not FLOAT64:
-            values = _round_to_odd(values)
-        wide = values.astype(np.float64)
-        rounded = codec.round_float(wide, target)
+        target = self.target.as_float
+        rounded = target.round(values)
         overflow = np.abs(rounded) > target.highest
-        if target.specials == "ieee":
-            overflow &= np.isfinite(wide)
-        beyond = np.inf if target.specials == "ieee" else np.nan
-        limit = np.copysign(beyond if self.wrap else target.highest, wide)
-        return np.where(overflow, limit, rounded), Tally(saturated=count(overflow))
+        if target.specials == "ieee" and not self.as_onnx:
+            overflow &= np.isfinite(values)
+        beyond = {"ieee": np.inf, "none": target.highest}.get(target.specials, np.nan)
+        limit = np.copysign(beyond if self.wrap else target.highest, values)
+        stored = self.target.encode(np.where(overflow, limit, rounded))
+        if self.as_onnx and target.specials == "nan":
+            stored[overflow & (values < 0)] |= 1 << (target.bits - 1)
+        nans = count(np.isnan(values)) if target.specials == "none" else 0
+        return stored, Tally(saturated=count(overflow), nans=nans)
+
+    def _to_power_of_two(self, values: NDArray) -> tuple[NDArray, Tally]:
+        """The nearest power, with ties up. Zero and negative values are below the range."""
+        fraction, exponent = np.frexp(values)
+        up = fraction > 0.5 if self.as_onnx else fraction >= 0.75
+        rounded = np.where((values > 0) & (values < np.inf), np.ldexp(0.5, exponent + up), values)
+        inside, outside = clamp(rounded, self.target.lowest, self.target.highest)
+        result = np.where(inside == rounded, inside, np.nan) if self.wrap else inside
+        return self.target.encode(result), Tally(saturated=outside)
 
     def _float_to_integer(self, values: NDArray) -> tuple[NDArray, Tally]:
         rounded, nan = round_to_integer(values, self.rounding), np.isnan(values)

@@ -1,16 +1,23 @@
-"""requantize-gemm: the output stage, alone or fused with an 8-bit matrix product."""
+"""requantize-gemm: the output stage, alone or fused with an 8-bit matrix product.
+
+A product of codes counts in steps of `a_scale * b_scale`, and its output in steps of `scale`. So a
+stage multiplies each accumulator `a` by `M = a_scale * b_scale / scale`, rounds, and adds the
+output's offset `z`. Runtimes differ in how they hold M and in where they round.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from qtool import codec
-from qtool.dtypes import INT32, DType, NDArray
+from qtool.arrays import Reader
 from qtool.ops.base import Chunk, Op, Tally, clamp, round_to_integer
+from qtool.types.dtype import DType, NDArray
+from qtool.types.table import INT32
 
 Variant = Literal[
     "float", "float-even", "float64", "double", "double-up", "single", "integer", "integer-away"
@@ -46,27 +53,39 @@ class Stage(Op):
         a = chunk.data.astype(np.int32) + self.bias[column]
         scaled = self._scale(a, self.multiplier[column], self.shift[column].astype(np.int64))
         codes, saturated = clamp(scaled, self.lowest, self.highest)
-        chunk.out[:] = codec.encode(codes, self.target)
+        chunk.out[:] = self.target.encode(codes)
         return Tally(saturated=saturated)
 
     def _scale(self, a: NDArray, m: NDArray, n: NDArray) -> NDArray:
+        """`m` is M itself in the float variants. In fixed point, M is `m * 2^(-31 - n)`."""
         z, wide = self.offset, a.astype(np.int64)
         match self.variant:
             case "float":
+                # away(float32(a) * M + z). One multiply-add serves, so z goes in before rounding.
                 return round_to_integer(a.astype(np.float32) * m + np.float32(z), "half-away")
             case "float-even":
+                # even(float32(a) * M) + z. A vector unit's conversion to integer rounds this way.
                 return round_to_integer(a.astype(np.float32) * m, "half-even") + z
             case "float64":
+                # away(a * M) + z. Float64 holds every accumulator, where float32 rounds above 2^24.
                 return round_to_integer(a * m, "half-away") + z
             case "single":
+                # (a * m + half) >> (31 + n), + z. With a 64-bit product, one rounding is enough.
                 return np.asarray(((wide * m + (1 << (30 + n))) >> (31 + n)) + z)
-            case "integer" | "integer-away":
-                product = ((a + np.int32(z)) * m).astype(np.int64)
-                return _shift_away(product, n) if self.variant == "integer-away" else product >> n
+            case "integer":
+                # ((a + z) * m) >> n, in wrapping int32: for hardware with no wider product.
+                return np.asarray(((a + np.int32(z)) * m).astype(np.int64) >> n)
+            case "integer-away":
+                # The same, rounded to nearest, since a bare shift is half a step low on average.
+                return _shift_away(((a + np.int32(z)) * m).astype(np.int64), n)
+        # The "double" variants round twice, as they are two Neon instructions. The first keeps the
+        # rounded high half of 2 * a * m. A left shift comes before it, to lose no digits.
         shifted = np.clip(wide << np.maximum(-n, 0), INT32.lowest, INT32.highest)
         high, right = (shifted * m + (1 << 30)) >> 31, np.maximum(n, 0)
         if self.variant == "double":
+            # away(high / 2^n) + z. Ties go away from zero, so negative values are not biased up.
             return _shift_away(high, right) + z
+        # (high + half) >> n, + z: the plain rounding shift, which saves that correction.
         return np.asarray(((high + (1 << right >> 1)) >> right) + z)
 
 
@@ -75,25 +94,52 @@ class Product(Op):
     """`sum((A - a_offset) * (B - b_offset))` in wrapping int32, then `stage` if there is one.
 
     A chunk is whole rows of the result: `start` and `count` are multiples of N, and `data` holds
-    the same rows of A. K may be 0; N is at least 1.
+    the same rows of A. K may be 0; N is at least 1. B is not read before a kernel's first call.
     """
 
     a_dtype: DType  # int8 or uint8
     a_offset: int
-    b: NDArray  # [K, N], int8 or uint8, in C or Fortran order
+    b: Reader  # int8 or uint8: [K, N], or [N, K] if `transposed`
+    transposed: bool
     b_offset: NDArray  # [N], int32, within B's type
     stage: Stage | None
 
+    @property
+    def depth(self) -> int:
+        return self.b.shape[self.transposed]
+
+    @property
+    def columns(self) -> int:
+        return self.b.shape[not self.transposed]
+
+    def panels(self, values: int) -> Iterator[tuple[slice, slice, NDArray]]:
+        """B in pieces of about this many values: each one's rows, columns and [K, N] array."""
+        lines, length = self.b.shape
+        step = max(1, values // max(length, 1))
+        for first in range(0, lines, step):
+            part = slice(first, min(first + step, lines))
+            panel = self.b.chunk(first * length, (part.stop - first) * length)
+            panel = panel.reshape(part.stop - first, length)
+            yield (slice(None), part, panel.T) if self.transposed else (part, slice(None), panel)
+
     def reference(self, chunk: Chunk) -> Tally:
-        depth, columns = self.b.shape
-        a = chunk.data.reshape(chunk.count // columns, depth).astype(np.float64) - self.a_offset
+        rows = chunk.count // self.columns
+        a = chunk.data.reshape(rows, self.depth).astype(np.float64) - self.a_offset
         # Every partial sum is an integer far below 2^53, so float64 is exact in any order.
-        exact = a @ (self.b.astype(np.float64) - self.b_offset)
+        exact = np.zeros((rows, self.columns))
+        for inner, columns, b in self.panels(1 << 20):
+            exact[:, columns] += a[:, inner] @ (b.astype(np.float64) - self.b_offset[columns])
         accumulators = exact.astype(np.int64).astype(np.int32).reshape(-1)
         if self.stage:
             return self.stage.reference(chunk._replace(data=accumulators))
         chunk.out[:] = accumulators
         return Tally()
+
+
+def bias_codes(bias: NDArray, a_scale: NDArray, b_scale: NDArray) -> NDArray:
+    """A real bias in the accumulators' steps, `even(bias / (a_scale * b_scale))`, as float64."""
+    with np.errstate(all="ignore"):
+        return np.asarray(np.rint(bias.astype(np.float32) / (a_scale * b_scale)), np.float64)
 
 
 def fixed_point(multiplier: float) -> tuple[int, int]:

@@ -6,23 +6,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qtool import codec
-from qtool.dtypes import NDArray
-from qtool.ops.base import Chunk, Encoding, Op, Source, Tally, count
+from qtool.ops.base import Chunk, Encoding, Loading, Op, Tally, count
 from qtool.ops.calibrate import Fit, block_costs, block_ranges
 from qtool.ops.rule import Rule
+from qtool.types.dtype import NDArray
 
 
 @dataclass(frozen=True)
 class Quantize(Op):
     """Writes the code of 0.0 for a NaN, and tallies it.
 
-    With `fit`, the chunk holds whole blocks, and its `scale` and `offset` are outputs: they are
-    chosen first, and the codes follow from them as stored. If any block is `unfit`, the codes and
+    With `fit`, the chunk holds whole blocks. Their parameters are written to `chunk.chosen`
+    first, and the codes follow from them as stored. If any block is `unfit`, the codes and
     the other counts mean nothing. With `stats`, the error of all finite values is tallied.
     """
 
-    source: Source
+    source: Loading
     encoding: Encoding
     rule: Rule = Rule()
     fit: Fit | None = None
@@ -31,10 +30,12 @@ class Quantize(Op):
     def reference(self, chunk: Chunk) -> Tally:
         values, blocks = self.source.load(chunk), self.encoding.blocks(chunk)
         tally = self._choose(self.fit, chunk, values, blocks) if self.fit else Tally()
-        scale, offset = (array[blocks] for array in self.encoding.parameters(chunk))
-        codes, tally.saturated = self.rule.codes(values, scale, offset, self.encoding.dtype)
+        stored = chunk.chosen if self.fit else chunk.given
+        assert stored
+        scale, offset = (array[blocks] for array in self.encoding.widen(stored))
+        codes, tally.saturated = self.rule.codes(values, scale, offset, self.encoding)
         tally.nans = count(np.isnan(values))
-        chunk.out[:] = codec.encode(codes, self.encoding.dtype)
+        chunk.out[:] = self.encoding.dtype.encode(codes)
         if self.stats:
             finite = np.isfinite(values)
             restored = (codes.astype(np.float32) - offset) * scale
@@ -47,12 +48,12 @@ class Quantize(Op):
         return tally
 
     def _choose(self, fit: Fit, chunk: Chunk, values: NDArray, blocks: NDArray) -> Tally:
-        assert chunk.scale is not None
-        candidates = fit.candidates(self.encoding, *block_ranges(values, blocks, chunk.scale.size))
+        assert chunk.chosen
+        candidates = fit.candidates(
+            self.encoding, *block_ranges(values, blocks, chunk.chosen.scale.size)
+        )
         costs = None
         if len(fit.ratios) > 1:
             scale = self.encoding.effective(candidates.scale)
-            costs = block_costs(
-                self.rule, self.encoding.dtype, values, blocks, scale, candidates.offset
-            )
-        return candidates.store_best(costs, self.encoding, chunk.scale, chunk.offset)
+            costs = block_costs(self.rule, self.encoding, values, blocks, scale, candidates.offset)
+        return candidates.store_best(costs, self.encoding, chunk.chosen)

@@ -6,9 +6,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from qtool import codec
-from qtool.dtypes import DType, NDArray
-from qtool.ops.base import Rounding, clamp, round_to_integer
+from qtool.ops.base import Encoding, Rounding, clamp, round_to_integer
+from qtool.types.dtype import NDArray
 
 
 class Rule(NamedTuple):
@@ -25,11 +24,13 @@ class Rule(NamedTuple):
         return name + forms[self.offset]
 
     def codes(
-        self, x: NDArray, scale: NDArray, offset: NDArray, dtype: DType
+        self, x: NDArray, scale: NDArray, offset: NDArray, encoding: Encoding
     ) -> tuple[NDArray, int]:
         """The codes' values as float64, and how many were clamped. Small floats take `x / s`."""
+        dtype = encoding.dtype
         if dtype.is_float:
-            rounded = codec.round_float((x / scale).astype(np.float64), dtype)
+            adds_zero = dtype.scaling and dtype.scaling.adds_zero
+            rounded = dtype.as_float.round(x / scale + 0 if adds_zero else x / scale)
             return clamp(np.where(np.isnan(x), 0.0, rounded), dtype.lowest, dtype.highest)
         # The reciprocal of a subnormal scale stays finite, so that 0 still gives z.
         inverse = np.minimum(1 / scale, np.finfo(np.float32).max)
@@ -40,7 +41,7 @@ class Rule(NamedTuple):
             shifted = _fma(x, inverse, offset) if self.offset == "fused" else scaled + offset
             rounded = round_to_integer(shifted, self.rounding)
         rounded = np.where(np.isnan(x), offset, rounded).astype(np.float64)
-        return clamp(rounded, dtype.lowest, dtype.highest)
+        return clamp(rounded, encoding.lowest, dtype.highest)
 
 
 def _fma(a: NDArray, b: NDArray, c: NDArray) -> NDArray:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from qtool.dtypes import E4M3, E5M2, INT4, INT8, INT16, INT32, UINT4, UINT8, UINT16, DType
 from qtool.errors import InputError
 from qtool.ops.gemm import Variant
 from qtool.ops.rule import Rule
+from qtool.types.dtype import DType
+from qtool.types.table import E4M3, E5M2, INT4, INT8, INT16, INT32, UINT4, UINT8, UINT16
 
 Requantize = Literal["float", "acl-cl", "acl-neon", "acl-20.08", "double", "double-up", "xnnpack"]
 

@@ -6,14 +6,14 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
-from qtool import codec, dtypes
 from qtool.arrays import Entry, Header, Reader, Writer
 from qtool.errors import InputError
 from qtool.ops.base import Chunk, Rounding, Tally
 from qtool.ops.cast import Cast
 from qtool.plan.job import Job, Planner, position
 from qtool.plan.options import choice
-from qtool.stream import Computed, Stream
+from qtool.run.stream import Computed, Stream
+from qtool.types import table as dtypes
 
 OVERFLOWS = ("saturate", "wrap", "error")
 
@@ -35,7 +35,9 @@ class CastPlanner(Planner):
 
     def by_default(self, entry: Entry[Reader]) -> bool:
         source = entry.values.dtype
-        return source.is_float or (source.is_integer and not self.dtype.is_float)
+        return (self.accepts(entry) and source.is_float) or (
+            source.is_integer and not self.dtype.is_float
+        )
 
     def accepts(self, entry: Entry[Reader]) -> bool:
         return entry.values.dtype is not dtypes.E8M0
@@ -81,6 +83,6 @@ class CastJob(Job):
             with np.errstate(all="ignore"):
                 tally = self.op.reference(prefix)
             fits, fails = (fits, count) if tally.saturated + tally.nans else (count, fails)
-        value = codec.decode(chunk.data, source, chunk.count)[fits]
+        value = source.decode(chunk.data, chunk.count)[fits]
         at = position(chunk.start + fits, self.source.values.shape)
         return InputError(f"{value} at {at} does not fit {target}; see --overflow saturate or wrap")

@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 from functools import cached_property
 
-from qtool import dtypes
 from qtool.arrays import Entry, Reader
-from qtool.dtypes import BFLOAT16, E4M3, INT4, INT8, MXFP4, MXFP8, NVFP4, UINT4, UINT8
 from qtool.errors import InputError
 from qtool.formats.base import Input, Output
 from qtool.layouts import CONFIG
@@ -17,6 +15,8 @@ from qtool.plan.fitting import FittedJob
 from qtool.plan.job import Job, Planner
 from qtool.plan.options import refuse_unused
 from qtool.plan.quantize import QuantizeOptions, QuantizePlanner
+from qtool.types import table as dtypes
+from qtool.types.table import BFLOAT16, E4M3, INT4, INT8, MXFP4, MXFP8, NVFP4, UINT4, UINT8
 
 TYPES = [INT8, UINT8, INT4, UINT4, E4M3, MXFP4, MXFP8, NVFP4]
 BLOCK_SIZES = (128, 64, 32, 16)  # four-bit integers default to the first that fits every layer

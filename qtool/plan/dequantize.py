@@ -6,18 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qtool import dtypes
 from qtool.arrays import Entry, Header, Reader, Writer
-from qtool.dtypes import FLOAT32, DType, Shape
 from qtool.errors import InputError
-from qtool.grid import Granularity
 from qtool.ops import runtimes
 from qtool.ops.base import Chunk, Encoding, Tally
 from qtool.ops.dequantize import Dequantize
 from qtool.plan import parameters
 from qtool.plan.job import Job, Planner
 from qtool.plan.options import BlockSize, Numbers, as_reader, granularity
-from qtool.stream import Computed, Stream
+from qtool.run.stream import Computed, Stream
+from qtool.types import table as dtypes
+from qtool.types.dtype import DType, Shape
+from qtool.types.grid import Granularity
+from qtool.types.table import FLOAT32
 
 
 class DequantizeOptions(NamedTuple):
@@ -52,7 +53,7 @@ class DequantizePlanner(Planner):
         if self.options.scale is None and "scale" not in stored:
             raise InputError(f"these {codes} values have no stored scale: give {self.prefix}scale")
         grain = self._granularity(entry)
-        if codes.bits == 4 or codes.is_float or grain.block_size:
+        if codes.packed or codes.is_float or grain.block_size:
             what = f"dequantize of {codes}, {grain}"
             runtimes.require(
                 self.runtime, what, lambda r: r.blocks and codes in (*r.types, dtypes.INT32)

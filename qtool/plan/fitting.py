@@ -14,17 +14,18 @@ from functools import lru_cache
 import numpy as np
 
 from qtool.arrays import Entry, Header, Memory, Reader, Writer
-from qtool.dtypes import E4M3, E8M0, FLOAT32, INT32, NDArray
 from qtool.errors import InputError
-from qtool.grid import PER_TENSOR, Granularity
-from qtool.ops.base import Chunk, Encoding, Op, Source, Tally
+from qtool.ops.base import Chunk, Encoding, Loading, Op, Parameters, Tally
 from qtool.ops.calibrate import FLOAT32_MAX, Candidates, Costs, Fit, Histogram, Ranges, block_ranges
 from qtool.ops.quantize import Quantize
 from qtool.ops.rule import Rule
 from qtool.plan.job import copy, position
 from qtool.plan.quantize_job import Feed, QuantizeJob, Settings
 from qtool.plan.reductions import Reductions
-from qtool.stream import Stream, cut
+from qtool.run.stream import Stream, cut
+from qtool.types.dtype import NDArray
+from qtool.types.grid import PER_TENSOR, Granularity
+from qtool.types.table import E4M3, E8M0, FLOAT32, INT32, offset_dtype
 
 CALIBRATIONS = ("minmax", "mse", "percentile")
 ONE_PASS_CHUNKS = 4  # a chunk may grow this much to hold whole blocks
@@ -53,7 +54,7 @@ def candidate_list(calibrate: str, encoding: Encoding) -> Fit:
 
 @lru_cache  # a model has many tensors and few shapes, so their jobs share ops
 def fitting_op(
-    source: Source, encoding: Encoding, rule: Rule, calibrate: str, stats: bool
+    source: Loading, encoding: Encoding, rule: Rule, calibrate: str, stats: bool
 ) -> Quantize:
     return Quantize(source, encoding, rule, candidate_list(calibrate, encoding), stats)
 
@@ -84,7 +85,7 @@ class FittedJob(QuantizeJob):
     ) -> None:
         assert op.fit
         encoding, shape = op.encoding, grain.scale_shape(source.values.shape)
-        dtype = encoding.dtype.offset_dtype if encoding.dtype.is_integer else INT32
+        dtype = offset_dtype(encoding.dtype) if encoding.dtype.is_integer else INT32
         offset = (
             Header(dtype, shape) if encoding.offset is None else Memory.of(encoding.offset, dtype)
         )
@@ -148,7 +149,7 @@ class FittedJob(QuantizeJob):
 
         def attach(chunk: Chunk) -> Chunk:
             window = encoding.grid.window(chunk.start, chunk.count)
-            return Chunk(*chunk[:4], *(place(name, window) for name in names))
+            return chunk._replace(chosen=Parameters(*(place(name, window) for name in names)))
 
         def after(chunk: Chunk, tally: Tally) -> None:
             first = encoding.grid.window(chunk.start, chunk.count).start
@@ -156,7 +157,7 @@ class FittedJob(QuantizeJob):
                 self._explain(encoding, chunk, first)
             for name in names:
                 if not isinstance(out.parameters.get(name), Memory):
-                    self._store(out, name, first, getattr(chunk, name))
+                    self._store(out, name, first, getattr(chunk.chosen, name))
 
         return self.convert(stream, out.values, op, attach, encoding.grid.spans(step), after)
 
@@ -178,7 +179,7 @@ class FittedJob(QuantizeJob):
             window = encoding.grid.window(chunk.start, chunk.count)
             part = slice(window.start - first, window.stop - first)
             return chunk._replace(
-                scale=scale[part], offset=None if offset is None else offset[part]
+                given=Parameters(scale[part], None if offset is None else offset[part])
             )
 
         tally.add(reduce.tally)
@@ -213,7 +214,7 @@ class FittedJob(QuantizeJob):
         offset = (
             np.empty(scale.size, self.offset_dtype.storage) if encoding.offset is None else None
         )
-        tally = candidates.store_best(costs, encoding, scale, offset)
+        tally = candidates.store_best(costs, encoding, Parameters(scale, offset))
         self._store(out, "scale", first, scale)
         if offset is not None:
             self._store(out, "offset", first, offset)
@@ -225,10 +226,10 @@ class FittedJob(QuantizeJob):
 
     def _explain(self, encoding: Encoding, chunk: Chunk, first: int) -> None:
         """Raise the error for a chunk in which a kernel found a block without a finite scale."""
-        assert chunk.scale is not None
+        assert chunk.chosen
         values = Reductions.finite(self.op.source, chunk, self.source.values.shape)
         self._candidates(
-            encoding, first, *block_ranges(values, encoding.blocks(chunk), chunk.scale.size)
+            encoding, first, *block_ranges(values, encoding.blocks(chunk), chunk.chosen.scale.size)
         )
 
     def _global_scale(self, stream: Stream, tally: Tally) -> float:

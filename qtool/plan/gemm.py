@@ -6,11 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from qtool import dtypes
 from qtool.arrays import Entry, Header, Memory, Reader, Writer
-from qtool.dtypes import FLOAT32, INT32, UINT8, DType, NDArray, Shape
 from qtool.errors import InputError
-from qtool.grid import PER_TENSOR, Granularity, ceil_div
 from qtool.ops import runtimes
 from qtool.ops.base import Tally
 from qtool.ops.gemm import Product, Stage
@@ -18,7 +15,11 @@ from qtool.plan import parameters
 from qtool.plan.job import Job, Planner, copy
 from qtool.plan.options import Numbers, as_reader, refuse_unused
 from qtool.plan.stage import GemmOptions, Operands, plan_stage
-from qtool.stream import Computed, Stream, cut
+from qtool.run.stream import Computed, Stream, cut
+from qtool.types import table as dtypes
+from qtool.types.dtype import DType, NDArray, Shape
+from qtool.types.grid import PER_TENSOR, Granularity, ceil_div
+from qtool.types.table import FLOAT32, INT32, UINT8
 
 OUTPUT_TYPES = [*runtimes.DEFAULT.stage_types, INT32]
 PRODUCT_CHUNK = 1 << 24  # the most values of A, or of the result, in a chunk of several rows
@@ -92,8 +93,14 @@ class GemmPlanner(Planner):
         dtype = self.dtype or a.values.dtype
         warnings: list[str] = []
         stage = None if dtype is INT32 else plan_stage(options, dtype, columns, operands, warnings)
-        matrix = b.values.values().T if options.transpose_b else b.values.values()
-        op = Product(a.values.dtype, int(a_offset), matrix, b_offset.astype(np.int32), stage)
+        op = Product(
+            a.values.dtype,
+            int(a_offset),
+            b.values,
+            options.transpose_b,
+            b_offset.astype(np.int32),
+            stage,
+        )
         return self._job(a, (*a.values.shape[:-1], columns), op, stage, operands, warnings)
 
     def _operands(self, a: Numbers | None, b: Numbers | None, columns: int) -> Operands:
@@ -151,7 +158,7 @@ class GemmJob(Job):
             copy(reader, out.parameters.get(name))
         op, result, runs = self.op, self.result.values, None
         if isinstance(op, Product) and result.size:
-            depth, columns = op.b.shape
+            depth, columns = op.depth, op.columns
             rows = min(
                 stream.device.product_rows,
                 ceil_div(result.size // columns, stream.threads),

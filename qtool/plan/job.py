@@ -8,11 +8,11 @@ from contextlib import contextmanager
 import numpy as np
 
 from qtool.arrays import Entry, Header, Reader, Writer
-from qtool.dtypes import Shape
 from qtool.errors import Error
-from qtool.grid import PER_TENSOR
 from qtool.ops.base import Op, Tally
-from qtool.stream import Stream
+from qtool.run.stream import Stream
+from qtool.types.dtype import Shape
+from qtool.types.grid import PER_TENSOR
 
 
 class Job:

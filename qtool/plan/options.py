@@ -8,11 +8,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from qtool import dtypes
 from qtool.arrays import Memory, Reader
-from qtool.dtypes import NDArray
 from qtool.errors import InputError
-from qtool.grid import Granularity
+from qtool.types import table as dtypes
+from qtool.types.dtype import NDArray
+from qtool.types.grid import Granularity
 
 Numbers = float | Sequence[float] | NDArray | np.generic | Reader
 BlockSize = int | str | Sequence[int]

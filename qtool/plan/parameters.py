@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from qtool import codec
 from qtool.arrays import Memory, Reader
-from qtool.dtypes import E8M0, FLOAT32, INT32, DType, NDArray, Shape
 from qtool.errors import InputError
-from qtool.ops.base import Chunk, Encoding
+from qtool.ops.base import Chunk, Encoding, Parameters
 from qtool.plan.job import position
 from qtool.plan.options import Numbers, as_reader
+from qtool.types.dtype import DType, NDArray, Shape
+from qtool.types.table import E8M0, FLOAT32, INT32, offset_dtype
 
 HELD = 1 << 16  # up to this many values are checked at once and kept; more are checked as they pass
 
@@ -41,7 +41,7 @@ def scales(values: Numbers, shape: Shape, option: str, dtype: DType = FLOAT32) -
         stored = data if given.dtype is dtype else _rounded(data, given.dtype, dtype)
         # The bits of positive, finite floats are one range of unsigned integers.
         bits = stored.view(f"u{stored.itemsize}")
-        least, greatest = (0, 254) if dtype is E8M0 else (1, codec.highest_code(dtype))
+        least, greatest = (0, 254) if dtype is E8M0 else (1, dtype.as_float.highest_code)
         if bits.min() < least or bits.max() > greatest:
             at = int(np.argmax((bits < least) | (bits > greatest)))
             found = _found(given, data, at, start)
@@ -60,7 +60,7 @@ def integers(
     _fitted(given, shape, option)
 
     def check(data: NDArray, start: int) -> NDArray:
-        numbers = codec.decode(data, given.dtype, data.size)
+        numbers = given.dtype.decode(data, data.size)
         exact = numbers.astype(np.float64) if given.dtype.is_float else numbers
         good = (exact >= lowest) & (exact <= highest)
         if given.dtype.is_float:
@@ -78,8 +78,8 @@ def offsets(values: Numbers, shape: Shape, option: str, codes: DType, zero: bool
     """Offsets for these codes. Those of int32, of floats and, with `zero`, of any type are 0."""
     if zero or codes.is_float or codes is INT32:
         integers(values, shape, option, 0, 0).values()
-        return Memory.of(0, INT32 if codes.is_float else codes.offset_dtype)
-    return integers(values, shape, option, codes.lowest, codes.highest, codes.offset_dtype)
+        return Memory.of(0, INT32 if codes.is_float else offset_dtype(codes))
+    return integers(values, shape, option, codes.lowest, codes.highest, offset_dtype(codes))
 
 
 def reals(values: Numbers, shape: Shape, option: str) -> NDArray:
@@ -99,13 +99,13 @@ def attach(chunk: Chunk, encoding: Encoding, scale: Reader, offset: Reader | Non
     window = encoding.grid.window(chunk.start, chunk.count)
     scales = scale.chunk(window.start, len(window))
     if encoding.offset is not None or offset is None:
-        return chunk._replace(scale=scales)
-    return chunk._replace(scale=scales, offset=offset.chunk(window.start, len(window)))
+        return chunk._replace(given=Parameters(scales))
+    return chunk._replace(given=Parameters(scales, offset.chunk(window.start, len(window))))
 
 
 def _fitted(given: Reader, shape: Shape, option: str) -> Reader:
     """Accept `shape` itself, with or without axes of length 1, or a flat list as long."""
-    if given.dtype.bits == 4 or given.dtype.kind == "bool":
+    if given.dtype.packed or given.dtype.is_bool:
         raise InputError(f"{option} cannot be of type {given.dtype}")
     have, want = ([n for n in lengths if n != 1] for lengths in (given.shape, shape))
     if have == want or have == [int(np.prod(shape))]:
@@ -130,7 +130,7 @@ def _pair(given: Reader) -> str:
 
 
 def _found(given: Reader, data: NDArray, at: int, start: int) -> str:
-    value = f"{float(codec.decode(data, given.dtype, data.size)[at]):.10g}"
+    value = f"{float(given.dtype.decode(data, data.size)[at]):.10g}"
     if given.size == 1:
         return f"it is {value}"
     if given.shape == (2,):
@@ -140,7 +140,7 @@ def _found(given: Reader, data: NDArray, at: int, start: int) -> str:
 
 def _rounded(data: NDArray, source: DType, target: DType) -> NDArray:
     with np.errstate(all="ignore"):
-        single = codec.decode(data, source, data.size).astype(np.float32)
+        single = source.decode(data, data.size).astype(np.float32)
         if target is FLOAT32:
             return single
-        return codec.encode(codec.round_float(single.astype(np.float64), target), target)
+        return target.encode(target.as_float.round(single))

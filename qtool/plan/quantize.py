@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple, get_args
 
-from qtool import dtypes
 from qtool.arrays import Entry, Reader
-from qtool.dtypes import FLOAT32, INT32, UINT8, DType
 from qtool.errors import InputError
-from qtool.grid import Granularity
 from qtool.ops import runtimes
 from qtool.ops.base import Encoding, Rounding
 from qtool.ops.quantize import Quantize
@@ -19,6 +16,10 @@ from qtool.plan.fitting import CALIBRATIONS, FittedJob, fitting_op
 from qtool.plan.job import Planner
 from qtool.plan.options import BlockSize, Numbers, choice, granularity, refuse_unused
 from qtool.plan.quantize_job import Feed, QuantizeJob, Settings
+from qtool.types import table as dtypes
+from qtool.types.dtype import DType
+from qtool.types.grid import Granularity
+from qtool.types.table import FLOAT32, INT32, UINT8
 
 NAN_POLICIES = ("error", "zero")
 
@@ -87,7 +88,7 @@ class QuantizePlanner(Planner):
         grain = self.granularity.resolve(shape)
         encoding = Encoding(self.dtype, grain.grid(shape), self.scale_dtype)
         if options.scale is None:
-            middle = (self.dtype.highest + 1) // 2 if self.dtype.kind == "uint" else 0
+            middle = (self.dtype.highest + 1) // 2 if self.dtype.is_unsigned else 0
             encoding = encoding._replace(offset=middle if self.symmetric else None)
             op = fitting_op(feed.source, encoding, self.rule, self.calibrate, self.stats)
             return FittedJob(entry, grain, feed, op, self.settings, self.percentile)
@@ -173,7 +174,7 @@ class QuantizePlanner(Planner):
         for answer in (options.symmetric, self.named_symmetric):
             if answer is not None:
                 return answer
-        return dtype.kind != "uint"
+        return dtype.lowest < 0
 
     def _rule(self) -> Rule:
         runtime, dtype, grain = self.runtime, self.dtype, self.granularity

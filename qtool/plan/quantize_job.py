@@ -9,10 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from qtool.arrays import Entry, Header, Memory, Reader, Writer
-from qtool.dtypes import FLOAT32, FLOAT64
 from qtool.errors import InputError
-from qtool.grid import Granularity
-from qtool.ops.base import Chunk, Encoding, Source, Tally
+from qtool.ops.base import Chunk, Encoding, Loading, Parameters, Tally
 from qtool.ops.cast import Cast
 from qtool.ops.dequantize import Dequantize
 from qtool.ops.gemm import Stage
@@ -21,7 +19,9 @@ from qtool.ops.runtimes import Requantize
 from qtool.plan import parameters, requantize
 from qtool.plan.dequantize import DequantizeJob, overflow_warnings
 from qtool.plan.job import Job, copy, position
-from qtool.stream import Computed, Stream, cut
+from qtool.run.stream import Computed, Stream, cut
+from qtool.types.grid import Granularity
+from qtool.types.table import FLOAT32, FLOAT64
 
 WIDEN = Cast(FLOAT32, FLOAT64)
 
@@ -36,14 +36,14 @@ class Feed:
     """A tensor as a quantize kernel reads it. Codes with many scales are dequantized on the way."""
 
     def __init__(self, entry: Entry[Reader], decoder: DequantizeJob | None = None) -> None:
-        self.values, self.source = entry.values, Source(entry.values.dtype)
+        self.values, self.source = entry.values, Loading(entry.values.dtype)
         self.warnings = decoder.warnings if decoder else []
         self.decoder = decoder
         if decoder and decoder.scale.shape == () and not entry.values.dtype.block_size:
             scale, offset = float(decoder.scale.values()), int(decoder.offset.values())
-            self.source, self.decoder = Source(entry.values.dtype, scale, offset), None
+            self.source, self.decoder = Loading(entry.values.dtype, scale, offset), None
         elif decoder:
-            self.source = Source(FLOAT32)
+            self.source = Loading(FLOAT32)
 
     def reader(self, stream: Stream) -> Reader:
         return self.decoder.reader(stream) if self.decoder else self.values
@@ -126,7 +126,7 @@ class QuantizeJob(Job):
             if self._special:
                 special, scale = self._special
                 tally = stream.call(
-                    special, coded._replace(scale=scale.chunk(0, 1) if scale else None)
+                    special, coded._replace(given=Parameters(scale.chunk(0, 1)) if scale else None)
                 )
             else:
                 tally = stream.call(op, coded)
@@ -134,7 +134,11 @@ class QuantizeJob(Job):
             if tally.nans and not self.settings.zero_nan:
                 self.find_nan(chunk)
             if self.settings.fake:
-                self._restore(stream, op.encoding, chunk._replace(data=coded.out))
+                self._restore(
+                    stream,
+                    op.encoding,
+                    chunk._replace(data=coded.out, given=chunk.chosen or chunk.given),
+                )
 
         if runs is None and self.settings.fake:
             runs = cut(range(out.size), stream.chunk_values)

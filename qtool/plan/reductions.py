@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from qtool.arrays import Reader
-from qtool.dtypes import NDArray, Shape
 from qtool.errors import InputError
-from qtool.ops.base import Chunk, Encoding, Source, Tally
+from qtool.ops.base import Chunk, Encoding, Loading, Parameters, Tally
 from qtool.ops.calibrate import HISTOGRAM_BITS, Costs, Histogram, Ranges
 from qtool.ops.rule import Rule
 from qtool.plan.job import position
-from qtool.stream import Stream
+from qtool.run.stream import Stream
+from qtool.types.dtype import NDArray, Shape
 
 
 class Reductions:
@@ -25,7 +25,7 @@ class Reductions:
         self,
         stream: Stream,
         reader: Reader,
-        source: Source,
+        source: Loading,
         encoding: Encoding,
         runs: Sequence[range],
     ) -> None:
@@ -63,7 +63,11 @@ class Reductions:
             part = self._part(start, count)
             scales, offsets = scale[:, part].ravel(), offset[:, part].ravel()
             out = np.empty(scales.size, np.uint64)
-            self.stream.call(op, Chunk(start, count, data, out, scales, offsets), counted=False)
+            self.stream.call(
+                op,
+                Chunk(start, count, data, out, candidates=Parameters(scales, offsets)),
+                counted=False,
+            )
             with self._lock:
                 total[:, part] += out.reshape(len(scale), -1)
 
@@ -92,7 +96,7 @@ class Reductions:
         return np.array([[min(0, low)], [max(0, high)]], np.float32)
 
     @staticmethod
-    def finite(source: Source, chunk: Chunk, shape: Shape) -> NDArray:
+    def finite(source: Loading, chunk: Chunk, shape: Shape) -> NDArray:
         """The chunk's values, unless one is infinite."""
         with np.errstate(all="ignore"):
             values = source.load(chunk)

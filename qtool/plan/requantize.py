@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from qtool.dtypes import INT32, UINT16
 from qtool.errors import InputError
-from qtool.ops.base import Encoding, Source
+from qtool.ops.base import Encoding, Loading
 from qtool.ops.gemm import Stage, Variant, fixed_point
 from qtool.ops.quantize import Quantize
 from qtool.ops.rule import Rule
 from qtool.ops.runtimes import Requantize
+from qtool.types.table import INT32, UINT16
 
 FORMULAS: dict[Requantize, str] = {
     "float": "dequantize, quantize",
@@ -24,7 +24,7 @@ FORMULAS: dict[Requantize, str] = {
 
 
 def compute_library(
-    kind: Requantize, source: Source, encoding: Encoding, scale: float, rule: Rule
+    kind: Requantize, source: Loading, encoding: Encoding, scale: float, rule: Rule
 ) -> tuple[Quantize, float]:
     """An op that quantizes the bare codes with a combined offset, and its scale `s' = so / si`."""
     assert encoding.offset is not None
@@ -39,12 +39,12 @@ def compute_library(
         rule, offset = after, zo - np.rint(c)
     elif kind == "acl-neon" and si == so:
         rule, offset = after, zo - zi
-    return Quantize(Source(source.dtype), encoding._replace(offset=float(offset)), rule), float(
+    return Quantize(Loading(source.dtype), encoding._replace(offset=float(offset)), rule), float(
         ratio
     )
 
 
-def fixed_point_stage(kind: Requantize, source: Source, encoding: Encoding, scale: float) -> Stage:
+def fixed_point_stage(kind: Requantize, source: Loading, encoding: Encoding, scale: float) -> Stage:
     """An output stage whose accumulators are `q - zi`."""
     assert encoding.offset is not None
     variant: Variant = "double" if kind == "double" else "double-up"

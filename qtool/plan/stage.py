@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from qtool.arrays import Entry, Reader
-from qtool.dtypes import INT32, DType, NDArray, Shape
 from qtool.errors import InputError
 from qtool.ops import runtimes
 from qtool.ops.base import round_to_integer
 from qtool.ops.gemm import FAMILIES, Stage, Variant, fixed_point
 from qtool.plan import parameters
 from qtool.plan.options import Numbers, as_reader, choice, refuse_unused
+from qtool.types.dtype import DType, NDArray, Shape
+from qtool.types.table import INT32
 
 
 class GemmOptions(NamedTuple):

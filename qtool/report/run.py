@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from qtool import codec
 from qtool.arrays import Entry, Header, Reader, Writer
-from qtool.dtypes import NDArray
 from qtool.formats.base import Output, listed
 from qtool.ops.base import Tally
 from qtool.plan.job import Job, copy
-from qtool.stream import Stream
+from qtool.run.stream import Stream
+from qtool.types.dtype import NDArray
 
 PHASES = ("read", "upload", "compute", "download", "write")
 
@@ -44,7 +43,7 @@ class Watched(Writer):
         low = high = None
         if self.ends:
             stored = np.array(self.ends).view(self.dtype.storage)
-            low, high = codec.decode(stored, self.dtype, 2).tolist()
+            low, high = self.dtype.decode(stored, 2).tolist()
         return {"shape": list(self.shape), "min": low, "max": high} if self.shape else low
 
 

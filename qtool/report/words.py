@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from qtool.grid import Granularity
+from qtool.types.grid import Granularity
 
 SHOWN = 12  # rows of a long list
 

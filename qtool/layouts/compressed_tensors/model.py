@@ -9,10 +9,11 @@ from collections import Counter
 from typing import Any
 
 from qtool.arrays import Entry, Header
-from qtool.dtypes import FLOAT32, SCALE_TYPES, DType
 from qtool.formats import limits
 from qtool.formats.base import Input
 from qtool.layouts import CONFIG
+from qtool.types.dtype import DType
+from qtool.types.table import FLOAT32, SCALE_TYPES
 
 WEIGHT = ".weight"
 QUANTIZATION = "quantization_config"

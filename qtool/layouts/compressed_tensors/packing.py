@@ -10,10 +10,10 @@ import threading
 
 import numpy as np
 
-from qtool import codec
 from qtool.arrays import Header, Reader, Writer
-from qtool.dtypes import INT32, UINT4, UINT8, DType, NDArray, Shape
-from qtool.grid import ceil_div
+from qtool.types.dtype import DType, NDArray, Shape
+from qtool.types.grid import ceil_div
+from qtool.types.table import INT32, UINT4, UINT8
 
 
 class Packing:
@@ -23,7 +23,7 @@ class Packing:
         rows, columns = shape
         self.dtype, self.down_columns, self.per_word = dtype, down_columns, 32 // bits
         self.unsigned = UINT4 if bits == 4 else UINT8
-        self.shift = 1 << (bits - 1) if dtype.kind == "int" else 0
+        self.shift = 1 << (bits - 1) if dtype.lowest < 0 else 0
         self.group = columns * self.per_word if down_columns else columns
         self.words = columns if down_columns else ceil_div(columns, self.per_word)
         self.stored = Header(
@@ -44,10 +44,10 @@ class Packing:
             codes = codes.reshape(len(codes), self.per_word, -1).transpose(0, 2, 1)
         else:
             codes = np.pad(codes, ((0, 0), (0, -self.group % self.per_word)))
-        return codec.encode(codes, self.unsigned).view(np.int32)
+        return self.unsigned.encode(codes).view(np.int32)
 
     def unpack(self, words: NDArray) -> NDArray:
-        codes = codec.decode(words.view(np.uint8), self.unsigned, words.size * self.per_word)
+        codes = self.unsigned.decode(words.view(np.uint8), words.size * self.per_word)
         codes = codes.reshape(-1, self.words, self.per_word)
         if self.down_columns:
             codes = codes.transpose(0, 2, 1)
@@ -69,7 +69,7 @@ class PackedReader(Reader):
         first, skip = divmod(start, packing.group)
         groups = ceil_div(skip + count, packing.group)
         codes = packing.unpack(self.stored.chunk(first * packing.words, groups * packing.words))
-        return codec.encode(codes[skip : skip + count], self.dtype)
+        return self.dtype.encode(codes[skip : skip + count])
 
 
 class PackedWriter(Writer):
@@ -87,7 +87,7 @@ class PackedWriter(Writer):
         if packing.in_step(start, count) and start % group == count % group == 0:
             self.stored.write(start // packing.per_word, packing.flip(data).view(np.int32))
             return
-        codes = codec.decode(data, self.dtype, count)
+        codes = self.dtype.decode(data, count)
         head = min(-start % group, count)
         tail = head + (count - head) // group * group
         self._gather(start, codes[:head])

@@ -7,7 +7,16 @@ from typing import Any
 
 from qtool import formats
 from qtool.arrays import Entry, Memory, Reader
-from qtool.dtypes import (
+from qtool.errors import InputError
+from qtool.formats import limits
+from qtool.formats.base import Input, Output, listed
+from qtool.formats.record import Retyped
+from qtool.layouts import Layout
+from qtool.layouts.compressed_tensors.model import WEIGHT, Model
+from qtool.layouts.compressed_tensors.packing import PackedReader, Packing
+from qtool.types.dtype import DType, Shape
+from qtool.types.grid import Granularity
+from qtool.types.table import (
     E4M3,
     E5M2,
     FLOAT32,
@@ -18,17 +27,7 @@ from qtool.dtypes import (
     NVFP4,
     SCALE_TYPES,
     UINT8,
-    DType,
-    Shape,
 )
-from qtool.errors import InputError
-from qtool.formats import limits
-from qtool.formats.base import Input, Output, listed
-from qtool.formats.record import Retyped
-from qtool.grid import Granularity
-from qtool.layouts import Layout
-from qtool.layouts.compressed_tensors.model import WEIGHT, Model
-from qtool.layouts.compressed_tensors.packing import PackedReader, Packing
 
 SUFFIXES = ("", "_packed", "_shape", "_scale", "_zero_point", "_global_scale", "_g_idx")
 # These describe activations, so a plain checkpoint has no use for them.
@@ -190,7 +189,7 @@ def _unpacked(stored: Reader, dtype: DType, bits: int, shape: Shape, down_column
 def _relabelled(stored: Reader, dtype: DType, shape: Shape, allowed: list[DType]) -> Reader:
     view = Retyped(dtype, shape, stored)
     lengths = [[n for n in array.shape if n != 1] for array in (view, stored)]
-    fits = view.nbytes == stored.nbytes and (dtype.bits == 4 or lengths[0] == lengths[1])
+    fits = view.nbytes == stored.nbytes and (dtype.packed or lengths[0] == lengths[1])
     if stored.dtype not in allowed or not fits:
         raise InputError(
             f"it has {stored.dtype} {list(stored.shape)} in place of {dtype} {list(shape)}"

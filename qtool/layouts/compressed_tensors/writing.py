@@ -12,12 +12,13 @@ import numpy as np
 
 from qtool import formats
 from qtool.arrays import Entry, Header, Writer
-from qtool.dtypes import E4M3, E8M0, FLOAT32, INT64, MXFP8, UINT8, DType, NDArray
 from qtool.errors import InputError
 from qtool.formats.base import Output, Writers, listed
 from qtool.layouts import Layout
 from qtool.layouts.compressed_tensors.model import WEIGHT, Model, fused_set
 from qtool.layouts.compressed_tensors.packing import PackedWriter, Packing
+from qtool.types.dtype import DType, NDArray
+from qtool.types.table import E4M3, E8M0, FLOAT32, INT64, MXFP8, UINT8
 
 
 class Stored(NamedTuple):
@@ -55,7 +56,7 @@ def stored_tensors(entry: Entry[Header]) -> Iterator[Stored]:
         yield Stored("_shape", Header(INT64, (2,)), "shape", lambda writer: writer)
         if entry.parameters["offset"].shape:
             yield packed("_zero_point", "offset", entry.parameters["offset"])
-    elif dtype.bits == 4:
+    elif dtype.packed:
         yield same_bytes("_packed", "values", Header(UINT8, (rows, columns // 2)))
     else:
         yield same_bytes("", "values", Header(E4M3, values.shape))

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from qtool.formats.base import Output
-from qtool.formats.disk import PIECE, Bytes, File, Spool, blaming
-from qtool.formats.source import widen_pipe
+from qtool.storage.disk import PIECE, Bytes, File, Spool, blaming
+from qtool.storage.input_file import widen_pipe
 
 
 def status_of(target: str) -> os.stat_result | None:
@@ -87,17 +86,13 @@ def whole_file(target: str) -> Iterator[str]:
 
 
 @contextmanager
-def open_sink(output: Output, size: int, in_order: int = 0) -> Iterator[File]:
+def open_sink(target: str, size: int, in_order: int = 0, allocate: bool = True) -> Iterator[File]:
     """A file of `size` bytes, to write by offset. A `Pipe` takes the first `in_order` in order."""
-    target = output.target
     if is_stream(target):
         with _pipe(target, in_order, size) as pipe:
             yield pipe
     else:
-        # What a pipe's header claims is not yet known to be true, so no room is taken for it.
-        entries = output.source.entries.values() if output.source else ()
-        known = 0 if any(entry.values.sequential for entry in entries) else size
-        with whole_file(target) as path, new_file(path, target, known) as file:
+        with whole_file(target) as path, new_file(path, target, size * allocate) as file:
             yield file
 
 

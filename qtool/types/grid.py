@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qtool.dtypes import NDArray, Shape
 from qtool.errors import InputError
+from qtool.types.dtype import NDArray, Shape
 
 Triple = tuple[int, int, int]
 

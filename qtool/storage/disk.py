@@ -13,8 +13,8 @@ from typing import BinaryIO
 import numpy as np
 
 from qtool.arrays import Reader, Writer
-from qtool.dtypes import DType, NDArray, Shape
 from qtool.errors import InputError
+from qtool.types.dtype import DType, NDArray, Shape
 
 PIECE = 1 << 20  # bytes copied at a time
 PAGE = 1 << 12

@@ -14,13 +14,13 @@ from itertools import chain, islice
 from time import perf_counter
 from typing import TypeVar
 
-from qtool import workers
 from qtool.arrays import Memory, Reader, Writer
 from qtool.devices.base import Device
-from qtool.dtypes import DType, NDArray, Shape
 from qtool.errors import InputError
-from qtool.grid import ceil_div
 from qtool.ops.base import Chunk, Kernel, Op, Tally
+from qtool.run import workers
+from qtool.types.dtype import DType, NDArray, Shape
+from qtool.types.grid import ceil_div
 
 Item = TypeVar("Item")
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from qtool.arrays import Memory, Reader
-from qtool.dtypes import DType, NDArray, Shape
-from qtool.formats.disk import Region, Spool
+from qtool.storage.disk import Region, Spool
+from qtool.types.dtype import DType, NDArray, Shape
 
 Box = tuple[slice, ...]
 # Writes an array into its argument, step by step, and yields how many leading values are ready.

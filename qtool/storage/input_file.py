@@ -8,8 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from qtool.errors import InputError
-from qtool.formats.base import Input
-from qtool.formats.disk import PIECE, File, Spool, blaming, identity
+from qtool.storage.disk import PIECE, File, Spool, blaming, identity
 
 
 def widen_pipe(descriptor: int) -> None:
@@ -20,7 +19,7 @@ def widen_pipe(descriptor: int) -> None:
         fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, PIECE)
 
 
-class Source(File):
+class InputFile(File):
     """An input file. What `peek` takes from a pipe is kept, so headers can be read again."""
 
     def __init__(self, name: str, spool_folder: Path | None) -> None:
@@ -106,26 +105,3 @@ class Source(File):
                 filled += count
         self._position += filled
         return filled
-
-
-class FileInput(Input):
-    """An input that is one file."""
-
-    def __init__(self, source: Source, suffix: str, container: bool) -> None:
-        self.source = source
-        self.label = source.label
-        self.path = source.path
-        self.identities = frozenset([source.identity])
-        self.suffix = suffix
-        self.container = container
-
-    def spool(self) -> None:
-        self.source.spool()
-        for entry in self.entries.values():
-            entry.values.sequential = False
-
-    def finish(self) -> None:
-        self.source.drain()
-
-    def close(self) -> None:
-        self.source.close()
