@@ -27,6 +27,13 @@ class ReadOptions(NamedTuple):
     spool_folder: Path | None = None  # beside the output where there is one
 
 
+class Opaque(NamedTuple):
+    """Data that qtool cannot read as numbers. Two are equal if both of their fields are."""
+
+    description: str  # its type and shape, for people to read: "C64 [2, 3]"
+    pieces: Iterable[bytes]  # its bytes, in pieces of any size, read as they are asked for
+
+
 class Input:
     """An open file or folder. Its headers are checked; its data is read on demand."""
 
@@ -61,6 +68,10 @@ class Input:
         self.entries = {name: Entry(name, entry.values, entry.granularity, entry.parameters)}
         self.container = False
         self.others = self.aliases = self.refusals = {}
+
+    def opaque(self, name: str) -> Opaque:
+        """The description and the bytes of something in `others`."""
+        return Opaque(self.others[name], ())
 
     def read_file(self, name: str) -> bytes | None:
         """A checkpoint folder's file of that name, such as config.json, if there is one."""

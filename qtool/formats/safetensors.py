@@ -11,7 +11,7 @@ from typing import NamedTuple
 from qtool.arrays import Entry, Header, Reader
 from qtool.errors import InputError
 from qtool.formats import limits, record
-from qtool.formats.base import FileInput, Input, Output, ReadOptions, Writers
+from qtool.formats.base import FileInput, Input, Opaque, Output, ReadOptions, Writers
 from qtool.storage.disk import File, Region
 from qtool.storage.input_file import InputFile
 from qtool.types.dtype import Shape
@@ -36,6 +36,10 @@ class Contents(Input):
 
     metadata: dict[str, str]  # without the records
     foreign: dict[str, Foreign]
+
+    def opaque(self, name: str) -> Opaque:
+        code, shape, file, offset, nbytes = self.foreign[name]
+        return Opaque(f"{code:.20} {list(shape)}", file.pieces(offset, offset + nbytes))
 
 
 class SafetensorsInput(FileInput, Contents):
