@@ -78,6 +78,11 @@ def convert(
     warnings += filter(None, (notice, formats.left_out(output)))
     if source.codes_warning and any(entry.parameters for entry in output.entries):
         warnings.append(source.codes_warning)
+    own = formats.table.BY_SUFFIX.get(source.suffix)
+    if formats.is_container(target, source) and (
+        formats.table.BY_SUFFIX.get(formats.table.suffix_of(target), own) is own
+    ):
+        warnings += source.cautions(output.entries)
     expectation = None
     if request.expect:
         from qtool.checks.expect import Expectation

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import islice
 from pathlib import Path
@@ -47,6 +47,8 @@ class Input:
     others: Mapping[str, str] = {}
     # What the user should hear before these tensors become codes, if anything.
     codes_warning: str | None = None
+    # Tensors that are left alone unless the user names them exactly, each with the reason.
+    reserved: Mapping[str, str] = {}
     # Further names of tensors (HDF5 links), each with the name that its tensor has in `entries`.
     aliases: Mapping[str, str] = {}
     # Why a name cannot be read or carried over. Each stops a run, unless another tensor is picked.
@@ -72,6 +74,14 @@ class Input:
     def opaque(self, name: str) -> Opaque:
         """The description and the bytes of something in `others`."""
         return Opaque(self.others[name], ())
+
+    def cautions(self, results: Sequence[Entry[Header]]) -> list[str]:
+        """Warn of what this file's own program would make of these results, or raise InputError.
+
+        It is asked only if the output has this input's format. A tensor that is copied unchanged
+        has the very `values` that it has in `entries`.
+        """
+        return []
 
     def read_file(self, name: str) -> bytes | None:
         """A checkpoint folder's file of that name, such as config.json, if there is one."""

@@ -58,6 +58,19 @@ class Selection(NamedTuple):
             return not self.tensors and planner.by_default(entries[name])
 
         chosen = {n: planner for n, planner in planners.items() if planner and wanted(n, planner)}
+        globs = [*self.tensors, *(rule.glob for rule in self.rules)]
+        exact = {source.aliases.get(n, n) for n in (glob.removeprefix("/") for glob in globs)}
+        reserved: dict[str, list[str]] = {}
+        for name in filter(source.reserved.__contains__, list(chosen)):
+            if name in exact or not source.container:
+                warnings.append(f"{name!r} is converted as asked, but {source.reserved[name]}")
+            else:
+                reserved.setdefault(source.reserved[name], []).append(name)
+                del chosen[name]
+        notes = [f"left alone: {listed(names)}: {why}" for why, names in reserved.items()]
+        warnings += notes
+        if not chosen and notes:
+            raise InputError(f"{source.label}: {'; '.join(notes)}. Name one with --tensor")
         if not chosen:
             kinds = ", ".join(sorted({entry.values.dtype.name for entry in entries.values()}))
             raise InputError(
