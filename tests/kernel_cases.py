@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from kernel_check import check
-from kernel_inputs import FIT_STYLES, floats, integers, pick, scales_for, stored, values_of
+from kernel_inputs import FIT_STYLES, floats, integers, pick, scales_for, signed, stored, values_of
 
 from qtool.arrays import Memory
 from qtool.devices.cpu_ref import Reference
@@ -88,23 +88,32 @@ def output_of(dtype, count):
     return np.zeros(dtype.length(count), dtype.storage)
 
 
-def _runs(rng, size):
-    """The whole tensor, and runs that start and end anywhere; starts are even."""
+def _stretches(rng, size, *types):
+    """The whole tensor, and chunks of it that start at any byte of these types and end anywhere."""
     yield 0, size
-    for longest in (size, 70) if size > 2 else ():
-        start = int(rng.integers(size // 2)) * 2
+    group = max(dtype.group for dtype in types)
+    for longest in (size, 70) if size > 2 * group else ():
+        start = int(rng.integers(size // group)) * group
         yield start, int(rng.integers(1, min(longest, size - start) + 1))
 
 
-def _encoding(rng, dtype, layout, scale_dtype=FLOAT32, asymmetric=False):
+def whole_blocks(grid, target):
+    """Chunks of whole blocks that start at a byte of any type."""
+    spans = list(grid.spans(target))
+    starts = [span.start for span in spans if span.start % 4 == 0]
+    return list(itertools.starmap(range, itertools.pairwise([*starts, spans[-1].stop])))
+
+
+def _encoding(rng, dtype, layout, scale_dtype=FLOAT32, asymmetric=False, narrow=False):
+    """Every type gets a global scale, which only some may use."""
     shape, granularity = layout
-    offset = 0
+    offset, narrow = 0, narrow and dtype.is_integer and not dtype.is_unsigned
     if dtype.is_integer and dtype.bits < 32:
-        offset = None if asymmetric else int(rng.integers(dtype.lowest, dtype.highest))
+        offset = None if asymmetric else int(rng.integers(dtype.lowest + narrow, dtype.highest))
     if dtype.block_size:
         scale_dtype = dtype.scale_dtype
-    grid = granularity.resolve(shape).grid(shape)
-    return Encoding(dtype, grid, scale_dtype, offset, float(np.float32(pick(rng, [2688, 3.7]))))
+    grid, global_scale = granularity.resolve(shape).grid(shape), np.float32(pick(rng, [2688, 3.7]))
+    return Encoding(dtype, grid, scale_dtype, offset, float(global_scale), narrow)
 
 
 def _parameters(rng, encoding, start, count):
@@ -112,7 +121,7 @@ def _parameters(rng, encoding, start, count):
     blocks, dtype = len(encoding.grid.window(start, count)), encoding.dtype
     offset = None
     if encoding.offset is None:
-        offset = rng.integers(dtype.lowest, dtype.highest + 1, blocks).astype(dtype.widened)
+        offset = rng.integers(encoding.lowest, dtype.highest + 1, blocks).astype(dtype.widened)
     chunk = Chunk(
         start, count, None, None, Parameters(scales_for(rng, encoding.scale_dtype, blocks), offset)
     )
@@ -123,7 +132,8 @@ def _source(rng, dtype):
     if not dtype.quantized:
         return Loading(dtype)
     offset = int(rng.integers(dtype.lowest, dtype.highest)) if dtype.is_integer else 0
-    return Loading(dtype, float(np.float32(0.37)), offset if dtype.bits < 32 else 0)
+    scale = np.float32(pick(rng, [0.37, 0.37, -0.37, -1, 0]))
+    return Loading(dtype, float(scale), offset if dtype.bits < 32 else 0)
 
 
 def _layouts(rng, dtype, how_many):
@@ -138,20 +148,23 @@ def _layouts(rng, dtype, how_many):
 
 
 def _variants(small):
-    """(source, codes, scale type, asymmetric, number of layouts)"""
+    """(source, codes, number of layouts, the other arguments of `_encoding`)"""
     every = len(LAYOUTS)
-    yield FLOAT32, UINT8, FLOAT32, True, every
-    yield BFLOAT16, dtypes.INT4, BFLOAT16, False, every
-    yield FLOAT16, dtypes.E4M3, FLOAT16, False, 4
-    yield from ((FLOAT32, dtype, FLOAT32, False, 3) for dtype in BLOCK_FORMATS)
+    yield FLOAT32, UINT8, every, (FLOAT32, True)
+    yield BFLOAT16, dtypes.INT4, every, (BFLOAT16, False)
+    yield FLOAT16, dtypes.E4M3, 4, (FLOAT16, False)
+    yield from ((FLOAT32, dtype, 3, ()) for dtype in BLOCK_FORMATS)
+    yield FLOAT32, dtypes.INT2, 3 if small else every, (FLOAT32, True, True)
+    yield from ((FLOAT32, dtype, 1, ()) for dtype in (dtypes.E4M3FNUZ, dtypes.E2M1))
     if small:
         return
     for i, dtype in enumerate(CODES):
-        yield FLOAT32, dtype, FLOAT32, False, 6
-        yield dtypes.WIDE_FLOATS[i % 4], dtype, dtypes.SCALE_TYPES[i % 3], True, 4
-        yield dtype, CODES[(i + 3) % len(CODES)], FLOAT32, False, 2
-    yield BFLOAT16, dtypes.UINT4, FLOAT16, True, every
-    yield FLOAT64, INT8, FLOAT32, False, 3
+        yield FLOAT32, dtype, 4, ()
+        yield dtypes.WIDE_FLOATS[i % 4], dtype, 3, (dtypes.SCALE_TYPES[i % 3], True)
+        yield dtype, CODES[(i + 3) % len(CODES)], 2, ()
+    yield BFLOAT16, dtypes.UINT4, every, (FLOAT16, True)
+    yield FLOAT64, INT8, 3, ()
+    yield from ((FLOAT32, dtype, 2, (FLOAT32, False, True)) for dtype in (INT8, INT32))
 
 
 def _cast(rng, small):
@@ -160,6 +173,7 @@ def _cast(rng, small):
     if small:
         pairs = [(t, types[(5 * i + 3) % len(types)]) for i, t in enumerate(types)]
         pairs += [(FLOAT32, t) for t in (UINT8, FLOAT16, BFLOAT16, dtypes.E4M3, dtypes.INT64)]
+        pairs += [(FLOAT32, dtypes.E5M2FNUZ), (FLOAT32, dtypes.E8M0)]
     pools = {source: values_of(rng, source) for source in types}
     for source, target in pairs:
         ops = [Cast(source, target)]
@@ -167,6 +181,8 @@ def _cast(rng, small):
             ops += [Cast(source, target, True, rounding) for rounding in ROUNDINGS[:2]]
         elif not small:
             ops.append(Cast(source, target, True))
+        if target.is_float and target.bits <= 8 and source in (FLOAT32, FLOAT64):
+            ops += [Cast(source, target, wrap, as_onnx=True) for wrap in (False, True)]
         pool = pools[source]
         for op in ops:
             for values in (pool, rng.choice(pool, pick(rng, LENGTHS))):
@@ -183,11 +199,11 @@ def _quantize_case(rng, op, start, count):
 
 
 def _quantize(rng, small):
-    for i, (source, dtype, scale_dtype, asymmetric, layouts) in enumerate(_variants(small)):
+    for i, (source, dtype, layouts, switches) in enumerate(_variants(small)):
         for layout in _layouts(rng, dtype, layouts):
-            encoding = _encoding(rng, dtype, layout, scale_dtype, asymmetric)
+            encoding = _encoding(rng, dtype, layout, *switches)
             op = Quantize(_source(rng, source), encoding, stats=i % 3 == 1)
-            for start, count in _runs(rng, math.prod(layout[0])):
+            for start, count in _stretches(rng, math.prod(layout[0]), source, dtype):
                 yield _quantize_case(rng, op, start, count)
     for i, rule in enumerate(RULES[1::4] if small else RULES):
         dtype = [UINT8, INT8, dtypes.UINT16, dtypes.INT4][i % 4]
@@ -197,7 +213,9 @@ def _quantize(rng, small):
                 encoding = encoding._replace(offset=encoding.offset + 0.375)
             op = Quantize(Loading(FLOAT32), encoding, rule)
             yield _quantize_case(rng, op, 0, math.prod(layout[0]))
-    for count, dtype in itertools.product(LENGTHS, [UINT8, dtypes.INT4]):
+    for count, dtype in itertools.product(
+        LENGTHS, [UINT8, dtypes.INT4, dtypes.UINT2][: 2 if small else 3]
+    ):
         op = Quantize(Loading(FLOAT32), _encoding(rng, dtype, ((count,), Granularity())))
         yield _quantize_case(rng, op, 0, count)
     for source in [BFLOAT16] if small else [BFLOAT16, FLOAT16, INT8, dtypes.UINT16, dtypes.E5M2]:
@@ -223,17 +241,17 @@ def _fit_data(rng, source, encoding, start, count, style):
 
 def _fit(rng, small):
     styles = itertools.cycle(FIT_STYLES)
-    for i, (source, dtype, scale_dtype, asymmetric, layouts) in enumerate(_variants(small)):
+    for i, (source, dtype, layouts, switches) in enumerate(_variants(small)):
         if dtype is INT32:
             continue
         for j, layout in enumerate(_layouts(rng, dtype, layouts) * (3 if dtype.block_size else 1)):
-            encoding = _encoding(rng, dtype, layout, scale_dtype, asymmetric)
+            encoding = _encoding(rng, dtype, layout, *switches)
             if encoding.offset is not None:
                 middle = (dtype.highest + 1) // 2 if dtype.is_unsigned else 0
                 encoding = encoding._replace(offset=middle)
             rule = RULES[i % len(RULES)] if i > 5 and dtype.is_integer else Rule()
             fits = [Fit(), MSE] if i < 6 else [MSE if i % 2 else Fit()]
-            spans = list(encoding.grid.spans(700))
+            spans = whole_blocks(encoding.grid, 700)
             for fit, span in itertools.product(
                 fits, [range(spans[-1].stop), spans[j % len(spans)]]
             ):
@@ -248,26 +266,27 @@ def _fit(rng, small):
 
 
 def _dequantize(rng, small):
-    for i, (_, dtype, scale_dtype, asymmetric, layouts) in enumerate(_variants(small)):
+    for i, (_, dtype, layouts, switches) in enumerate(_variants(small)):
         pool, target = values_of(rng, dtype), dtypes.SCALE_TYPES[i // 2 % 3]
         for layout in [(pool.shape, Granularity()), *_layouts(rng, dtype, layouts)]:
-            encoding = _encoding(rng, dtype, layout, scale_dtype, asymmetric)
+            encoding = _encoding(rng, dtype, layout, *switches)
             op = Dequantize(encoding, target, distribute=dtype.is_integer and i % 4 == 1)
-            for start, count in _runs(rng, math.prod(layout[0])):
+            for start, count in _stretches(rng, math.prod(layout[0]), dtype):
                 data = stored(np.resize(rng.permutation(pool), count), dtype)
                 chunk, _ = _parameters(rng, encoding, start, count)
-                yield op, op, chunk._replace(data=data, out=output_of(target, count))
+                given = chunk.given._replace(
+                    scale=signed(rng, chunk.given.scale, encoding.scale_dtype)
+                )
+                yield op, op, Chunk(start, count, data, output_of(target, count), given)
 
 
 def _reductions(rng, small):
     """(source, encoding, a chunk with only its data, the size of its window)"""
     styles = itertools.cycle(FIT_STYLES)
-    for source, dtype, scale_dtype, asymmetric, layouts in list(_variants(small))[
-        : 4 if small else 15
-    ]:
+    for source, dtype, layouts, switches in list(_variants(small))[: 4 if small else 12]:
         for layout in _layouts(rng, dtype, layouts):
-            encoding = _encoding(rng, dtype, layout, scale_dtype, asymmetric)
-            for start, count in _runs(rng, math.prod(layout[0])):
+            encoding = _encoding(rng, dtype, layout, *switches)
+            for start, count in _stretches(rng, math.prod(layout[0]), source, dtype):
                 data = _fit_data(rng, source, encoding, start, count, next(styles))
                 blocks = len(encoding.grid.window(start, count))
                 yield _source(rng, source), encoding, Chunk(start, count, data, None), blocks

@@ -54,7 +54,10 @@ def values_of(rng, dtype):
         return np.concatenate([np.array(inside, dtype.storage), noise])
     powers = 2.0 ** np.arange(66)
     marks = [np.arange(20) / 2, powers, powers - 0.5, powers + 0.5, powers - 1, np.array(SPECIALS)]
-    marks += [midpoints(dtypes.E4M3), midpoints(dtypes.E5M2)]
+    marks += [
+        midpoints(row) for row in dtypes.QUANTIZED_TYPES if row.is_float and not row.block_size
+    ]
+    marks += [np.ldexp([[1], [1.5]], [-129, -128, -127, -126, -125, 126, 127]).ravel()]  # of e8m0
     marks += [midpoints(row)[::-97] for row in (dtypes.FLOAT16, dtypes.BFLOAT16)]
     marks += [np.ldexp([1, 3, 2**24 + 1, 2**24 + 3, 2**25 - 1], e) for e in (-150, -25, 0, 103)]
     with np.errstate(all="ignore"):
@@ -83,6 +86,14 @@ def scales_for(rng, dtype, count):
     tiny = 2.0 ** (dtype.as_float.min_exponent - dtype.as_float.mantissa_bits)
     ends = rng.choice([tiny, 5 * tiny, 2.0**dtype.as_float.min_exponent, dtype.highest], count)
     return stored(np.where(rng.random(count) < 0.06, ends, scales), dtype, rounded=True)
+
+
+def signed(rng, scales, dtype):
+    """Stored scales as other programs write them: some negative, and a few zero."""
+    if dtype is dtypes.E8M0:
+        return scales
+    factors = rng.choice([1, 1, 1, -1, -1, 0], scales.size)
+    return dtype.encode(dtype.decode(scales, scales.size) * factors)
 
 
 def floats(rng, source, dtype, scale):

@@ -40,12 +40,12 @@ QT_INLINE ulong to_float(const Run *in, int k, int *saturated) {
         return x != x ? 0x7ff8000000000000ul : SOURCE.bits == 64 ? (ulong)v : as_ulong((double)x);
     }
     if (SOURCE.kind == QT_FLOAT && SOURCE.bits == 64 && TARGET.bits == 32) {
+        uint code = qt_cast_float(x, TARGET, WRAP, 0, saturated);
         *saturated = isinf(x) && !isinf(as_double(get_wide(in, k)));
-        return qt_cast_float(x, TARGET, WRAP) - (*saturated && !WRAP);
+        return code - (*saturated && !WRAP);
     }
 #endif
-    *saturated = qt_float_overflows(x, TARGET);
-    return qt_cast_float(x, TARGET, WRAP);
+    return qt_cast_float(x, TARGET, WRAP, 0, saturated);
 }
 
 QT_INLINE ulong float_to_integer(const Run *in, int k, int *saturated) {

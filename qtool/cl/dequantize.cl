@@ -23,8 +23,9 @@ KERNEL dequantize(global const uchar *data, uint count, Grid grid, Encoding enco
         }
         if (!narrow_run(&result, x, TARGET)) {
             UNROLLED(k, RUN) {
-                put(&result, k, qt_cast_float(x[k], TARGET, 1), TARGET.bits);
-                int overflows = isinf(x[k]) | qt_float_overflows(x[k], TARGET);
+                int overflows;
+                put(&result, k, qt_cast_float(x[k], TARGET, 1, 0, &overflows), TARGET.bits);
+                overflows |= isinf(x[k]);
                 int was_finite = CODES.specials != QT_IEEE || isfinite(get_float(in + run, k, CODES));
                 counts[SATURATED] += overflows & was_finite & is_live(start, k, count);
             }

@@ -13,7 +13,7 @@ QT_INLINE Parameters load_parameters(global const uchar *scales, global const uc
 
 QT_INLINE float get_scale(const Parameters *parameters, int k, Encoding encoding) {
     uint stored = gathered(&parameters->scales, k, SCALE);
-    return is_half(SCALE) ? widen(stored, SCALE) : qt_scale(stored, SCALE, encoding.global_scale);
+    return is_half(SCALE) ? widen(stored, SCALE) : qt_scale(stored, CODES, SCALE, encoding.global_scale);
 }
 
 QT_INLINE float get_offset(const Parameters *parameters, int k, Encoding encoding) {

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from qtool.cl.driver import Traits, cl, describe
+from qtool.devices.kernel_type import KernelType, kernel_type
 from qtool.ops.rule import Rule
 from qtool.types.dtype import DType
-from qtool.types.element import Float
 
-Defines = Mapping[str, int | str | DType | Rule]
+Defines = Mapping[str, int | str | DType | KernelType | Rule]
 
 FOLDER = Path(__file__).parent
 COMMON = ("prelude.cl", "../native/arithmetic.h", "convert.cl", "runs.cl")
@@ -41,7 +41,6 @@ NEEDS = {
     "product_tensor": _PRODUCT,
 }
 TOTALS = (32, 32)  # sets of counters, and the words from one to the next
-SPECIALS = {"ieee": "QT_IEEE", "nan": "QT_NAN_ONLY", "none": "QT_FINITE"}
 
 
 def constant(name: str, prefix: str = "") -> str:
@@ -49,21 +48,11 @@ def constant(name: str, prefix: str = "") -> str:
     return f"QT_{prefix}{name}".upper().replace("-", "_")
 
 
-def _literal(value: int | str | DType | Rule) -> str:
+def _literal(value: int | str | DType | KernelType | Rule) -> str:
     if isinstance(value, DType):
-        kind = (
-            "bool"
-            if value.is_bool
-            else "exponent"
-            if value.is_float
-            else "uint"
-            if value.is_unsigned
-            else "int"
-        )
-        fields = constant(kind), value.bits, 0, "QT_FINITE"
-        if isinstance(element := value.element, Float):
-            fields = "QT_FLOAT", value.bits, element.exponent_bits, SPECIALS[element.specials]
-        return "TYPE({}, {}, {}, {})".format(*fields)
+        value = kernel_type(value)
+    if isinstance(value, KernelType):
+        return f"((qt_type){{{', '.join(map(str, value))}}})"
     if isinstance(value, Rule):
         offset, rounding = constant(value.offset, "OFFSET_"), constant(value.rounding)
         return f"((qt_rule){{{value.reciprocal:d}, {offset}, {rounding}}})"

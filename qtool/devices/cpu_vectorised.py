@@ -10,7 +10,8 @@ import numpy as np
 
 from qtool.devices import cpu_vectorised_abi as abi
 from qtool.devices.base import Device
-from qtool.devices.cpu_vectorised_abi import Core, Entry, Parameters, type_of
+from qtool.devices.cpu_vectorised_abi import Core, Entry, Parameters
+from qtool.devices.kernel_type import kernel_type
 from qtool.errors import DeviceError
 from qtool.ops.base import Chunk, Encoding, Kernel, Loading, Op, Rounding, Tally
 from qtool.ops.calibrate import Costs, Histogram, Ranges
@@ -20,6 +21,7 @@ from qtool.ops.gemm import Product, Stage, Variant
 from qtool.ops.quantize import Quantize
 from qtool.ops.rule import Rule
 from qtool.types.dtype import NDArray
+from qtool.types.table import offset_dtype
 
 ROUNDINGS, VARIANTS = get_args(Rounding), get_args(Variant)
 PACK_COLUMNS = 256  # columns of B that one thread packs at a time
@@ -52,9 +54,9 @@ class ProductKernel:
         depth, self.columns = op.depth, op.columns
         self.table: NDArray | None
         fields, self.table = _stage(op.stage) if op.stage else ({}, None)
-        fields["source"] = type_of(op.a_dtype)
+        fields["source"] = kernel_type(op.a_dtype)
         self.parameters = Parameters(
-            offset_type=type_of(op.b.dtype),
+            offset_type=kernel_type(op.b.dtype),
             a_offset=op.a_offset,
             b_transposed=op.transposed,
             depth=depth,
@@ -111,10 +113,11 @@ def _describe(op: Op) -> tuple[int, Fields, NDArray | None]:
             fields.update(stats=op.stats, candidates=len(op.fit.ratios) if op.fit else 0)
             return Entry.QUANTIZE, fields, ratios
         case Dequantize():
-            fields = {"target": type_of(op.target), "distribute": op.distribute}
+            fields = {"target": kernel_type(op.target), "distribute": op.distribute}
             return Entry.DEQUANTIZE, fields | _encoding(op.encoding, "source"), None
         case Cast():
-            fields = {"source": type_of(op.source), "target": type_of(op.target), "wrap": op.wrap}
+            fields = {"source": kernel_type(op.source), "target": kernel_type(op.target)}
+            fields.update(wrap=op.wrap, as_onnx=op.as_onnx)
             return Entry.CAST, fields | _rule(Rule(rounding=op.rounding)), None
         case Stage():
             return Entry.STAGE, *_stage(op)
@@ -131,14 +134,14 @@ def _describe(op: Op) -> tuple[int, Fields, NDArray | None]:
 
 def _source(source: Loading) -> Fields:
     scale, offset = (source.scale, source.offset) if source.dtype.quantized else (1, 0)
-    return {"source": type_of(source.dtype), "source_scale": scale, "source_offset": offset}
+    return {"source": kernel_type(source.dtype), "source_scale": scale, "source_offset": offset}
 
 
 def _encoding(encoding: Encoding, side: str) -> Fields:
     return {
-        side: type_of(encoding.dtype),
-        "scale_type": type_of(encoding.scale_dtype),
-        "offset_type": abi.offset_type_of(encoding.dtype),
+        side: kernel_type(encoding.dtype, encoding.narrow),
+        "scale_type": kernel_type(encoding.scale_dtype),
+        "offset_type": kernel_type(offset_dtype(encoding.dtype)),
         "shape": encoding.grid.shape,
         "block": encoding.grid.block,
         "offset": encoding.offset or 0,
@@ -159,8 +162,8 @@ def _stage(stage: Stage) -> tuple[Fields, NDArray]:
     repeated = np.arange(columns + abi.STAGE_REPEAT) % columns
     lists = [a[repeated].view(np.int32) for a in (stage.bias, stage.shift, stage.multiplier)]
     fields = {
-        "source": type_of(stage.source),
-        "target": type_of(stage.target),
+        "source": kernel_type(stage.source),
+        "target": kernel_type(stage.target),
         "variant": VARIANTS.index(stage.variant),
         "stage_offset": stage.offset,
         "lowest": stage.lowest,

@@ -7,10 +7,9 @@ import os
 from enum import IntEnum
 from functools import cache
 
+from qtool.devices.kernel_type import KernelType
 from qtool.errors import DeviceError
-from qtool.types.dtype import DType, NDArray
-from qtool.types.element import Float
-from qtool.types.table import offset_dtype
+from qtool.types.dtype import NDArray
 
 FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "native")
 # Of those that are built, each needs more of the CPU than the one before.
@@ -22,7 +21,7 @@ Entry = IntEnum(
     "CAST QUANTIZE DEQUANTIZE RANGES COSTS HISTOGRAM STAGE PACKED_SIZE PACK PRODUCT",
     start=0,
 )
-Type = ctypes.c_int32 * 4
+Type = ctypes.c_int32 * len(KernelType._fields)
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -34,7 +33,7 @@ class Parameters(ctypes.Structure):
 
     _fields_ = [
         *_fields(Type, "source target scale_type offset_type"),
-        *_fields(ctypes.c_int32, "reciprocal offset_rule rounding wrap distribute stats"),
+        *_fields(ctypes.c_int32, "reciprocal offset_rule rounding wrap as_onnx distribute stats"),
         *_fields(ctypes.c_int32, "candidates variant stage_offset lowest highest shift"),
         *_fields(ctypes.c_uint32 * 2, "prefixes"),
         *_fields(ctypes.c_int32, "a_offset b_transposed"),
@@ -53,26 +52,6 @@ class Call(ctypes.Structure):
         *_fields(ctypes.c_int64, "saturated nans unfit subnormal"),
         *_fields(ctypes.c_double, "signal noise max_error"),
     ]
-
-
-@cache
-def type_of(dtype: DType) -> ctypes.Array[ctypes.c_int32]:
-    """`qt_type`"""
-    if isinstance(element := dtype.element, Float):
-        return Type(
-            3,
-            dtype.bits,
-            element.exponent_bits,
-            ("ieee", "nan", "none", "fnuz").index(element.specials),
-        )
-    return Type(
-        0 if dtype.is_bool else 4 if dtype.is_float else 1 + dtype.is_unsigned, dtype.bits, 0, 2
-    )
-
-
-@cache
-def offset_type_of(dtype: DType) -> ctypes.Array[ctypes.c_int32]:
-    return type_of(offset_dtype(dtype))
 
 
 class Core:

@@ -56,18 +56,34 @@ QT_INLINE float qt_trunc(float x) { return fabsf(x) < 0x1p23f ? copysignf((float
 #define QT_INFINITY_BITS 0x7f800000u
 #define QT_NAN_BITS 0x7fc00000u
 
-/* Each list is in the order of the Literal of the same name in Python. */
+/* Each list is in the order of its Literal in qtool/ops/, or of devices/kernel_type.py's list. */
 enum { QT_HALF_EVEN, QT_HALF_AWAY, QT_TOWARD_ZERO };
 enum { QT_OFFSET_AFTER, QT_OFFSET_BEFORE, QT_OFFSET_FUSED };
 enum { QT_BOOL, QT_INT, QT_UINT, QT_FLOAT, QT_EXPONENT };
-enum { QT_IEEE, QT_NAN_ONLY, QT_FINITE };
+enum { QT_IEEE, QT_NAN_ONLY, QT_FINITE, QT_FNUZ };
+enum { QT_RANGE, QT_POWER_OF_TWO, QT_TWO_LEVEL };
 enum {
     QT_STAGE_FLOAT, QT_STAGE_FLOAT_EVEN, QT_STAGE_FLOAT64, QT_STAGE_DOUBLE, QT_STAGE_DOUBLE_UP,
     QT_STAGE_SINGLE, QT_STAGE_INTEGER, QT_STAGE_INTEGER_AWAY
 };
 
-/* A row of the type table. */
-typedef struct { i32 kind, bits, exponent_bits, specials; } qt_type;
+/* A row of the type table. devices/kernel_type.py fills it in, and refuses what does not fit. */
+typedef struct {
+    i32 kind, bits;                    /* elements under 8 bits are packed, the first lowest */
+    i32 exponent_bits, specials, bias; /* of a QT_FLOAT, as in types/element.py */
+    i32 method, adds_zero;             /* of codes, as in types/scaling.py */
+    i32 narrow;                        /* whether quantize leaves an integer's lowest code unused */
+} qt_type;
+
+/* Whether two types give the same bits the same value, however they are scaled. */
+QT_INLINE i32 qt_same_element(qt_type a, qt_type b) {
+    return a.kind == b.kind && a.bits == b.bits && a.exponent_bits == b.exponent_bits &&
+           a.specials == b.specials && a.bias == b.bias;
+}
+
+/* As DType.is_float: with a sign and a mantissa, or an exponent alone. */
+QT_INLINE i32 qt_is_float(qt_type t) { return t.kind == QT_FLOAT || t.kind == QT_EXPONENT; }
+QT_INLINE i32 qt_has_global_scale(qt_type t) { return t.method == QT_TWO_LEVEL; }
 
 /* A quantize rule. */
 typedef struct { i32 reciprocal, offset, rounding; } qt_rule;
@@ -87,19 +103,22 @@ QT_INLINE float qt_round(float x, i32 rounding) {
 /* ---- Floats narrower than float32 ---- */
 
 QT_INLINE i32 qt_mantissa_bits(qt_type t) { return t.bits - 1 - t.exponent_bits; }
-QT_INLINE i32 qt_min_exponent(qt_type t) { return 2 - (1 << (t.exponent_bits - 1)); }
-QT_INLINE i32 qt_max_exponent(qt_type t) {
-    return (1 << (t.exponent_bits - 1)) - (t.specials == QT_IEEE);
-}
+QT_INLINE i32 qt_min_exponent(qt_type t) { return 1 - t.bias; }
 
-/* The codes of the largest finite value and of the quiet NaN. Infinity follows the former. */
+/* The code of the largest finite value. Infinity, or else NaN, is the next one. */
 QT_INLINE u32 qt_highest_code(qt_type t) {
     u32 all = (1u << (t.bits - 1)) - 1;
     return t.specials == QT_IEEE ? all - (1u << qt_mantissa_bits(t))
                                  : all - (t.specials == QT_NAN_ONLY);
 }
+QT_INLINE i32 qt_max_exponent(qt_type t) {
+    return (i32)(qt_highest_code(t) >> qt_mantissa_bits(t)) - t.bias;
+}
+
+/* The code that is written for NaN. A type that has no NaN gets 0. */
 QT_INLINE u32 qt_nan_code(qt_type t) {
-    return qt_highest_code(t) + 1 + (t.specials == QT_IEEE ? 1u << (qt_mantissa_bits(t) - 1) : 0);
+    u32 quiet = t.specials == QT_IEEE ? (1u << qt_mantissa_bits(t)) >> 1 : 0;
+    return t.specials == QT_FINITE ? 0 : qt_highest_code(t) + 1 + quiet;
 }
 
 /* The code of |x|, rounded to nearest even. Above qt_highest_code it means overflow (or NaN). */
@@ -107,20 +126,25 @@ QT_INLINE u32 qt_narrow_magnitude(float x, qt_type t) {
     i32 dropped = 23 - qt_mantissa_bits(t);
     u32 bits = qt_bits(x) & 0x7fffffffu;
     if (dropped == 0) return bits;
-    u32 rounded = (bits + (1u << (dropped - 1)) - 1 + ((bits >> dropped) & 1)) >> dropped;
-    if (t.exponent_bits == 8) return rounded;
-    u32 normal = rounded - ((u32)(126 + qt_min_exponent(t)) << qt_mantissa_bits(t));
+    /* The bias changes first: with no mantissa bits, the exponent decides which code is even. */
+    u32 biased = bits - ((u32)(127 - t.bias) << 23);
+    u32 normal = (biased + (1u << (dropped - 1)) - 1 + ((biased >> dropped) & 1)) >> dropped;
+    if (t.exponent_bits == 8) return normal;
     /* Adding a float whose last place is the subnormals' spacing rounds to that spacing. */
     float anchor = qt_power(qt_min_exponent(t) + dropped);
     u32 subnormal = qt_bits(qt_float(bits) + anchor) - qt_bits(anchor);
     return (i32)bits < (i32)qt_bits(qt_power(qt_min_exponent(t))) ? subnormal : normal;
 }
 
-QT_INLINE u32 qt_sign_code(float x, qt_type t) { return (qt_bits(x) >> 31) << (t.bits - 1); }
+/* The code of a magnitude with the sign of x. An fnuz type has no -0: that code is its NaN. */
+QT_INLINE u32 qt_with_sign(u32 magnitude, float x, qt_type t) {
+    u32 code = magnitude | (qt_bits(x) >> 31) << (t.bits - 1);
+    return (t.specials == QT_FNUZ) & (magnitude == 0) ? 0 : code;
+}
 
 /* The code of an x that is within the type's limits. */
 QT_INLINE u32 qt_narrow(float x, qt_type t) {
-    if (t.exponent_bits != 8 || t.bits == 32) return qt_narrow_magnitude(x, t) | qt_sign_code(x, t);
+    if (t.exponent_bits != 8 || t.bits == 32) return qt_with_sign(qt_narrow_magnitude(x, t), x, t);
     i32 dropped = 32 - t.bits; /* no carry reaches the sign */
     return (qt_bits(x) + (1u << (dropped - 1)) - 1 + ((qt_bits(x) >> dropped) & 1)) >> dropped;
 }
@@ -132,27 +156,42 @@ QT_INLINE float qt_widen(u32 code, qt_type t) {
     if (t.exponent_bits == 8) return qt_float(code << (32 - t.bits));
     i32 mantissa_bits = qt_mantissa_bits(t);
     i32 magnitude = (i32)(code & ((1u << (t.bits - 1)) - 1)), highest = (i32)qt_highest_code(t);
-    u32 bits = ((u32)magnitude << (23 - mantissa_bits)) + ((u32)(126 + qt_min_exponent(t)) << 23);
+    u32 bits = ((u32)magnitude << (23 - mantissa_bits)) + ((u32)(127 - t.bias) << 23);
     u32 subnormal = qt_bits((float)magnitude * qt_power(qt_min_exponent(t) - mantissa_bits));
     bits = magnitude < (1 << mantissa_bits) ? subnormal : bits;
     u32 special =
         t.specials == QT_IEEE && magnitude == highest + 1 ? QT_INFINITY_BITS : QT_NAN_BITS;
-    bits = magnitude > highest ? special : bits;
+    i32 is_fnuz_nan = (t.specials == QT_FNUZ) & (code == 1u << (t.bits - 1));
+    bits = (magnitude > highest) | is_fnuz_nan ? special : bits;
     return qt_float(bits | (code >> (t.bits - 1)) << 31);
 }
 
-/* Whether x, cast to this float type, overflows; and the code that it gets. */
-QT_INLINE i32 qt_float_overflows(float x, qt_type t) {
-    i32 last = (i32)QT_INFINITY_BITS - (t.specials == QT_IEEE);
-    i32 is_number = (i32)(qt_bits(x) & 0x7fffffffu) <= last;
-    return is_number & ((i32)qt_narrow_magnitude(x, t) > (i32)qt_highest_code(t));
+/* The code of the power of two nearest to x, with ties up; or `as_onnx`, of the next one up. */
+QT_INLINE u32 qt_cast_power_of_two(float x, i32 wrap, i32 as_onnx, i32 *saturated) {
+    i32 bits = (i32)qt_bits(x); /* negative for a negative x, which is below the range */
+    u32 rounded = ((u32)bits + (as_onnx ? 0x7fffffu : 0x400000u)) >> 23;
+    /* The lowest power, 2^-127, is subnormal in float32. These bits are the first to give it, and
+     * the first to give 2^-126. */
+    i32 first = as_onnx ? 0x200001 : 0x300000, second = as_onnx ? 0x400001 : 0x600000;
+    *saturated = (x == x) & ((bits < first) | (rounded > 254));
+    u32 code = bits < second ? 0 : rounded > 254 ? 254 : rounded;
+    return (x != x) | (*saturated & wrap) ? 255 : code;
 }
-QT_INLINE u32 qt_cast_float(float x, qt_type t, i32 wrap) {
+
+/* The code of any x in a float type of 32 bits or fewer, as in ops/cast.py. *saturated is set to
+ * whether it was out of range. The caller counts the NaNs that a QT_FINITE type loses. */
+QT_INLINE u32 qt_cast_float(float x, qt_type t, i32 wrap, i32 as_onnx, i32 *saturated) {
+    if (t.kind == QT_EXPONENT) return qt_cast_power_of_two(x, wrap, as_onnx, saturated);
     u32 highest = qt_highest_code(t), magnitude = qt_narrow_magnitude(x, t);
-    i32 is_infinite = t.specials == QT_IEEE && (qt_bits(x) & 0x7fffffffu) == QT_INFINITY_BITS;
+    i32 keeps_infinity = (t.specials == QT_IEEE) & !(as_onnx & (t.bits <= 8));
+    i32 stays_infinite = keeps_infinity & ((qt_bits(x) & 0x7fffffffu) == QT_INFINITY_BITS);
     i32 over = (i32)magnitude > (i32)highest;
-    u32 code = (over ? highest + (u32)(wrap | is_infinite) : magnitude) | qt_sign_code(x, t);
-    return (x != x) | (over & wrap & (t.specials != QT_IEEE)) ? qt_nan_code(t) : code;
+    *saturated = over & (x == x) & !stays_infinite;
+    /* The code after the highest is infinity or NaN, unless every code is finite. */
+    i32 wraps = wrap & (t.specials != QT_FINITE);
+    u32 code = qt_with_sign(over ? highest + (u32)(wraps | stays_infinite) : magnitude, x, t);
+    i32 drops_sign = wraps & (t.specials == QT_NAN_ONLY) & !as_onnx;
+    return (x != x) | (over & drops_sign) ? qt_nan_code(t) : code;
 }
 
 /* ---- quantize and dequantize ---- */
@@ -163,7 +202,8 @@ QT_INLINE float qt_highest(qt_type t) {
     return (float)(0xffffffffu >> (32 - t.bits + (t.kind == QT_INT)));
 }
 QT_INLINE float qt_lowest(qt_type t) {
-    return t.kind == QT_FLOAT ? -qt_highest(t) : t.kind == QT_INT ? -qt_power(t.bits - 1) : 0.0f;
+    if (t.kind == QT_FLOAT) return -qt_highest(t);
+    return (t.kind == QT_INT ? -qt_power(t.bits - 1) : 0.0f) + (float)t.narrow;
 }
 
 /* What qt_integer_code takes as `factor`: the scale, or its reciprocal, kept finite. */
@@ -181,14 +221,17 @@ QT_INLINE float qt_integer_code(float x, float factor, float offset, qt_rule rul
 
 /* Whether a whole number is outside an integer type of 32 bits or fewer. */
 QT_INLINE i32 qt_outside(float code, qt_type t) {
-    return (code < qt_lowest(t)) | (code >= qt_power(t.bits - (t.kind == QT_INT)));
+    /* The lowest code of a narrow int32 is no float32: it has rounded to the one below it. */
+    i32 is_left_out = t.narrow & (code == -0x1p31f);
+    return (code < qt_lowest(t)) | is_left_out | (code >= qt_power(t.bits - (t.kind == QT_INT)));
 }
 
 /* The code of a quotient in a small float type. *saturated is set to whether it was clamped. */
 QT_INLINE i32 qt_float_code(float scaled, qt_type t, i32 *saturated) {
     i32 magnitude = (i32)qt_narrow_magnitude(scaled, t), highest = (i32)qt_highest_code(t);
     *saturated = magnitude > highest;
-    return (magnitude > highest ? highest : magnitude) | (i32)qt_sign_code(scaled, t);
+    float sign = t.adds_zero ? scaled + 0.0f : scaled; /* -0.0 + 0.0 is 0.0 */
+    return (i32)qt_with_sign((u32)(magnitude > highest ? highest : magnitude), sign, t);
 }
 
 /* The stored bits for x in a type of codes. *saturated is set to whether it was clamped. */
@@ -200,7 +243,8 @@ QT_INLINE i32 qt_quantize(float x, float factor, float offset, qt_type t, qt_rul
     *saturated = qt_outside(code, t);
     code = x != x ? offset : code;
     if (t.bits < 32) return (i32)qt_clamp(code, qt_lowest(t), qt_highest(t));
-    return code >= 0x1p31f ? 0x7fffffff : (i32)qt_clamp(code, -0x1p31f, 0x1.fffffep30f);
+    i32 inside = (i32)qt_clamp(code, -0x1p31f, 0x1.fffffep30f);
+    return code >= 0x1p31f ? 0x7fffffff : inside + (t.narrow & (code <= -0x1p31f));
 }
 
 /* The value of a code; an integer one is already sign-extended. */
@@ -259,14 +303,13 @@ QT_INLINE double qt_integer_to_odd(i64 x, i32 is_unsigned) {
 /* One candidate for a block: the scale's bits as stored, and what they stand for. */
 typedef struct { u32 stored; float scale, offset; i32 subnormal, unfit; } qt_fit;
 
-/* The scale that stored bits stand for. Float8 scales are relative to a global one. */
-QT_INLINE float qt_scale(u32 stored, qt_type scale_type, float global_scale) {
+/* The scale that stored bits stand for, for codes of the type t. */
+QT_INLINE float qt_scale(u32 stored, qt_type t, qt_type scale_type, float global_scale) {
     float scale = qt_widen(stored, scale_type);
-    return scale_type.kind == QT_FLOAT && scale_type.bits == 8 ? qt_divide(scale, global_scale)
-                                                               : scale;
+    return qt_has_global_scale(t) ? qt_divide(scale, global_scale) : scale;
 }
 
-/* All that a fit needs to know of a type of codes. */
+/* What a fit derives from a type of codes. A loop over blocks works it out once. */
 typedef struct { float lowest, highest; i32 max_exponent; } qt_limits;
 
 QT_INLINE qt_limits qt_limits_of(qt_type t) {
@@ -275,18 +318,18 @@ QT_INLINE qt_limits qt_limits_of(qt_type t) {
 }
 
 /* Parameters for the range [low, high], which includes 0, times `ratio`. A symmetric fit keeps
- * `offset`. */
-QT_INLINE qt_fit qt_choose_within(float low, float high, float ratio, qt_limits t,
+ * `offset`. ops/calibrate.py explains each method. */
+QT_INLINE qt_fit qt_choose_within(float low, float high, float ratio, qt_type codes, qt_limits t,
                                   qt_type scale_type, i32 asymmetric, float offset,
                                   float global_scale) {
     qt_fit fit = {0, 0.0f, offset, 0, (low < -QT_FLOAT_MAX) | (high > QT_FLOAT_MAX)};
     low = qt_max(low * ratio, -QT_FLOAT_MAX);
     high = qt_min(high * ratio, QT_FLOAT_MAX);
     float largest = qt_max(high, 0.0f - low);
-    if (scale_type.kind == QT_EXPONENT) {
+    if (codes.method == QT_POWER_OF_TWO) {
         i32 exponent = (i32)((qt_bits(largest) >> 23) & 255) - t.max_exponent;
         fit.stored = (u32)(exponent < 0 ? 0 : exponent);
-    } else if (scale_type.bits == 8) {
+    } else if (codes.method == QT_TWO_LEVEL) {
         u32 code = qt_narrow_magnitude(qt_divide(largest, t.highest) * global_scale, scale_type);
         fit.stored = code < 1                             ? 1
                      : code > qt_highest_code(scale_type) ? qt_highest_code(scale_type)
@@ -303,7 +346,7 @@ QT_INLINE qt_fit qt_choose_within(float low, float high, float ratio, qt_limits 
         fit.unfit |= code > highest;
         fit.stored = width > 0.0f && code <= highest ? code : qt_narrow_magnitude(1.0f, scale_type);
     }
-    fit.scale = qt_scale(fit.stored, scale_type, global_scale);
+    fit.scale = qt_scale(fit.stored, codes, scale_type, global_scale);
     if (asymmetric) {
         float zero = qt_rint(t.lowest - qt_divide(low, fit.scale));
         fit.offset = qt_clamp(zero, t.lowest, t.highest);
@@ -313,7 +356,7 @@ QT_INLINE qt_fit qt_choose_within(float low, float high, float ratio, qt_limits 
 
 QT_INLINE qt_fit qt_choose(float low, float high, float ratio, qt_type t, qt_type scale_type,
                            i32 asymmetric, float offset, float global_scale) {
-    return qt_choose_within(low, high, ratio, qt_limits_of(t), scale_type, asymmetric, offset,
+    return qt_choose_within(low, high, ratio, t, qt_limits_of(t), scale_type, asymmetric, offset,
                             global_scale);
 }
 

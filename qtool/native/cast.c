@@ -18,7 +18,7 @@ typedef struct {
 #define TO_BOOL(c, values)                                                                         \
     EACH((c)->n) ((any_u8 *)(c)->out.data)[i] = (values)[i] != 0
 
-static bool fits_int32(qt_type t) { return t.bits < 32 || same_type(t, INT(32)); }
+static bool fits_int32(qt_type t) { return t.bits < 32 || qt_same_element(t, INT(32)); }
 
 static void store_wide_codes(const Cast *c, const any_i64 *codes) {
     i32 low[TILE] ALIGNED;
@@ -46,16 +46,30 @@ QT_INLINE bool narrow_ordinary(const Cast *c, i32 *codes, const any_float *x, qt
     return max_lanes(largest) <= magnitude_bits(qt_highest(t));
 }
 
-/* `x` is padded with 0. */
+/* A value that a cast to this type tallies nothing for, once `quantize_into` has allowed for it. */
+static float padding(qt_type t) { return t.kind == QT_FLOAT ? 0 : t.kind == QT_EXPONENT ? 1 : NAN; }
+
+/* `x` is filled up to whole vectors with `padding`. */
 static void float32_to_float(const Cast *c, const any_float *x) {
     qt_type t = c->op->target;
     i32 codes[TILE] ALIGNED;
+    i64 n = c->n;
     bool ordinary = false;
-    IF_TYPE(t, FLOAT16, ordinary = narrow_ordinary(c, codes, x, T))
-    IF_TYPE(t, BFLOAT16, ordinary = narrow_ordinary(c, codes, x, T))
-    WITH_SMALL_FLOAT(t, ordinary = narrow_ordinary(c, codes, x, T))
-    if (ordinary) store_codes(c->out, t.bits, codes, c->n);
-    else c->call->saturated += store_floats(c->out, t, x, c->n, c->op->wrap);
+    if (t.kind == QT_FLOAT && t.bits < 32) {
+        IF_TYPE(t, FLOAT16, ordinary = narrow_ordinary(c, codes, x, T))
+        IF_TYPE(t, BFLOAT16, ordinary = narrow_ordinary(c, codes, x, T))
+        WITH_SMALL_FLOAT(t, ordinary = narrow_ordinary(c, codes, x, T))
+    }
+    if (ordinary) {
+        store_codes(c->out, t.bits, codes, n);
+        return;
+    }
+    c->call->saturated += store_floats(c->out, t, x, n, c->op->wrap, c->op->as_onnx);
+    if (t.kind == QT_FLOAT && t.specials == QT_FINITE) {
+        i32 nans = 0;
+        EACH(n) nans += x[i] != x[i];
+        c->call->nans += nans;
+    }
 }
 
 QT_INLINE void float64_to_integer(const Cast *c, const any_double *x, i32 rounding) {
@@ -90,7 +104,7 @@ static void from_float64(const Cast *c, const any_double *x) {
     i64 n = c->n;
     if (t.kind == QT_BOOL) {
         TO_BOOL(c, x);
-    } else if (t.kind != QT_FLOAT) {
+    } else if (!qt_is_float(t)) {
         WITH_ROUNDING(c->op->rule.rounding, float64_to_integer(c, x, ROUNDING))
     } else if (t.bits == 64) {
         any_double *out = c->out.data;
@@ -100,7 +114,7 @@ static void from_float64(const Cast *c, const any_double *x) {
     } else {
         float odd[TILE] ALIGNED;
         EACH(n) odd[i] = qt_float64_to_odd(x[i]);
-        while (n % LANES) odd[n++] = 0;
+        while (n % LANES) odd[n++] = padding(t);
         float32_to_float(c, odd);
     }
 }
@@ -109,13 +123,14 @@ static void from_float32(const Cast *c, const void *data) {
     qt_type t = c->op->target;
     float tile[TILE] ALIGNED;
     i64 n = c->n;
-    if (t.kind == QT_FLOAT && (t.bits == 16 || t.bits == 32) &&
+    bool is_wide = t.kind == QT_FLOAT && (t.bits == 16 || t.bits == 32);
+    if (is_wide && c->op->source.kind != QT_EXPONENT &&
         dequantize_quickly(c->out, c->op, &(Codes){data, &ONE, &ZERO, n, EVERY_VALUE}, c->ahead))
         return;
-    const any_float *x = load_floats(tile, data, c->op->source, n, t.kind == QT_FLOAT ? 0 : NAN);
+    const any_float *x = load_floats(tile, data, c->op->source, n, padding(t));
     if (t.kind == QT_BOOL) {
         TO_BOOL(c, x);
-    } else if (t.kind == QT_FLOAT && t.bits <= 32) {
+    } else if (qt_is_float(t) && t.bits <= 32) {
         float32_to_float(c, x);
     } else if (fits_int32(t)) {
         qt_rule rule = {1, QT_OFFSET_AFTER, c->op->rule.rounding};
@@ -137,7 +152,7 @@ static void from_int64(const Cast *c, const any_i64 *x) {
     bool is_unsigned = c->op->source.kind == QT_UINT;
     if (t.kind == QT_BOOL) {
         TO_BOOL(c, x);
-    } else if (t.kind == QT_FLOAT) {
+    } else if (qt_is_float(t)) {
         double wide[TILE] ALIGNED;
         if (t.bits == 64 && is_unsigned) {
             EACH(n) wide[i] = (double)(u64)x[i];
@@ -187,7 +202,7 @@ static void from_int32(const Cast *c, const void *data) {
     qt_type source = c->op->source, t = c->op->target;
     i64 n = c->n;
     /* Float32 holds 16-bit values exactly, and rounds wider ones once if it is the target. */
-    if (t.kind == QT_FLOAT && (source.bits <= 16 || t.bits == 32)) {
+    if (qt_is_float(t) && (source.bits <= 16 || t.bits == 32)) {
         from_float32(c, data);
         return;
     }
@@ -195,7 +210,7 @@ static void from_int32(const Cast *c, const void *data) {
     const any_i32 *x = load_integers(tile, data, source, n);
     if (t.kind == QT_BOOL) {
         TO_BOOL(c, x);
-    } else if (t.kind == QT_FLOAT) {
+    } else if (qt_is_float(t)) {
         double wide[TILE] ALIGNED;
         EACH(n) wide[i] = x[i];
         from_float64(c, wide);
@@ -210,7 +225,7 @@ i64 run_cast(const qt_op *op, qt_call *call) {
         const void *data = address(call->data, source, index);
         i64 n = MIN(TILE, call->count - index);
         Cast c = {op, call, output(op, call, index, n), n, look_ahead(op, call, index, LEAD)};
-        if (source.kind == QT_FLOAT) {
+        if (qt_is_float(source)) {
             source.bits == 64 ? from_float64(&c, data) : from_float32(&c, data);
         } else if (fits_int32(source)) {
             from_int32(&c, data);

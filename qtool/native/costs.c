@@ -46,7 +46,7 @@ void find_costs(any_u64 *sums, const qt_op *op, const qt_call *call, Walk *walk,
     qt_call unused = {0};
     Parameters p;
     Parameter first;
-    parameters_start(&p, op, scale, FLOAT32, offset, FLOAT32);
+    parameters_start(&p, op, scale, FLOAT32, 1, offset, FLOAT32);
     parameter_stored(&first, first_scale, FLOAT32, 1, false);
     memset(sums, 0, walk->window * sizeof(u64));
     while (walk_next(walk)) {

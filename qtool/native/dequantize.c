@@ -50,14 +50,14 @@ static i64 dequantize_with_care(Out out, const qt_op *op, Codes in) {
     for (i64 i = in.n; i % LANES; i++) values[i] = 0;
     i32 infinite = 0; /* a product may overflow float32 itself, before it is narrowed */
     EACH(in.n) infinite += (qt_abs(values[i]) == INFINITY) & (qt_abs(codes[i]) != INFINITY);
-    return infinite + store_floats(out, op->target, values, in.n, true);
+    return infinite + store_floats(out, op->target, values, in.n, true, false);
 }
 
 i64 run_dequantize(const qt_op *op, qt_call *call) {
     Walk walk;
     Parameter scales, offsets;
     walk_start(&walk, op, call->start, 0, call->count);
-    parameter_stored(&scales, call->scale, op->scale_type, (float)op->global_scale, false);
+    parameter_stored(&scales, call->scale, op->scale_type, global_scale_of(op, op->source), false);
     parameter_offsets(&offsets, op, call->offset, op->offset_type);
     while (walk_next(&walk)) {
         const void *data = address(call->data, op->source, walk.index);

@@ -37,13 +37,14 @@ static bool reserve(Scratch *s, i64 blocks) {
 }
 
 QT_INLINE i64 choose_as(Candidate c, const Scratch *s, i64 n, float ratio, const qt_op *op,
-                        qt_type scale_type, i32 asymmetric) {
+                        i32 method, qt_type scale_type, i32 asymmetric) {
     const float *low = s->low, *high = s->high;
+    qt_type codes = {.method = method}; /* the rest of it is in `limits` */
     qt_limits limits = qt_limits_of(op->target);
     float offset = (float)op->offset, global_scale = (float)op->global_scale;
     i32 unfit[LANES] = {0};
     EACH_VECTOR(n) EACH_LANE {
-            qt_fit fit = qt_choose_within(low[i], high[i], ratio, limits, scale_type, asymmetric,
+            qt_fit fit = qt_choose_within(low[i], high[i], ratio, codes, limits, scale_type, asymmetric,
                                           offset, global_scale);
             c.stored[i] = (i32)fit.stored;
             c.subnormal[i] = fit.subnormal;
@@ -57,10 +58,10 @@ QT_INLINE i64 choose_as(Candidate c, const Scratch *s, i64 n, float ratio, const
 /* Returns how many blocks are unfit. */
 static i64 choose(Candidate c, const Scratch *s, i64 n, float ratio, const qt_op *op,
                   bool asymmetric) {
-    IF_WIDE_FLOAT(op->scale_type, return asymmetric ? choose_as(c, s, n, ratio, op, T, 1)
-                                                    : choose_as(c, s, n, ratio, op, T, 0))
-    IF_TYPE(op->scale_type, E8M0, return choose_as(c, s, n, ratio, op, T, 0))
-    return choose_as(c, s, n, ratio, op, E4M3, 0);
+    if (op->target.method == QT_POWER_OF_TWO) return choose_as(c, s, n, ratio, op, QT_POWER_OF_TWO, E8M0, 0);
+    if (op->target.method == QT_TWO_LEVEL) return choose_as(c, s, n, ratio, op, QT_TWO_LEVEL, E4M3, 0);
+    WITH_WIDE_FLOAT(op->scale_type, T, return asymmetric ? choose_as(c, s, n, ratio, op, QT_RANGE, T, 1)
+                                                    : choose_as(c, s, n, ratio, op, QT_RANGE, T, 0))
 }
 
 static void keep_cheaper(Candidate best, Candidate next, i64 n) {
@@ -94,7 +95,7 @@ i64 run_fit(const qt_op *op, qt_call *call) {
     Scratch s = {0};
     Walk walk;
     Parameters p;
-    parameters_start(&p, op, NULL, FLOAT32, call->offset, FLOAT32);
+    parameters_start(&p, op, NULL, FLOAT32, 1, call->offset, FLOAT32);
     for (i64 index = 0, first = 0, count; index < call->count;
          index += count, first += walk.window) {
         count = whole_blocks(op, call, index, SPAN);

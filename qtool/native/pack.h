@@ -1,4 +1,4 @@
-/* Clamps, counts and stores integer codes of 8 bits or fewer, four vectors at a time.
+/* Clamps, counts and stores integer codes of 4 or 8 bits, four vectors at a time.
  *
  * x86's saturating packs bring them to 16 bits first, which halves the rest of the work, and a
  * loop that ends here stores as it goes. PACKED is defined for AVX2 and AVX-512 only. */
@@ -34,7 +34,7 @@ typedef struct {
 } Packer;
 
 QT_INLINE bool can_pack(qt_type t, i64 n) {
-    return t.kind < QT_FLOAT && t.bits <= 8 && n % PACKED == 0;
+    return !qt_is_float(t) && (t.bits == 4 || t.bits == 8) && n % PACKED == 0;
 }
 
 QT_INLINE Packer packer(Out out, i32 bits, i32 lowest, i32 highest) {

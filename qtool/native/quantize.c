@@ -52,15 +52,16 @@ QT_INLINE void mend_nans(i32 *codes, Operands in, FORM, float lowest, float high
     tally->nans += sum_lanes(nans);
 }
 
-QT_INLINE void quantize_to_int32(i32 *codes, Operands in, FORM, qt_rule rule, Ahead ahead,
-                                 qt_call *tally) {
+QT_INLINE void quantize_to_int32(i32 *codes, Operands in, FORM, i32 narrow, qt_rule rule, Ahead ahead, qt_call *tally) {
     i32 saturated[LANES] = {0}, nans[LANES] = {0};
+    qt_type t = INT(32);
+    t.narrow = narrow;
     EACH_VECTOR(in.n) {
         prefetch(&ahead);
         LOAD_OPERANDS;
         EACH_LANE {
             i32 outside;
-            codes[i] = qt_quantize(x[lane], factor[lane], offset[lane], INT(32), rule, &outside);
+            codes[i] = qt_quantize(x[lane], factor[lane], offset[lane], t, rule, &outside);
             saturated[lane] += outside;
             nans[lane] += x[lane] != x[lane];
         }
@@ -86,14 +87,21 @@ void quantize_tile(i32 *codes, const Operands *in, qt_type t, qt_rule rule, Ahea
     float lowest = qt_lowest(t), highest = qt_highest(t);
     bool suspect = false;
     if (t.kind == QT_FLOAT) {
-        WITH_SMALL_FLOAT(t, WITH_OPERANDS(in, suspect = quantize_as(codes, *in, X, SHIFTED, T, 0, 0,
-                                                                    (qt_rule){0}, ahead, tally)))
+#define AS(type) WITH_OPERANDS(in, suspect = quantize_as(codes, *in, X, SHIFTED, type, 0, 0, (qt_rule){0}, ahead, tally))
+        /* The constant types state only the element, so one that adds zero goes another way. */
+        if (t.adds_zero) {
+            qt_type any = small_float(t), e2m1 = E2M1;
+            e2m1.adds_zero = any.adds_zero = 1;
+            if (qt_same_element(t, e2m1)) { AS(e2m1) } else { AS(any) }
+        } else {
+            WITH_SMALL_FLOAT(t, AS(T))
+        }
     } else if (t.bits < 32) {
         WITH_RULE(WITH_OPERANDS(in, suspect = quantize_as(codes, *in, X, SHIFTED, INT(16), lowest,
                                                           highest, RULE, ahead, tally)))
     } else {
         WITH_RULE(WITH_SHIFT(in->shift,
-                             quantize_to_int32(codes, *in, FLOAT32, SHIFTED, RULE, ahead, tally)))
+                             quantize_to_int32(codes, *in, FLOAT32, SHIFTED, t.narrow, RULE, ahead, tally)))
     }
     if (suspect) { WITH_OPERANDS(in, mend_nans(codes, *in, X, SHIFTED, lowest, highest, tally)) }
     tally->nans -= -in->n & (LANES - 1);
@@ -179,11 +187,11 @@ static void measure_tile(const i32 *codes, qt_type t, const Operands *in, qt_cal
     WITH_CODES(t, WITH_OPERANDS(in, measure(codes, T, *in, X, SHIFTED, tally)))
 }
 
-void parameters_start(Parameters *p, const qt_op *op, const void *scale, qt_type scale_type,
+void parameters_start(Parameters *p, const qt_op *op, const void *scale, qt_type scale_type, float global_scale,
                       const void *offset, qt_type offset_type) {
     bool reciprocal = op->rule.reciprocal && op->target.kind != QT_FLOAT;
-    parameter_stored(&p->scale, scale, scale_type, (float)op->global_scale, false);
-    parameter_stored(&p->factor, scale, scale_type, (float)op->global_scale, reciprocal);
+    parameter_stored(&p->scale, scale, scale_type, global_scale, false);
+    parameter_stored(&p->factor, scale, scale_type, global_scale, reciprocal);
     parameter_offsets(&p->offset, op, offset, offset_type);
 }
 
@@ -216,7 +224,7 @@ i64 run_quantize(const qt_op *op, qt_call *call) {
     Walk walk;
     Parameters p;
     walk_start(&walk, op, call->start, 0, call->count);
-    parameters_start(&p, op, call->scale, op->scale_type, call->offset, op->offset_type);
+    parameters_start(&p, op, call->scale, op->scale_type, global_scale_of(op, op->target), call->offset, op->offset_type);
     quantize_walk(op, call, &walk, &p, LEAD);
     return 0;
 }

@@ -48,7 +48,7 @@ typedef struct {
     Parameter scale, factor, offset;
 } Parameters;
 
-void parameters_start(Parameters *p, const qt_op *op, const void *scale, qt_type scale_type,
+void parameters_start(Parameters *p, const qt_op *op, const void *scale, qt_type scale_type, float global_scale,
                       const void *offset, qt_type offset_type);
 
 /* Loads the walk's current tile, with `scale` only if it is `wanted`. */

@@ -18,7 +18,7 @@ const any_i32 *load_integers(i32 *tile, const void *data, qt_type t, i64 n) {
     EACH_VECTOR(whole) *(Ints *)(tile + at) = load_codes(data, T, at)
     IF_INTEGER(t, LOAD)
     {
-        const qt_type T = t;
+        const qt_type T = BOOL;
         LOAD;
     }
     if (whole < n) *(Ints *)(tile + whole) = load_codes(last_vector(&copy, data, t, n), t, 0);
@@ -34,7 +34,7 @@ static void load_vectors(float *tile, const void *data, qt_type t, i64 n) {
 }
 
 const any_float *load_floats(float *tile, const void *data, qt_type t, i64 n, float pad) {
-    if (same_type(t, FLOAT32) && n % LANES == 0) return data;
+    if (qt_same_element(t, FLOAT32) && n % LANES == 0) return data;
     if (t.bits == 64) {
         EACH(n) tile[i] = (float)((const any_double *)data)[i];
     } else {
@@ -51,7 +51,7 @@ Values load_source(float *tile, const qt_op *op, const qt_call *call, i64 index,
                    bool widen) {
     qt_type t = op->source;
     const void *data = address(call->data, t, index);
-    if (!widen && n % LANES == 0 && (same_type(t, FLOAT16) || same_type(t, BFLOAT16)))
+    if (!widen && n % LANES == 0 && (qt_same_element(t, FLOAT16) || qt_same_element(t, BFLOAT16)))
         return (Values){data, t};
     const any_float *x = load_floats(tile, data, t, n, NAN);
     float scale = (float)op->source_scale, offset = (float)op->source_offset;
@@ -61,7 +61,12 @@ Values load_source(float *tile, const qt_op *op, const qt_call *call, i64 index,
 }
 
 QT_INLINE void narrow_codes(void *out, i32 bits, const any_i32 *codes, i64 n) {
-    if (bits == 4) {
+    if (bits == 2) {
+        any_u32 fours[TILE / 4] ALIGNED;
+        fours[(n - 1) / 4] = 0;
+        EACH(n) ((any_u8 *)fours)[i] = codes[i] & 3;
+        EACH((n + 3) / 4) TO(u8) = (uint8_t)(fours[i] | fours[i] >> 6 | fours[i] >> 12 | fours[i] >> 18);
+    } else if (bits == 4) {
         any_u16 pairs[TILE / 2] ALIGNED;
         pairs[(n - 1) / 2] = 0;
         EACH(n) ((any_u8 *)pairs)[i] = (uint8_t)codes[i];
@@ -86,25 +91,28 @@ QT_INLINE void stream_codes(char *out, i32 bits, const any_i32 *codes, i64 n) {
 void store_codes(Out out, i32 bits, const any_i32 *codes, i64 n) {
     if (bits == 32) store_bytes(out.data, codes, n * 4, out.past_cache);
     else if (!out.past_cache) narrow_codes(out.data, bits, codes, n);
+    else if (bits == 2) stream_codes(out.data, 2, codes, n);
     else if (bits == 4) stream_codes(out.data, 4, codes, n);
     else if (bits == 8) stream_codes(out.data, 8, codes, n);
     else stream_codes(out.data, 16, codes, n);
 }
 
-QT_INLINE i64 narrow(i32 *codes, qt_type t, const any_float *values, i64 n, i32 wrap) {
+QT_INLINE i64 narrow(i32 *codes, qt_type t, const any_float *values, i64 n, i32 wrap, i32 as_onnx) {
     i32 overflows[LANES] = {0};
     EACH_VECTOR(n) EACH_LANE {
-            overflows[lane] += qt_float_overflows(values[i], t);
-            codes[i] = (i32)qt_cast_float(values[i], t, wrap);
+            i32 outside;
+            codes[i] = (i32)qt_cast_float(values[i], t, wrap, as_onnx, &outside);
+            overflows[lane] += outside;
         }
     return sum_lanes(overflows);
 }
 
-i64 store_floats(Out out, qt_type t, const any_float *values, i64 n, bool wrap) {
+i64 store_floats(Out out, qt_type t, const any_float *values, i64 n, bool wrap, bool as_onnx) {
     i32 codes[TILE] ALIGNED;
     i64 overflows;
-    IF_WIDE_FLOAT(t, overflows = narrow(codes, T, values, n, wrap))
-    WITH_SMALL_FLOAT(t, overflows = narrow(codes, T, values, n, wrap))
+    IF_WIDE_FLOAT(t, overflows = narrow(codes, T, values, n, wrap, false))
+    IF_TYPE(t, E8M0, overflows = narrow(codes, T, values, n, wrap, as_onnx))
+    WITH_SMALL_FLOAT(t, overflows = narrow(codes, T, values, n, wrap, as_onnx))
     store_codes(out, t.bits, codes, n);
     return overflows;
 }

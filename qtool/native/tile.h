@@ -75,19 +75,25 @@ QT_INLINE void prefetch(Ahead *ahead) {
     ahead->out += ahead->out_step;
 }
 
-/* These run a statement with T as a constant, so that it folds. A type that they do not list works
- * too, with T as a variable. */
+/* Any float of 8 bits or fewer, said so that the compiler drops the branches for other types. */
+QT_INLINE qt_type small_float(qt_type t) {
+    if (t.bits > 8) __builtin_unreachable();
+    return FLOAT_TYPE(t.bits, t.exponent_bits & 7, t.specials, t.bias);
+}
+
+/* These compile a statement once for each common element, with T as a constant that folds. Other
+ * small floats share one copy, in which T is a variable. An IF_ macro ends in `else`. */
 #define IF_TYPE(t, known, ...)                                                                     \
-    if (same_type(t, known)) {                                                                     \
+    if (qt_same_element(t, known)) {                                                                     \
         const qt_type T = known;                                                                   \
         __VA_ARGS__;                                                                               \
     } else
 #define WITH_SMALL_FLOAT(t, ...)                                                                   \
     IF_TYPE(t, E4M3, __VA_ARGS__)                                                                  \
     IF_TYPE(t, E5M2, __VA_ARGS__)                                                                  \
-    IF_TYPE(t, E2M1, __VA_ARGS__)                                                                  \
-    {                                                                                              \
-        const qt_type T = t;                                                                       \
+    IF_TYPE(t, E2M1, __VA_ARGS__) \
+    { \
+        const qt_type T = small_float(t);                                                                       \
         __VA_ARGS__;                                                                               \
     }
 #define IF_WIDE_FLOAT(t, ...)                                                                      \
@@ -95,6 +101,8 @@ QT_INLINE void prefetch(Ahead *ahead) {
     IF_TYPE(t, FLOAT16, __VA_ARGS__)                                                               \
     IF_TYPE(t, BFLOAT16, __VA_ARGS__)
 #define IF_INTEGER(t, ...)                                                                         \
+    IF_TYPE(t, INT(2), __VA_ARGS__) \
+    IF_TYPE(t, UINT(2), __VA_ARGS__) \
     IF_TYPE(t, INT(4), __VA_ARGS__)                                                                \
     IF_TYPE(t, UINT(4), __VA_ARGS__)                                                               \
     IF_TYPE(t, INT(8), __VA_ARGS__)                                                                \
@@ -105,12 +113,13 @@ QT_INLINE void prefetch(Ahead *ahead) {
 #define WITH_ANY_TYPE(t, ...)                                                                      \
     IF_WIDE_FLOAT(t, __VA_ARGS__)                                                                  \
     IF_INTEGER(t, __VA_ARGS__)                                                                     \
+    IF_TYPE(t, BOOL, __VA_ARGS__) \
     WITH_SMALL_FLOAT(t, __VA_ARGS__)
 #define WITH_WIDE_FLOAT(t, NAME, ...)                                                              \
     if ((t).bits == 32) {                                                                          \
         const qt_type NAME = FLOAT32;                                                              \
         __VA_ARGS__;                                                                               \
-    } else if (same_type(t, FLOAT16)) {                                                            \
+    } else if (qt_same_element(t, FLOAT16)) {                                                            \
         const qt_type NAME = FLOAT16;                                                              \
         __VA_ARGS__;                                                                               \
     } else {                                                                                       \
@@ -146,7 +155,7 @@ Values load_source(float *tile, const qt_op *op, const qt_call *call, i64 index,
 /* Stores the low bits of each code. */
 void store_codes(Out out, i32 bits, const any_i32 *codes, i64 n);
 
-/* Stores any values as a float type of 32 bits or fewer. Returns how many overflowed. */
-i64 store_floats(Out out, qt_type t, const any_float *values, i64 n, bool wrap);
+/* Stores any values as a float type of 32 bits or fewer. Returns how many were out of range. */
+i64 store_floats(Out out, qt_type t, const any_float *values, i64 n, bool wrap, bool as_onnx);
 
 #endif

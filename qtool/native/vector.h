@@ -54,20 +54,19 @@ typedef u64 Pairs VECTOR(u32);
     float name[LANES];                                                                             \
     *(Floats *)name = vector
 
-#define FLOAT32 ((qt_type){QT_FLOAT, 32, 8, QT_IEEE})
-#define FLOAT16 ((qt_type){QT_FLOAT, 16, 5, QT_IEEE})
-#define BFLOAT16 ((qt_type){QT_FLOAT, 16, 8, QT_IEEE})
-#define E5M2 ((qt_type){QT_FLOAT, 8, 5, QT_IEEE})
-#define E4M3 ((qt_type){QT_FLOAT, 8, 4, QT_NAN_ONLY})
-#define E2M1 ((qt_type){QT_FLOAT, 4, 2, QT_FINITE})
-#define E8M0 ((qt_type){QT_EXPONENT, 8, 0, QT_FINITE})
-#define INT(bits) ((qt_type){QT_INT, bits, 0, QT_FINITE})
-#define UINT(bits) ((qt_type){QT_UINT, bits, 0, QT_FINITE})
-
-QT_INLINE bool same_type(qt_type a, qt_type b) {
-    return a.kind == b.kind && a.bits == b.bits && a.exponent_bits == b.exponent_bits &&
-           a.specials == b.specials;
-}
+/* The elements that get loops of their own. */
+#define FLOAT_TYPE(width, exponent, codes, excess) ((qt_type){.kind = QT_FLOAT, .bits = width, .exponent_bits = exponent, .specials = codes, .bias = excess})
+#define PLAIN_TYPE(sort, width) ((qt_type){.kind = sort, .bits = width, .specials = QT_FINITE})
+#define FLOAT32 FLOAT_TYPE(32, 8, QT_IEEE, 127)
+#define FLOAT16 FLOAT_TYPE(16, 5, QT_IEEE, 15)
+#define BFLOAT16 FLOAT_TYPE(16, 8, QT_IEEE, 127)
+#define E5M2 FLOAT_TYPE(8, 5, QT_IEEE, 15)
+#define E4M3 FLOAT_TYPE(8, 4, QT_NAN_ONLY, 7)
+#define E2M1 FLOAT_TYPE(4, 2, QT_FINITE, 1)
+#define BOOL PLAIN_TYPE(QT_BOOL, 8)
+#define E8M0 PLAIN_TYPE(QT_EXPONENT, 8)
+#define INT(bits) PLAIN_TYPE(QT_INT, bits)
+#define UINT(bits) PLAIN_TYPE(QT_UINT, bits)
 
 /* ---- Each instruction set's primitives. `sign` is i or u; HALVES says that float16 converts. ----
  */
@@ -181,9 +180,9 @@ QT_INLINE void store_bytes(void *out, const void *from, i64 bytes, bool past_cac
 
 /* ---- Loads and stores for each type of 32 bits or fewer; `t` should be a constant. ---- */
 
-/* Where value `index` lies; it is even for a four-bit type. */
+/* Where value `index` lies; for a packed type, it is the first of its byte. */
 QT_INLINE void *address(const void *data, qt_type t, i64 index) {
-    return (char *)data + (t.bits == 4 ? index >> 1 : index * (t.bits >> 3));
+    return (char *)data + (t.bits < 8 ? index * t.bits >> 3 : index * (t.bits >> 3));
 }
 
 /* The stored bits, sign-extended for a signed integer. A bool is 0 or 1. */
@@ -194,26 +193,33 @@ QT_INLINE Ints load_codes(const void *data, qt_type t, i64 at) {
     if (t.bits == 8) return is_signed ? widen_8(i, p) : widen_8(u, p);
     if (t.bits == 16) return is_signed ? widen_16(i, p) : widen_16(u, p);
     if (t.bits == 32) return *(const Ints *)p;
-    Words on_top = nibble_words(p) << (28 - 2 * (Words){EVERY_OTHER(0)} % 32);
-    return is_signed ? (Ints)on_top >> 28 : (Ints)(on_top >> 28);
+    /* Each lane gets the word that holds its code, and shifts that code to the top. */
+    Words twice_lane = {EVERY_OTHER(0)}, on_top;
+    if (t.bits == 4) {
+        on_top = nibble_words(p) << (28 - 2 * twice_lane % 32);
+    } else {
+        u32 word = LANES == 16 ? *(const any_u32 *)p : LANES == 8 ? *(const any_u16 *)p : *(const any_u8 *)p;
+        on_top = ((Words){0} + word) << (30 - twice_lane);
+    }
+    return is_signed ? (Ints)on_top >> (32 - t.bits) : (Ints)(on_top >> (32 - t.bits));
 }
 
 /* The values, exactly; int32 rounds to nearest even. */
 QT_INLINE Floats load_values(const void *data, qt_type t, i64 at) {
     const void *p = address(data, t, at);
-    if (t.kind < QT_FLOAT) return __builtin_convertvector(load_codes(data, t, at), Floats);
+    if (!qt_is_float(t)) return __builtin_convertvector(load_codes(data, t, at), Floats);
     if (t.exponent_bits == 8) return (Floats)((Words)load_codes(data, t, at) << (32 - t.bits));
 #ifdef HALVES
     /* A float8 is a float16 with fewer digits. That of e4m3 is 2^8 too small, and lacks its NaN. */
-    if (same_type(t, FLOAT16)) return from_halves(*(const Shorts *)p);
-    if (same_type(t, E5M2)) return from_halves(bytes_to_shorts(p) * 256);
-    if (same_type(t, E4M3)) {
+    if (qt_same_element(t, FLOAT16)) return from_halves(*(const Shorts *)p);
+    if (qt_same_element(t, E5M2)) return from_halves(bytes_to_shorts(p) * 256);
+    if (qt_same_element(t, E4M3)) {
         Shorts half = bytes_to_shorts(p) * 128;
         return from_halves((half & ~0x4000) | ((half & 0x3f80) == 0x3f80)) * 256;
     }
 #endif
 #ifdef look_up
-    if (same_type(t, E2M1)) {
+    if (qt_same_element(t, E2M1)) {
         Words codes = (Words)load_codes(p, t, 0);
         Floats magnitudes = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
         return (Floats)((Words)look_up(magnitudes, codes & 7) | codes >> 3 << 31);
@@ -226,7 +232,7 @@ QT_INLINE Floats load_values(const void *data, qt_type t, i64 at) {
 
 QT_INLINE Shorts narrow_values(const float *values, qt_type t) {
 #ifdef HALVES
-    if (same_type(t, FLOAT16)) return to_halves(*(const Floats *)values);
+    if (qt_same_element(t, FLOAT16)) return to_halves(*(const Floats *)values);
 #endif
     u32 codes[LANES];
     EACH(LANES) codes[i] = qt_narrow(values[i], t);

@@ -2,6 +2,9 @@
 
 static i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 
+/* The fewest values that fill whole bytes of both the input and the output: 1, 2 or 4. */
+static i64 group_of(const qt_op *op) { return ceil_div(8, MIN(op->source.bits, op->target.bits)); }
+
 /* The op's grid. Rows of whole blocks are joined into one, so that tiles need not stop at each. */
 static void simplify(const qt_op *op, i64 *shape, i64 *block) {
     memcpy(shape, op->shape, sizeof op->shape);
@@ -39,7 +42,8 @@ void walk_start(Walk *w, const qt_op *op, i64 origin, i64 index, i64 count) {
 
     /* Where the blocks repeat after a few values, tiles of whole periods are all alike. */
     i64 period = w->shape[2] * (w->blocks[1] == 1 ? 1 : w->shape[1]);
-    i64 unit = period * (period * LANES <= TILE ? LANES : period % 2 + 1);
+    i64 unit = period * (period * LANES <= TILE ? LANES : 1);
+    while (unit % group_of(op)) unit *= 2;
     w->periodic = w->blocks[0] == 1 && unit <= TILE;
     w->tile = w->periodic ? TILE / unit * unit : TILE;
     w->index = index;
@@ -100,7 +104,7 @@ i64 whole_blocks(const qt_op *op, const qt_call *call, i64 index, i64 target) {
     do {
         i64 base = stop / period * period;
         stop = base + MIN(((stop - base) / unit + 1) * unit, period);
-    } while ((stop - start) % 2 && stop < end);
+    } while ((stop - start) % group_of(op) && stop < end);
     return MIN(stop, end) - start;
 }
 
@@ -129,8 +133,11 @@ static const any_float *decode(Parameter *p, const Walk *w, i64 block, i64 count
         i64 n = p->count = MIN(TILE, w->window - block);
         p->first = block;
         p->decoded = load_floats(p->cache, address(p->stored, p->type, block), p->type, n, 1);
-        if (same_type(p->type, E4M3))
-            EACH_VECTOR(n) EACH_LANE p->cache[i] = qt_divide(p->cache[i], p->global_scale);
+        if (p->global_scale != 1) {
+            const any_float *stored = p->decoded;
+            EACH_VECTOR(n) EACH_LANE p->cache[i] = qt_divide(stored[i], p->global_scale);
+            p->decoded = p->cache;
+        }
         if (p->reciprocal) {
             const any_float *scale = p->decoded;
             EACH_VECTOR(n) EACH_LANE p->cache[i] = qt_factor(scale[i], (qt_rule){.reciprocal = 1});

@@ -27,7 +27,7 @@ typedef struct {
 void walk_start(Walk *walk, const qt_op *op, i64 origin, i64 index, i64 count);
 bool walk_next(Walk *walk);
 
-/* How many values from `index` on make a short run of whole blocks. It is even, or all the rest. */
+/* How many values from `index` on make a short run of whole blocks. It fills whole bytes, or is all the rest. */
 i64 whole_blocks(const qt_op *op, const qt_call *call, i64 index, i64 target);
 
 /* One float32 for each block of a window, spread over each value of a tile. */
@@ -40,6 +40,11 @@ typedef struct {
     const any_float *decoded; /* `count` blocks from `first` on */
     float cache[TILE] ALIGNED, spread[TILE + LANES] ALIGNED;
 } Parameter;
+
+/* What divides the stored scales of these codes. */
+QT_INLINE float global_scale_of(const qt_op *op, qt_type codes) {
+    return qt_has_global_scale(codes) ? (float)op->global_scale : 1;
+}
 
 void parameter_stored(Parameter *p, const void *stored, qt_type t, float global_scale,
                       bool reciprocal);

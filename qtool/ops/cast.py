@@ -48,7 +48,7 @@ class Cast(Op):
         target = self.target.as_float
         rounded = target.round(values)
         overflow = np.abs(rounded) > target.highest
-        if target.specials == "ieee" and not self.as_onnx:
+        if target.specials == "ieee" and not (self.as_onnx and target.bits <= 8):
             overflow &= np.isfinite(values)
         beyond = {"ieee": np.inf, "none": target.highest}.get(target.specials, np.nan)
         limit = np.copysign(beyond if self.wrap else target.highest, values)

@@ -75,6 +75,8 @@ class Float(Element):
     def __post_init__(self) -> None:
         bits, one = 1 + self.exponent_bits + self.mantissa_bits, 1 << self.mantissa_bits
         vars(self).update(bits=bits, widened=np.dtype({64: "f8"}.get(bits, "f4")))
+        if self.highest_code < one or (self.specials == "ieee" and not self.mantissa_bits):
+            raise ValueError(f"{self} lacks the bits for a normal value, or for its NaN")
         highest = math.ldexp(1 + self.highest_code % one / one, self.max_exponent)
         vars(self).update(lowest=-highest, highest=highest)
 
@@ -108,7 +110,12 @@ class Float(Element):
         """Values rounded to this precision as float64, ties to even, with no upper limit."""
         values = values.astype(np.float64)
         exponent = np.maximum(np.frexp(values)[1] - 1, self.min_exponent) - self.mantissa_bits
-        return np.asarray(np.ldexp(np.rint(np.ldexp(values, -exponent)), exponent))
+        steps = np.ldexp(values, -exponent)
+        if not self.mantissa_bits:  # the even code is then the one with the even exponent
+            steps = np.where(
+                (np.abs(steps) == 1.5) & ((exponent + self.bias) % 2 == 0), steps / 1.5, steps
+            )
+        return np.asarray(np.ldexp(np.rint(steps), exponent))
 
     def decode(self, codes: NDArray) -> NDArray:
         if self.bits <= 8:
@@ -141,7 +148,9 @@ class Float(Element):
         significand = np.where(exponent > 0, mantissa + one, mantissa) / one
         values = np.ldexp(significand, np.maximum(exponent, 1) - self.bias)
         special = values > self.highest
-        values[special] = np.where(mantissa[special] == 0, np.inf, np.nan)
+        values[special] = np.where(
+            (mantissa[special] == 0) & (self.specials == "ieee"), np.inf, np.nan
+        )
         values = np.concatenate([values, -values]).astype(np.float32)
         if self.specials == "fnuz":
             values[self.nan_code] = np.nan
