@@ -5,6 +5,8 @@ import os
 import signal
 import sys
 
+from qtool.storage import standard
+
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -16,6 +18,7 @@ def _unwind(received: int, frame: object) -> None:
 
 
 def main() -> None:
+    standard.prepare()
     # qtool brings its own threads, and OpenBLAS spins up idle ones while NumPy loads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     for number in SIGNALS:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import importlib
-import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import pairwise, takewhile
 from typing import Any
 
 import click
@@ -12,7 +14,7 @@ import click
 from qtool import __version__
 from qtool.commands.common import debug_option
 from qtool.errors import Error, describe
-from qtool.report.terminal import say
+from qtool.report.terminal import as_json, say
 
 COMMANDS = (
     "quantize",
@@ -37,24 +39,51 @@ class Commands(click.Group):
         command: click.Command = module.command
         return command
 
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            try:
-                return super().invoke(ctx)
-            finally:
-                sys.stdout.flush()
-        except (click.ClickException, click.exceptions.Exit):
-            raise
-        except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more at exit
-            ctx.exit(141)
-        except Exception as error:
-            if ctx.meta.get("debug"):
-                import traceback
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # Read from the words themselves, since a usage error leaves them unparsed.
+        options = list(takewhile(lambda word: word != "--", args))
+        to_stdout = ("--report", "-") in pairwise(options) or "--report=-" in options
+        ctx.meta["json"] = to_stdout or "--json" in options
+        with _explained(ctx):  # --help and --version print from here
+            return super().parse_args(ctx, args)
 
-                traceback.print_exc()
-            say("error", _message(error))
-            ctx.exit(error.status if isinstance(error, Error) else 2)
+    def invoke(self, ctx: click.Context) -> Any:
+        with _explained(ctx):
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _explained(ctx: click.Context) -> Iterator[None]:
+    """Turn any error into a message and an exit status."""
+    try:
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
+    except click.exceptions.Exit:
+        raise
+    except click.ClickException as error:
+        _print_json(ctx, error.format_message())
+        raise
+    except SystemExit:
+        _print_json(ctx, "interrupted by a signal")
+        raise
+    except BrokenPipeError:
+        ctx.exit(141)
+    except Exception as error:
+        if ctx.meta.get("debug"):
+            import traceback
+
+            traceback.print_exc()
+        say("error", _message(error))
+        _print_json(ctx, _message(error))
+        ctx.exit(error.status if isinstance(error, Error) else 2)
+
+
+def _print_json(ctx: click.Context, message: str) -> None:
+    if ctx.meta["json"]:
+        with suppress(OSError):  # standard error has the message too
+            print(as_json({"error": message}), flush=True)
 
 
 def _message(error: Exception) -> str:

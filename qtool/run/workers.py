@@ -8,7 +8,11 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 from queue import SimpleQueue
+
+ROOT = ""  # of /proc and /sys
 
 _idle: list[SimpleQueue[tuple[Callable[[], None], threading.Event]]] = []
 if hasattr(os, "register_at_fork"):
@@ -16,9 +20,37 @@ if hasattr(os, "register_at_fork"):
 
 
 def usable_cpus() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """How many CPUs this process may run on, and its container's quota pays for."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    return min([len(affinity(0)) if affinity else os.cpu_count() or 1, *_quotas(ROOT)])
+
+
+@cache
+def _quotas(root: str) -> list[int]:
+    """The quota, in CPUs and rounded up, of each control group that holds this process."""
+    quotas = []
+    for line in _read(f"{root}/proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers:  # version 2
+            mount, files = "", ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            mount, files = "/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        # The groups above limit it too. A container may see its own group as the topmost.
+        steps = group.rstrip("/").split("/")
+        for depth in range(1, len(steps) + 1):
+            folder = f"{root}/sys/fs/cgroup{mount}{'/'.join(steps[:depth])}"
+            match " ".join(_read(f"{folder}/{name}") for name in files).split():
+                case [quota, period] if quota.isdecimal():  # no limit is "max" or -1
+                    quotas.append(-(-int(quota) // int(period)))
+    return quotas
+
+
+def _read(path: str) -> str:
+    with suppress(OSError), open(path, errors="surrogateescape") as file:
+        return file.read()
+    return ""
 
 
 def start(function: Callable[[], None]) -> threading.Event:
