@@ -80,7 +80,7 @@ def convert(
         warnings.append(source.codes_warning)
     own = formats.table.BY_SUFFIX.get(source.suffix)
     if formats.is_container(target, source) and (
-        formats.table.BY_SUFFIX.get(formats.table.suffix_of(target), own) is own
+        formats.table.BY_SUFFIX.get(formats.foreign.suffix_of(target), own) is own
     ):
         warnings += source.cautions(output.entries)
     expectation = None

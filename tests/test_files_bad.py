@@ -1,5 +1,6 @@
 """A bad file gets one clear message, status 2, and no output."""
 
+import gzip
 import io
 import json
 import os
@@ -105,7 +106,8 @@ BAD = {
     "pointer.bin": (LFS, "git lfs pull"),
     "model.pt": (zipped({"model/data.pkl": pickle.dumps(Trap())}), "save_file"),
     "pytorch_model.bin": (pickle.dumps(Trap(), 2), "save_file"),
-    "page.html": (b"<!doctype html>", "--input-dtype"),
+    "page.html": (b"<!doctype html>", "a web page"),
+    "noise.dat": (b"\0\1\2\3", "--input-dtype"),
 }
 
 
@@ -136,6 +138,38 @@ def test_a_truncated_stream(qtool_command, name, options):
 def test_too_many_tensors(qtool_command):
     Path("in.safetensors").write_bytes(safetensors_bytes(dict.fromkeys(range(1_000_001), 0)))
     assert "limit is 1,000,000" in refused(qtool_command, "quantize", "in.safetensors")
+
+
+FOREIGN = {
+    "x.txt": (b"1.5 2.5\n3 4\n", "is text"),
+    "x.csv": ("größe,重み\n1,2\n".encode() * 99, "is text"),
+    "x.tsv": ("1\t2\n".encode("utf-16"), "is text"),
+    "x.json": (b'{"w": [1, 2]}', "JSON"),
+    "x.onnx": (b"\x08\x0a\x12\x07pytorch\x1a\x03\0", "ONNX"),
+    "x.gguf": (b"GGUF\3\0\0\0", "GGUF"),
+    "x.tflite": (b"\x1c\0\0\0TFL3\0\0\0\0", "TFLite"),
+    "x.npy.gz": (gzip.compress(NPY), "gzip"),
+    "x.png": (b"\x89PNG\r\n\x1a\n", "PNG"),
+    "x.jpg": (b"\xff\xd8\xff\xe0\0\x10JFIF\0\0", "JPEG"),
+}
+
+
+@pytest.mark.parametrize("name", FOREIGN)
+def test_a_file_of_another_kind_is_named_and_never_read_as_raw(run, name):
+    contents, words = FOREIGN[name]
+    for path in (name, "download", "download.safetensors"):
+        Path(path).write_bytes(contents)
+        message = run("quantize", path, status=2).stderr
+        assert words in message and "--input-dtype" not in message
+    assert words in run("cast --dtype f32 --input-dtype u8", name, status=2).stderr
+
+
+@pytest.mark.parametrize("name", ["dump", "dump.bin", "dump.dat", "dump.png"])
+def test_raw_values_may_look_like_text(run, name):
+    Path(name).write_bytes(b"ABCD")
+    run("cast --dtype i32 --input-dtype u8 -o out.npy", name)
+    assert np.load("out.npy").tolist() == [65, 66, 67, 68]
+    assert ("--input-dtype" in run("inspect", name, status=2).stderr) == (name == "dump.bin")
 
 
 def test_a_file_that_is_not_there(qtool_command):

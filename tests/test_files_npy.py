@@ -14,6 +14,8 @@ import pytest
 from conftest import COMMAND
 from file_helpers import SCALE, codes, floats, npy_bytes, npy_with_header, refused, same
 
+from qtool.types.table import ELEMENT_TYPES
+
 
 def test_the_array_comes_first_and_the_record_follows(qtool_command):
     x = floats(3, 5)
@@ -149,13 +151,32 @@ def test_process_substitution_and_redirection(folder):
     same(np.load("b.npy"), codes(x))
 
 
-@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "int4"])
-def test_types_saved_by_ml_dtypes(qtool_command, name):
-    x = np.float32([[-6, 1, 3], [0, 2, -4], [5, 7, -1]]).astype(getattr(ml_dtypes, name))
+@pytest.mark.parametrize("name", [row.name for row in ELEMENT_TYPES if not row.in_numpy])
+def test_types_saved_by_ml_dtypes(run, name):
+    x = np.float32([[-6, 1, 3], [0, 2, -4], [5, 7, -1]])
+    x = (x.astype(np.int8) if "int" in name else x).astype(getattr(ml_dtypes, name))
     np.save("in.npy", np.asfortranarray(x))
-    assert "--input-dtype" in refused(qtool_command, "cast", "in.npy", "--dtype", "float32")
-    qtool_command("cast", "in.npy", "--dtype", "float32", "--input-dtype", name)
-    same(np.load("in.cast.npy"), x.astype(np.float32))
+    np.savez("in.npz", x=x)
+    assert "--input-dtype" in run("cast in.npy --dtype float32", status=2).stderr
+    for spec in ("in.npy", "in.npz:x"):
+        run("cast", spec, "--dtype float32 -o out.npy --input-dtype", name)
+        same(np.load("out.npy"), x.astype(np.float32))
+
+
+@pytest.mark.parametrize("options", ["", "--input-dtype e4m3"])
+def test_the_advice_for_f1_is_e5m2(run, options):
+    np.save("in.npy", np.ones(3, ml_dtypes.float8_e5m2))
+    message = run("cast in.npy --dtype float32", options, status=2).stderr
+    assert "--input-dtype float8_e5m2" in message and "e4m3" not in message
+
+
+@pytest.mark.parametrize("name", [row.name for row in ELEMENT_TYPES if not row.in_numpy])
+@pytest.mark.parametrize("output", ["bits.npy --bare", "bits.bin"])
+def test_bare_bits_of_every_type_come_back(run, name, output):
+    np.save("in.npy", np.float32([[1, 1, 0.5 if "e8m0" in name else 0]] * 3))
+    run("cast in.npy --dtype", name, "-o", output)
+    run("cast", output.split()[0], "--shape 3,3 --dtype f32 -o back.npy --input-dtype", name)
+    same(np.load("back.npy"), np.load("in.npy"))
 
 
 def test_bare_bits_come_back_with_input_dtype(qtool_command):

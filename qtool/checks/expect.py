@@ -11,7 +11,7 @@ from qtool.checks.difference import EXAMPLES, Difference, fetch_values
 from qtool.errors import DeviceError, InputError
 from qtool.files import Files
 from qtool.formats.base import listed
-from qtool.formats.table import suffix_of
+from qtool.formats.foreign import suffix_of
 from qtool.ops.gemm import Product
 from qtool.ops.runtimes import RUNTIMES
 from qtool.plan.job import Job, Planner, position

@@ -43,4 +43,5 @@ def command(**values: Any) -> None:
         source = files.open(values["file"])
         source.spool()
         report = inspect(source, Stream(open_device("cpu-ref")[0], values["threads"]))
+        source.finish()
     emit(report, values["as_json"], lambda: inspect_blocks(report), sys.stdout)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import stat
 from collections.abc import Iterator
@@ -12,9 +11,10 @@ from qtool.arrays import Writer
 from qtool.errors import InputError
 from qtool.formats import limits, record, table
 from qtool.formats.base import Input, Output, ReadOptions, Writers, listed
+from qtool.formats.foreign import MODEL_SUFFIXES, suffix_of
 from qtool.storage.disk import identity
 from qtool.storage.input_file import InputFile
-from qtool.storage.sink import is_stream, spool_folder, status_of
+from qtool.storage.sink import check_writable, is_stream, label_of, spool_folder, status_of
 from qtool.types.dtype import NDArray
 
 __all__ = [
@@ -29,8 +29,6 @@ __all__ = [
     "spool_folder",
 ]
 
-_FOLDER = table.Row("folder_output", (), None, container=True)
-
 
 def open_input(spec: str, options: ReadOptions) -> Input:
     """Open a path, `FILE:NAME` or `-`, and check its headers."""
@@ -40,14 +38,14 @@ def open_input(spec: str, options: ReadOptions) -> Input:
 
         opened: Input = FolderInput(path)
     else:
-        source = InputFile(path, options.spool_folder)
+        file = InputFile(path, options.spool_folder)
         try:
-            row = table.identify(source, options)
+            row = table.identify(file, options)
             if row.container:
-                source.spool()
-            opened = row.module.read(source, options)
+                file.spool()
+            opened = row.module.read(file, options)
         except BaseException:
-            source.close()
+            file.close()
             raise
     try:
         if name is not None:
@@ -72,8 +70,8 @@ def default_output(source: Input, word: str) -> str:
         path = path.resolve() if path.name in ("", "..") else path
         return f"{path}.{word}" + ("/" if source.container else ".safetensors")
     stem, suffix = str(path), source.suffix
-    if table.BY_SUFFIX.get(table.suffix_of(stem)) is table.BY_SUFFIX[suffix]:
-        stem, suffix = os.path.splitext(stem)[0], table.suffix_of(stem)
+    if table.BY_SUFFIX.get(suffix_of(stem)) is table.BY_SUFFIX[suffix]:
+        stem, suffix = os.path.splitext(stem)[0], suffix_of(stem)
     if suffix == ".h5" and stem.endswith(".weights"):  # Keras insists on this ending
         stem, suffix = stem.removesuffix(".weights"), ".weights.h5"
     return f"{stem}.{word}{suffix}"
@@ -85,7 +83,7 @@ def is_container(target: str, source: Input | None) -> bool:
 
 
 def is_folder(target: str, source: Input | None) -> bool:
-    return _format(target, source) is _FOLDER
+    return _format(target, source) is table.FOLDER
 
 
 def keeps_parameters(target: str, source: Input | None, bare: bool) -> bool:
@@ -93,26 +91,22 @@ def keeps_parameters(target: str, source: Input | None, bare: bool) -> bool:
 
 
 def left_out(output: Output) -> str | None:
-    """A warning, if the source holds things beside its tensors that this output cannot."""
-    source, row = output.carried, _format(output.target, output.source)
-    if source is None or not row.container:
+    """A warning, if this output lacks a part of its source. Of a pipe, `finish` finds the last."""
+    missing = [] if output.source and output.source.unpicked else _missing(output)
+    if not missing or output.target == os.devnull:
         return None
-    kin = (table.SAFETENSORS, _FOLDER)
-    origin = table.BY_SUFFIX.get(source.suffix, _FOLDER)
-    if row is origin or (row in kin and origin in kin) or not (source.others or source.aliases):
-        return None
-    names = listed([*source.others, *source.aliases])
-    return f"{output.target} cannot hold these links or other data, so they are left out: {names}"
+    parts = listed(missing, show=str)
+    return f"these parts of the input are left out of {label_of(output.target)}: {parts}"
 
 
 def check_output(output: Output) -> None:
     """Make every refusal that can be made before writing."""
     target, row = output.target, _format(output.target, output.source)
-    if row is not _FOLDER and table.suffix_of(target) in table.FOREIGN_SUFFIXES:
+    if row is not table.FOLDER and suffix_of(target) in MODEL_SUFFIXES:
         raise InputError(f"{target}: qtool writes only {', '.join(table.BY_SUFFIX)} and folders")
     if not row.container and len(output.entries) != 1:
         raise InputError(
-            f"{_label(target)} can hold one tensor, and there are {len(output.entries)}: "
+            f"{label_of(target)} can hold one tensor, and there are {len(output.entries)}: "
             f"{listed(entry.name for entry in output.entries)}. Pick one with FILE:NAME or "
             "--tensor, or write a .npz, .h5 or .safetensors file"
         )
@@ -120,7 +114,8 @@ def check_output(output: Output) -> None:
         raise InputError(f"--bare is for .npy output, and {target} is not that")
     for entry in output.entries:
         limits.at_most(len(entry.values.shape), limits.RANK, "dimensions", repr(entry.name))
-    _check_place(output)
+    check_writable(target, folder=row is table.FOLDER)
+    _check_spares_inputs(output)
     row.module.check(output)
 
 
@@ -143,10 +138,6 @@ class _Nowhere(Writer):
         """Containers would otherwise be built in a spool file, only to be thrown away."""
 
 
-def _label(target: str) -> str:
-    return "standard output" if target == "-" else target
-
-
 def _split(spec: str) -> tuple[str, str | None]:
     """The path and the tensor's name. A path that exists as typed wins."""
     if not os.path.lexists(spec):
@@ -161,53 +152,48 @@ def _format(target: str, source: Input | None) -> table.Row:
     if target == "-":
         return table.NPY
     if target.endswith("/"):
-        return _FOLDER
-    if row := table.BY_SUFFIX.get(table.suffix_of(target)):
+        return table.FOLDER
+    if row := table.BY_SUFFIX.get(suffix_of(target)):
         return row
     if os.path.isdir(target):
-        return _FOLDER
+        return table.FOLDER
     if source is None or not source.container:
         return table.NPY
     if source.suffix:
         return table.BY_SUFFIX[source.suffix]
-    foreign = table.suffix_of(target) in table.FOREIGN_SUFFIXES
-    return table.SAFETENSORS if foreign or is_stream(target) else _FOLDER
+    foreign = suffix_of(target) in MODEL_SUFFIXES
+    return table.SAFETENSORS if foreign or is_stream(target) else table.FOLDER
 
 
-def _check_place(output: Output) -> None:
-    target = output.target
-    if not target:
-        raise InputError("the name of the output is empty")
-    status = status_of(target)
-    if status and stat.S_ISDIR(status.st_mode) and not is_folder(target, output.source):
-        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), target)
-    if status and stat.S_ISCHR(status.st_mode) and _is_terminal(target):
-        raise InputError(
-            f"{_label(target)} is a terminal, and the result is binary: name a file with -o, or "
-            "redirect it"
-        )
-    folder = spool_folder(target)
-    if folder and not folder.is_dir():
-        raise InputError(f"{target}: its folder does not exist: create it first")
-    if folder and not os.access(folder, os.W_OK | os.X_OK):
-        raise OSError(errno.EACCES, os.strerror(errno.EACCES), target)
-    if status is None or not stat.S_ISREG(status.st_mode):
+def _missing(output: Output) -> list[str]:
+    suffix = _format(output.target, output.source).suffixes[0]
+    return output.source.missing_from(suffix) if output.source else []
+
+
+def _check_spares_inputs(output: Output) -> None:
+    """An input is replaced only with `force`, and never by an output that lacks a part of it."""
+    target, status = output.target, status_of(output.target)
+    if status is None or not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
         return
-    for source in filter(None, (output.source, *output.inputs)):
-        # A descriptor is written in place, so even --force would destroy what is yet to be read.
-        if identity(status) in source.identities and not (output.force and folder):
-            way_out = ", or replace it with --force" if folder else ""
+    source = output.source
+    if source and identity(status) in source.identities:
+        lost = list(map(repr, source.unpicked))
+        if not is_container(target, source):
+            lost += [repr(name) for name in source.entries if name != output.entries[0].name]
+        if source.suffix:  # a folder's other files stay where they are
+            lost += _missing(output)
+        if lost:
             raise InputError(
-                f"{_label(target)} is an input of this run ({source.label}): choose another "
-                f"output with -o{way_out}"
+                f"{label_of(target)} is the input, and replacing it would destroy what the output "
+                f"leaves out ({listed(lost, show=str)}): choose another output with -o"
             )
-
-
-def _is_terminal(target: str) -> bool:
-    if target == "-":
-        return os.isatty(1)
-    descriptor = os.open(target, os.O_WRONLY | os.O_NOCTTY | os.O_NONBLOCK)
-    try:
-        return os.isatty(descriptor)
-    finally:
-        os.close(descriptor)
+    if stat.S_ISDIR(status.st_mode):  # folder_output has its own rules
+        return
+    # A descriptor is written in place, so even --force would destroy what is yet to be read.
+    replaceable = not is_stream(target)
+    for opened in filter(None, (source, *output.inputs)):
+        if identity(status) in opened.identities and not (output.force and replaceable):
+            raise InputError(
+                f"{label_of(target)} is an input of this run ({opened.label}): choose another "
+                f"output with -o{', or replace it with --force' * replaceable}"
+            )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import islice
 from pathlib import Path
@@ -25,6 +25,7 @@ class ReadOptions(NamedTuple):
     shape: Shape | None = None  # --shape
     follow_external: bool = False
     spool_folder: Path | None = None  # beside the output where there is one
+    dtype_caveat: str = ""  # follows any advice to give --input-dtype
 
 
 class Opaque(NamedTuple):
@@ -55,6 +56,8 @@ class Input:
     refusals: Mapping[str, str] = {}
     # The device and inode of each file that is read, to know it under any name.
     identities: frozenset[tuple[int, int]] = frozenset()
+    # The names that `FILE:NAME` passed over.
+    unpicked: Sequence[str] = ()
 
     def pick(self, name: str) -> None:
         """Narrow this input to one tensor, as `FILE:NAME` does."""
@@ -67,6 +70,8 @@ class Input:
         entry = self.entries.get(self.aliases.get(name, name))
         if entry is None:
             raise InputError(f"{self.label} has no tensor {name!r}: it has {listed(self.entries)}")
+        beside = [*self.entries, *self.others, *self.refusals]
+        self.unpicked = [other for other in beside if other != entry.name]
         self.entries = {name: Entry(name, entry.values, entry.granularity, entry.parameters)}
         self.container = False
         self.others = self.aliases = self.refusals = {}
@@ -83,6 +88,10 @@ class Input:
         """
         return []
 
+    def missing_from(self, suffix: str) -> list[str]:
+        """What is here beside the tensors, and has no place in an output with this `suffix`."""
+        return [] if suffix == self.suffix else list(map(repr, [*self.others, *self.aliases]))
+
     def read_file(self, name: str) -> bytes | None:
         """A checkpoint folder's file of that name, such as config.json, if there is one."""
         return None
@@ -91,7 +100,7 @@ class Input:
         """Replace sequential readers in `entries` by ones that can be read again."""
 
     def finish(self) -> None:
-        """Make the checks that a stream allows only once it has been read to its end."""
+        """Call this after the last read: it refuses an input that has changed, or ends wrongly."""
 
     def close(self) -> None:
         """Release files and spools."""
@@ -100,24 +109,25 @@ class Input:
 class FileInput(Input):
     """An input that is one file."""
 
-    def __init__(self, source: InputFile, suffix: str, container: bool) -> None:
-        self.source = source
-        self.label = source.label
-        self.path = source.path
-        self.identities = frozenset([source.identity])
+    def __init__(self, file: InputFile, suffix: str, container: bool) -> None:
+        self.input_file = self.source = file
+        self.label = file.label
+        self.path = file.path
+        self.identities = frozenset([file.identity])
         self.suffix = suffix
         self.container = container
 
     def spool(self) -> None:
-        self.source.spool()
+        self.input_file.spool()
         for entry in self.entries.values():
             entry.values.sequential = False
 
     def finish(self) -> None:
-        self.source.drain()
+        self.input_file.drain()
+        self.input_file.check_unchanged()
 
     def close(self) -> None:
-        self.source.close()
+        self.input_file.close()
 
 
 class Output(NamedTuple):
@@ -142,7 +152,8 @@ class Output(NamedTuple):
         return self.source if self.source and self.source.container else None
 
     def open(self, size: int, in_order: int = 0) -> AbstractContextManager[File]:
-        """The target as one file. No room is taken for a size that only a pipe's header claims."""
+        """Open the target as one file of `size` bytes. See `open_sink` for `in_order`."""
+        # A pipe's header may claim any size, so no disk space is reserved on its word.
         entries = self.source.entries.values() if self.source else ()
         certain = not any(entry.values.sequential for entry in entries)
         return open_sink(self.target, size, in_order, allocate=certain)
@@ -151,7 +162,7 @@ class Output(NamedTuple):
 class Format(Protocol):
     """What the module of a file format offers."""
 
-    def read(self, source: InputFile, options: ReadOptions) -> Input:
+    def read(self, file: InputFile, options: ReadOptions) -> Input:
         """Check the headers, and read no data."""
 
     def check(self, output: Output) -> None:
@@ -161,9 +172,9 @@ class Format(Protocol):
         """Writers by entry name. A clean exit commits the output; any other leaves nothing."""
 
 
-def listed(names: Iterable[str], most: int = 8) -> str:
+def listed(names: Iterable[str], most: int = 8, show: Callable[[str], str] = repr) -> str:
     """Names for a message: quoted, so that they stay text, and not too many."""
     rest = iter(names)
-    shown = ", ".join(map(repr, islice(rest, most))) or "none"
+    shown = ", ".join(map(show, islice(rest, most))) or "none"
     more = sum(1 for _ in rest)
     return f"{shown} and {more:,} more" if more else shown

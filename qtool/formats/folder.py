@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from qtool.errors import InputError
-from qtool.formats import limits, table
+from qtool.formats import foreign, limits
 from qtool.formats.base import listed
+from qtool.formats.foreign import suffix_of
 from qtool.formats.safetensors import Contents, SafetensorsInput
-from qtool.storage.disk import identity
+from qtool.storage.disk import descriptor_share, identity
 from qtool.storage.input_file import InputFile
 
 SUFFIX = ".safetensors"
 WEIGHTS = "model" + SUFFIX
 INDEX_SUFFIX = ".index.json"
 MARKER = ".qtool"  # lists the files of a folder that qtool wrote
-# Copies of the weights, which would be stale beside the converted ones.
-_OTHER_WEIGHTS = (*table.FOREIGN_SUFFIXES, *table.BY_SUFFIX.keys() - {".npy", ".raw"})
-_OTHER_FOLDERS = ("onnx", "openvino", "coreml", "original")
+_WEIGHT_SUFFIXES = {*foreign.MODEL_SUFFIXES, SUFFIX, ".bin", ".npz", ".h5", ".hdf5"}
+# The usual names of a model's weights in other forms. Beside safetensors, these are copies.
+_USUAL_WEIGHTS = re.compile(
+    r"((\w+_)?pytorch|tf|flax|rust|openvino|adapter)_model([-.].*)?(?<!safetensors)"
+    r"|model\.(?!safetensors)\w+|consolidated([-.].*)?"
+)
+_COPY_FOLDERS = ("onnx", "openvino", "coreml", "original")
 
 
 class FolderInput(Contents):
@@ -35,19 +39,23 @@ class FolderInput(Contents):
         self.index: dict[str, object] = {}
         with ExitStack() as opened:
             for shard, promised in self._shard_names().items():
-                source = InputFile(os.path.join(name, shard), None)
-                opened.callback(source.close)
-                table.refuse_lfs_pointer(source)
-                self.shards[shard] = SafetensorsInput(source)
+                file = InputFile(os.path.join(name, shard), None)
+                opened.callback(file.close)
+                foreign.refuse_lfs_pointer(file)
+                self.shards[shard] = SafetensorsInput(file)
+                if len(self.shards) > descriptor_share():
+                    file.release()
                 if missing := promised.difference(self.shards[shard].names):
                     raise InputError(
-                        f"{source.label} lacks {listed(sorted(missing))}, which its index "
+                        f"{file.label} lacks {listed(sorted(missing))}, which its index "
                         "promises: copy the checkpoint again"
                     )
             self._merge()
-            self.files = list(self._files(""))  # those that are carried over, by relative path
-            read = [*self.shards, *self.files, *filter(None, [self.index_name])]
-            self.identities = frozenset(identity((self.path / file).stat()) for file in read)
+            self.files: list[str] = []  # those that are carried over, by relative path
+            self._skipped: list[str] = []  # those that are not, and may be the only copy
+            self._sort_files("")
+            read = [".", *self.shards, *self.files, *filter(None, [self.index_name])]
+            self.identities = frozenset(identity((self.path / part).stat()) for part in read)
             self._opened = opened.pop_all()
 
     def read_file(self, name: str) -> bytes | None:
@@ -57,6 +65,14 @@ class FolderInput(Contents):
         limits.at_most(path.stat().st_size, limits.JSON_BYTES, "bytes", str(path))
         return path.read_bytes()
 
+    def missing_from(self, suffix: str) -> list[str]:
+        files = [*self._skipped, *(self.files if suffix else ())]
+        return super().missing_from(suffix) + list(map(repr, files))
+
+    def finish(self) -> None:
+        for shard in self.shards.values():
+            shard.finish()
+
     def close(self) -> None:
         self._opened.close()
 
@@ -64,13 +80,13 @@ class FolderInput(Contents):
         """Each shard, with the tensors that the index says it has."""
         names = sorted(name for name in os.listdir(self.path) if not name.startswith("."))
         indexes = [name for name in names if name.endswith(SUFFIX + INDEX_SUFFIX)]
-        if WEIGHTS in names:  # it wins over an index, as in transformers
+        if WEIGHTS in names and not self._is_one_of_several():  # it wins, as in transformers
             return {WEIGHTS: set()}
         if WEIGHTS + INDEX_SUFFIX in indexes:
             return self._read_index(WEIGHTS + INDEX_SUFFIX)
         if len(indexes) == 1:
             return self._read_index(indexes[0])
-        shards = [name for name in names if table.suffix_of(name) == SUFFIX]
+        shards = [name for name in names if suffix_of(name) == SUFFIX]
         for shard in shards:
             if numbered := re.fullmatch(r"(.*-)(\d+)(-of-(\d{1,6})\.safetensors)", shard):
                 before, number, after, total = numbered.groups()
@@ -79,9 +95,19 @@ class FolderInput(Contents):
         if shards:
             return {shard: set() for shard in shards}
         for name in names:
-            if table.suffix_of(name) in table.PICKLE_SUFFIXES or name.startswith("pytorch_model"):
-                raise table.pickle_refusal(os.path.join(self.label, name))
+            if suffix_of(name) in foreign.PICKLE.suffixes.split() or name.startswith(
+                "pytorch_model"
+            ):
+                raise foreign.PICKLE.error(os.path.join(self.label, name))
         raise InputError(f"{self.label} is a folder without {SUFFIX} files: name a file in it")
+
+    def _is_one_of_several(self) -> bool:
+        """Whether an index names model.safetensors and other shards. If not, it is out of date."""
+        with suppress(InputError):
+            index = limits.json_object(self.read_file(WEIGHTS + INDEX_SUFFIX) or b"", self.label)
+            if isinstance(places := index.get("weight_map"), dict):
+                return {WEIGHTS} < set(map(str, places.values()))
+        return False
 
     def _read_index(self, name: str) -> dict[str, set[str]]:
         where = os.path.join(self.label, name)
@@ -96,7 +122,7 @@ class FolderInput(Contents):
             plain = (
                 isinstance(shard, str) and shard.isprintable() and not re.search(r"[/\\]", shard)
             )
-            if not plain or table.suffix_of(shard) != SUFFIX:
+            if not plain or suffix_of(shard) != SUFFIX:
                 raise InputError(
                     f"{where} puts {tensor!r} in {shard!r:.120}: a shard must be the plain name "
                     f"of a {SUFFIX} file in this folder"
@@ -130,23 +156,31 @@ class FolderInput(Contents):
         self.others = others
         limits.at_most(len(self.shard_of), limits.TENSORS, "tensors", self.label)
 
-    def _files(self, inside: str) -> Iterator[str]:
+    def _sort_files(self, inside: str) -> None:
+        """Put what the subfolder `inside` holds in `files` or `_skipped`, unless it is a copy."""
         limits.at_most(inside.count("/"), limits.NESTING, "levels of folders", self.label)
-        for item in sorted(os.scandir(self.path / inside), key=lambda item: item.name):
+        items = sorted(os.scandir(self.path / inside), key=lambda item: item.name)
+        has_safetensors = any(suffix_of(item.name) == SUFFIX for item in items)
+        for item in items:
             name = inside + item.name
-            suffix = table.suffix_of(item.name.removesuffix(INDEX_SUFFIX))
-            if item.name.startswith("."):
+            if item.name.startswith(".") or name in self.shards:
                 continue
+            suffix = suffix_of(item.name.removesuffix(INDEX_SUFFIX))
+            # Safetensors in a subfolder are further parts of the model, not copies of it.
+            weights = suffix in _WEIGHT_SUFFIXES and not (inside and suffix == SUFFIX)
+            usual = _USUAL_WEIGHTS.fullmatch(item.name)
             if item.is_dir():
                 ours = os.path.exists(os.path.join(item.path, MARKER))
-                another = ours or name in _OTHER_FOLDERS or name.startswith("checkpoint-")
-                if not (another or item.is_symlink()):
-                    yield from self._files(name + "/")
-            # Safetensors in a subfolder are further parts of the model, not copies of it.
-            elif suffix not in _OTHER_WEIGHTS or (inside and suffix == SUFFIX):
-                if item.is_file():
-                    yield name
-                elif not os.path.exists(item.path):
-                    raise InputError(
-                        f"{self.label}: {name!r} is a link to nothing: copy or download it again"
-                    )
+                if ours or item.is_symlink() or name.startswith("checkpoint-"):
+                    self._skipped.append(name + "/")
+                elif name not in _COPY_FOLDERS:
+                    self._sort_files(name + "/")
+            elif weights and (has_safetensors or not usual):
+                if not (usual or name.endswith(INDEX_SUFFIX)):
+                    self._skipped.append(name)
+            elif item.is_file():
+                self.files.append(name)
+            elif not os.path.exists(item.path):
+                raise InputError(
+                    f"{self.label}: {name!r} is a link to nothing: copy or download it again"
+                )

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from qtool.arrays import Entry, Header, Memory, Reader
 from qtool.errors import InputError
 from qtool.formats import npy_header, record
-from qtool.formats.base import LONE_NAME, FileInput, Input, Output, ReadOptions, Writers
+from qtool.formats.base import LONE_NAME, FileInput, Input, Opaque, Output, ReadOptions, Writers
 from qtool.storage.disk import PAGE, Region
 from qtool.storage.input_file import InputFile
 from qtool.storage.sink import Pipe
@@ -18,57 +18,84 @@ from qtool.types.dtype import DType, Shape
 class _Arrays:
     """The arrays of a file, one after another."""
 
-    def __init__(self, source: InputFile) -> None:
-        self.source = source
+    def __init__(self, file: InputFile, options: ReadOptions) -> None:
+        self.input_file, self.options = file, options
         self.position = 0
 
     def take(self, count: int) -> bytes:
-        data = self.source.peek(self.position, count)
+        data = self.input_file.peek(self.position, count)
         self.position += len(data)
         return data
 
     def header(self) -> npy_header.NpyHeader:
-        return npy_header.parse(self.take, self.source.label)
+        return npy_header.parse(self.take, self.input_file.label)
 
     def array(self, header: npy_header.NpyHeader, given: DType | None = None) -> Reader:
         def region(dtype: DType, shape: Shape) -> Reader:
-            return Region(dtype, shape, self.source, self.position, header.swapped)
+            return Region(dtype, shape, self.input_file, self.position, header.swapped)
 
-        array = npy_header.reader(header, given, region, self.source.scratch)
+        array = npy_header.reader(header, given, region, self.input_file.scratch)
         if array is None:
-            raise InputError(npy_header.refusal(header, self.source.label))
+            raise InputError(npy_header.refusal(header, self.input_file.label, self.options))
         self.position += header.nbytes
-        self.source.require(self.position)
+        self.input_file.require(self.position)
         return array
 
     def record(self) -> str | None:
-        following = self.source.peek(self.position, len(npy_header.MAGIC))
+        """The next array's text, if it is a record. Otherwise the position stays."""
+        start = self.position
+        following = self.input_file.peek(self.position, len(npy_header.MAGIC))
         if not following or not npy_header.MAGIC.startswith(following):
             return None
         header = self.header()
         if header.may_be_record:
-            self.source.require(self.position + header.nbytes)
-        return npy_header.record_in(header, self.take)
+            self.input_file.require(self.position + header.nbytes)
+        if (text := npy_header.record_in(header, self.take)) is None:
+            self.position = start
+        return text
 
 
-def read(source: InputFile, options: ReadOptions) -> Input:
-    arrays = _Arrays(source)
+class _NpyInput(FileInput):
+    """Whatever follows the tensor and its parameters, such as a second array, is in `others`."""
+
+    def __init__(self, file: InputFile, entry: Entry[Reader], end: int) -> None:
+        super().__init__(file, ".npy", container=False)
+        self.entries, self._end = {LONE_NAME: entry}, end
+        if not file.piped:
+            self.finish()
+
+    def spool(self) -> None:
+        super().spool()
+        self.finish()
+
+    def finish(self) -> None:
+        super().finish()
+        if (extra := self.input_file.drain() - self._end) > 0:
+            self.others = {"trailing data": f"{extra:,} bytes after the first array"}
+
+    def opaque(self, name: str) -> Opaque:
+        return Opaque(self.others[name], self.input_file.pieces(self._end, self.input_file.size))
+
+    def missing_from(self, suffix: str) -> list[str]:
+        return list(self.others.values())
+
+
+def read(file: InputFile, options: ReadOptions) -> Input:
+    arrays = _Arrays(file, options)
     header = arrays.header()
     values = arrays.array(header, options.dtype)
     # Floats have no record to wait for, so they can stream.
     if not (values.dtype.is_wide_float and isinstance(values, Region)):
-        source.spool()
-    values.sequential = source.piped
-    if not source.piped and (text := arrays.record()):
+        file.spool()
+    values.sequential = file.piped
+    if not file.piped and (text := arrays.record()):
         entry = record.restore(
-            LONE_NAME, text, values, lambda _: arrays.array(arrays.header()), source.label
+            LONE_NAME, text, values, lambda _: arrays.array(arrays.header()), file.label
         )
-        _check_options(entry.values, options, source.label)
+        _check_options(entry.values, options, file.label)
     else:
-        entry = Entry(LONE_NAME, _as_told(values, options, source.label))
-    opened = FileInput(source, ".npy", container=False)
-    opened.entries = {LONE_NAME: entry}
-    return opened
+        entry = Entry(LONE_NAME, _as_told(values, options, file.label))
+    return _NpyInput(file, entry, arrays.position)
 
 
 def check(output: Output) -> None:
@@ -93,7 +120,8 @@ def write(output: Output) -> Iterator[Writers]:
         file.write(0, first)
         values = Region(entry.values.dtype, entry.values.shape, file, len(first))
         values.sequential = isinstance(file, Pipe)
-        # What is small waits for the values, so a pipe that promises too much fails as truncated.
+        # Small parameters are written last. Their offset rests on the header of the input, so a
+        # pipe that claims a huge size is then reported as truncated, not as a file too large.
         parameters = {
             role: Memory(part.dtype, part.shape)
             if part.nbytes <= PAGE

@@ -16,16 +16,23 @@ import numpy as np
 from qtool.arrays import Header, Reader
 from qtool.errors import InputError
 from qtool.formats import limits, record
+from qtool.formats.base import ReadOptions
 from qtool.storage.disk import Spool
 from qtool.storage.staging import transposed
 from qtool.types.dtype import DType, NDArray, Shape
-from qtool.types.table import TYPES
+from qtool.types.table import E5M2, TYPES
 
 MAGIC = b"\x93NUMPY"
 PICKLED = "pickled Python objects"
 _KINDS = {"b": "bool", "i": "int", "u": "uint", "f": "float"}
 _NOT_NUMBERS = {"O": PICKLED, "c": "complex data", "S": "text", "U": "text"}
 _NOT_NUMBERS |= {"M": "dates", "m": "durations"}
+# How NumPy saves the types of ml_dtypes, each with the way to read it.
+_UNTYPED = {
+    ("V", 1): "--input-dtype, such as --input-dtype float8_e4m3fn",
+    ("V", 2): "--input-dtype bfloat16",
+    ("f", 1): "--input-dtype float8_e5m2, the only type that is saved as '<f1'",
+}
 
 
 class NpyHeader(NamedTuple):
@@ -34,6 +41,7 @@ class NpyHeader(NamedTuple):
     itemsize: int
     fortran: bool
     shape: Shape
+    descr: str  # the type as the header spells it, with its fields or its unit of time
     length: int  # of the header itself, in bytes
 
     @property
@@ -54,7 +62,7 @@ class NpyHeader(NamedTuple):
     @property
     def untyped(self) -> bool:
         """Whether these are the bare bytes that NumPy saves for the types of ml_dtypes."""
-        return (self.kind, self.itemsize) in (("V", 1), ("V", 2), ("f", 1))
+        return (self.kind, self.itemsize) in _UNTYPED
 
     @property
     def contents(self) -> str:
@@ -88,19 +96,18 @@ def parse(read: Callable[[int], bytes], where: str) -> NpyHeader:
     fields = _fields(text)
     if fields is None:
         raise InputError(f"{where} is damaged: its .npy header reads {text.strip()[:80]!r}")
-    *element, fortran, shape = fields
-    order, kind, itemsize = element
+    order, kind, itemsize, fortran, shape, descr = fields
     shape = limits.checked_shape(shape, where)
-    return NpyHeader(order, kind, itemsize, fortran, shape, 8 + width + length)
+    return NpyHeader(order, kind, itemsize, fortran, shape, descr, 8 + width + length)
 
 
-def refusal(header: NpyHeader, where: str) -> str:
+def refusal(header: NpyHeader, where: str, options: ReadOptions) -> str:
     """The message for an array that is not made of real numbers of a known type."""
     if header.untyped:
-        example = "bfloat16" if header.itemsize == 2 else "float8_e4m3fn"
+        flag = _UNTYPED[header.kind, header.itemsize]
         return (
             f"{where} holds {header.itemsize}-byte values without a type, as NumPy saves those of "
-            f"ml_dtypes: name it with --input-dtype, such as --input-dtype {example}"
+            f"ml_dtypes: name it with {flag}{options.dtype_caveat}"
         )
     never = ", which qtool never loads" if header.contents == PICKLED else ""
     return f"{where} holds {header.contents}{never}: save it as an array of real numbers"
@@ -114,7 +121,8 @@ def reader(
 ) -> Reader | None:
     """The array in C order, if its type is known. `make` gives the values as the file has them."""
     dtype = header.dtype
-    if header.untyped and given and given.storage.itemsize == header.itemsize:
+    possible = header.untyped and (header.kind == "V" or given is E5M2)
+    if possible and given and given.storage.itemsize == header.itemsize:
         dtype = TYPES["uint8"] if given.packed else given
     if dtype is None:
         return None
@@ -164,7 +172,7 @@ def _encode(descr: str, shape: Shape) -> bytes:
 
 @lru_cache(maxsize=256)
 def _fields(text: bytes) -> tuple[Any, ...] | None:
-    """Byte order, kind, item size, Fortran order and shape; None for a damaged header."""
+    """Byte order, kind, item size, Fortran order, shape and `descr`; None for a damaged header."""
     try:
         # Python 2 wrote a shape as (3L, 4L). Only the names of fields have backslashes.
         fields = ast.literal_eval(re.sub(r"(?<=\d)L\b|\\.", "", text.decode("latin-1")))
@@ -172,13 +180,14 @@ def _fields(text: bytes) -> tuple[Any, ...] | None:
         return None
     if not isinstance(fields, dict) or fields.keys() != {"descr", "fortran_order", "shape"}:
         return None
-    descr, layout = fields["descr"], (fields["fortran_order"], fields["shape"])
-    if not isinstance(layout[0], bool):
+    descr = fields["descr"]
+    rest = fields["fortran_order"], fields["shape"], str(descr)
+    if not isinstance(fields["fortran_order"], bool):
         return None
     if isinstance(descr, list):
-        return "|", "O" if b"'|O'" in text else "R", 0, *layout
+        return "|", "O" if b"'|O'" in text else "R", 0, *rest
     found = re.fullmatch(r"([<>|=]?)([biufcmMOSUV])([0-9]{0,12})(\[\w+\])?", str(descr))
     if not found:
         return None
     order, kind, size, _ = found.groups()
-    return order, kind, int(size or 0) * (4 if kind == "U" else 1), *layout
+    return order, kind, int(size or 0) * (4 if kind == "U" else 1), *rest

@@ -14,8 +14,8 @@ import numpy as np
 
 from qtool.arrays import Header, Memory, Reader
 from qtool.errors import InputError
-from qtool.formats import limits, npy_header, record, table
-from qtool.formats.base import FileInput, Input, Output, ReadOptions, Writers
+from qtool.formats import foreign, limits, npy_header, record
+from qtool.formats.base import FileInput, Input, Opaque, Output, ReadOptions, Writers
 from qtool.storage.disk import PIECE, Region, Spool, blaming
 from qtool.storage.input_file import InputFile
 from qtool.storage.sink import spool_folder, whole_file
@@ -27,13 +27,13 @@ _MOST_DEFLATION = 1032  # no deflate stream expands by more than this
 
 
 class _NpzInput(FileInput):
-    def __init__(self, source: InputFile, options: ReadOptions) -> None:
-        super().__init__(source, ".npz", container=True)
+    def __init__(self, file: InputFile, options: ReadOptions) -> None:
+        super().__init__(file, ".npz", container=True)
         with self._reading():
-            self.archive = zipfile.ZipFile(source.stream)
+            self.archive = zipfile.ZipFile(file.stream)
         members = self.archive.infolist()
         if any(member.filename.endswith("/data.pkl") for member in members):
-            raise table.pickle_refusal(self.label)
+            raise foreign.PICKLE.error(self.label)
         limits.at_most(len(members), limits.TENSORS, "arrays", self.label)
         self.compressed = any(member.compress_type != zipfile.ZIP_STORED for member in members)
         self.members = {member.filename.removesuffix(".npy"): member for member in members}
@@ -43,10 +43,29 @@ class _NpzInput(FileInput):
         self.refusals: dict[str, str] = {}
         self._arrays: dict[str, Reader] = {}
         self._records: dict[str, str] = {}
+        self._never_kept = ["the archive's comment"] * bool(self.archive.comment)
         for name, member in self.members.items():
             with self.opened(member) as stream:
-                self._add(name, member, stream, options.dtype)
+                self._add(name, member, stream, options)
         self.entries = record.assemble(self._arrays, self._records, self.label)
+
+    def opaque(self, name: str) -> Opaque:
+        member = self.members[name]
+        if not member.filename.endswith(".npy"):
+            return Opaque(self.others[name], self.pieces(member))
+        with self.opened(member) as stream:
+            header = npy_header.parse(stream.read, self.label)
+        description = f"{header.descr} {list(header.shape)}" + " in Fortran order" * header.fortran
+        return Opaque(description, self.pieces(member, header.length))
+
+    def missing_from(self, suffix: str) -> list[str]:
+        return super().missing_from(suffix) + self._never_kept
+
+    def pieces(self, member: zipfile.ZipInfo, skip: int = 0) -> Iterator[bytes]:
+        with self.opened(member) as stream:
+            stream.read(skip)
+            while piece := stream.read(PIECE):
+                yield piece
 
     @contextmanager
     def opened(self, member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
@@ -56,7 +75,7 @@ class _NpzInput(FileInput):
         expansion = 1 if member.compress_type == zipfile.ZIP_STORED else _MOST_DEFLATION
         if member.header_offset < 0 or member.file_size > expansion * member.compress_size:
             raise InputError(f"{where} is damaged: it claims more data than the archive holds")
-        self.source.require(member.header_offset + member.compress_size)
+        self.input_file.require(member.header_offset + member.compress_size)
         with self._reading(), self.archive.open(member) as stream:
             yield stream
 
@@ -66,10 +85,11 @@ class _NpzInput(FileInput):
             with blaming(self.label):
                 yield
         except _DAMAGE as error:
+            self.input_file.check_unchanged()
             raise InputError(f"{self.label} is a truncated or damaged archive: {error}") from None
 
     def _add(
-        self, name: str, member: zipfile.ZipInfo, stream: IO[bytes], given: DType | None
+        self, name: str, member: zipfile.ZipInfo, stream: IO[bytes], options: ReadOptions
     ) -> None:
         where = f"{self.label}: {name!r}"
         if not member.filename.endswith(".npy"):
@@ -85,10 +105,12 @@ class _NpzInput(FileInput):
         def make(dtype: DType, shape: Shape) -> Reader:
             return _Member(dtype, shape, self, member, header)
 
-        if array := npy_header.reader(header, given, make, self.source.scratch):
+        if array := npy_header.reader(header, options.dtype, make, self.input_file.scratch):
             self._arrays[name] = array
+            if extra := member.file_size - header.length - header.nbytes:
+                self._never_kept.append(f"{extra:,} bytes after the array {name!r}")
         elif header.untyped or header.contents == npy_header.PICKLED:
-            self.refusals[name] = npy_header.refusal(header, where)
+            self.refusals[name] = npy_header.refusal(header, where, options)
         elif name.endswith(record.SUFFIX) and (text := npy_header.record_in(header, stream.read)):
             self._records[name.removesuffix(record.SUFFIX)] = text
         else:
@@ -118,11 +140,11 @@ class _Member(Staged):
                     out.write(start, data.byteswap() if header.swapped else data)
                     yield start + count
 
-        super().__init__(dtype, shape, fill, owner.source.scratch)
+        super().__init__(dtype, shape, fill, owner.input_file.scratch)
 
 
-def read(source: InputFile, options: ReadOptions) -> Input:
-    return _NpzInput(source, options)
+def read(file: InputFile, options: ReadOptions) -> Input:
+    return _NpzInput(file, options)
 
 
 def check(output: Output) -> None:
@@ -172,10 +194,5 @@ def _pack(archive: zipfile.ZipFile, regions: dict[str, Region], output: Output) 
         add(f"{name}.npy", [npy_header.encode_text(text)])
     if source:
         for name in source.others:
-            add(source.members[name].filename, _pieces(source, source.members[name]))
-
-
-def _pieces(source: _NpzInput, member: zipfile.ZipInfo) -> Iterator[bytes]:
-    with source.opened(member) as stream:
-        while piece := stream.read(PIECE):
-            yield piece
+            add(source.members[name].filename, source.pieces(source.members[name]))
+        source.finish()  # again, as it has been read since

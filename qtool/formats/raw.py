@@ -20,7 +20,8 @@ class _RawInput(FileInput):
         self.finish()
 
     def finish(self) -> None:
-        values, found = self.entries[LONE_NAME].values, self.source.drain()
+        super().finish()
+        values, found = self.entries[LONE_NAME].values, self.input_file.drain()
         if found != values.nbytes:
             raise InputError(
                 f"{self.label} has {found:,} bytes, and {values.dtype} {values.shape} takes "
@@ -28,21 +29,21 @@ class _RawInput(FileInput):
             )
 
 
-def read(source: InputFile, options: ReadOptions) -> Input:
+def read(file: InputFile, options: ReadOptions) -> Input:
     if options.dtype is None:
         raise InputError(
-            f"{source.label} does not say what it holds: for raw values, give --input-dtype and "
-            "--shape"
+            f"{file.label} does not say what it holds: for raw values, give --input-dtype and "
+            f"--shape{options.dtype_caveat}"
         )
     shape = options.shape
     if shape is None:
-        source.spool()
-        shape = (source.size * 8 // options.dtype.bits,)
-    values = Region(options.dtype, limits.checked_shape(shape, "--shape"), source, 0)
-    values.sequential = source.piped
-    opened = _RawInput(source, ".bin", container=False)
+        file.spool()
+        shape = (file.size * 8 // options.dtype.bits,)
+    values = Region(options.dtype, limits.checked_shape(shape, "--shape"), file, 0)
+    values.sequential = file.piped
+    opened = _RawInput(file, ".bin", container=False)
     opened.entries = {LONE_NAME: Entry(LONE_NAME, values)}
-    if not source.piped:
+    if not file.piped:
         opened.finish()
     return opened
 

@@ -41,15 +41,21 @@ class Contents(Input):
         code, shape, file, offset, nbytes = self.foreign[name]
         return Opaque(f"{code:.20} {list(shape)}", file.pieces(offset, offset + nbytes))
 
+    def missing_from(self, suffix: str) -> list[str]:
+        if suffix in (".safetensors", ""):
+            return []
+        keys = [key for key in self.metadata if key != "format"]  # that only names a framework
+        return super().missing_from(suffix) + [f"the metadata {key!r}" for key in keys]
+
 
 class SafetensorsInput(FileInput, Contents):
-    def __init__(self, source: InputFile) -> None:
-        super().__init__(source, ".safetensors", container=True)
-        source.require(8)
-        length = int.from_bytes(source.read(0, 8), "little")
+    def __init__(self, file: InputFile) -> None:
+        super().__init__(file, ".safetensors", container=True)
+        file.require(8)
+        length = int.from_bytes(file.read(0, 8), "little")
         limits.at_most(length, limits.JSON_BYTES, "bytes of safetensors header", self.label)
-        source.require(8 + length)
-        header = limits.json_object(source.read(8, length), f"{self.label}: the header")
+        file.require(8 + length)
+        header = limits.json_object(file.read(8, length), f"{self.label}: the header")
         records = self._split_metadata(header.pop(_METADATA, None))
         limits.at_most(len(header), limits.TENSORS, "tensors", self.label)
         self.names = list(header)
@@ -60,9 +66,9 @@ class SafetensorsInput(FileInput, Contents):
             code, shape, begin, end = self._described(name, header.pop(name))
             spans.append((begin, end, name))
             if code in _BY_CODE:
-                arrays[name] = Region(_BY_CODE[code], shape, source, 8 + length + begin)
+                arrays[name] = Region(_BY_CODE[code], shape, file, 8 + length + begin)
             else:
-                self.foreign[name] = Foreign(code, shape, source, 8 + length + begin, end - begin)
+                self.foreign[name] = Foreign(code, shape, file, 8 + length + begin, end - begin)
         self._check_spans(spans, 8 + length)
         self.entries = record.assemble(arrays, records, self.label)
         self.others = {name: f"{array.code!r:.20} data" for name, array in self.foreign.items()}
@@ -108,13 +114,13 @@ class SafetensorsInput(FileInput, Contents):
                     "to no tensor"
                 )
             position, previous = end, name
-        self.source.require(start + position)
-        if extra := self.source.size - start - position:
+        self.input_file.require(start + position)
+        if extra := self.input_file.size - start - position:
             raise InputError(f"{self.label} is damaged: {extra:,} bytes follow its last tensor")
 
 
-class Layout:
-    """Where everything goes in one file."""
+class Placement:
+    """The header of one output file, and the offset of each of its arrays."""
 
     def __init__(
         self,
@@ -156,7 +162,7 @@ class Layout:
         self.size = len(self._header) + self.data_bytes
 
     def begin(self, file: File) -> Writers:
-        """Write all but the entries, and give their Writers."""
+        """Write the header and the foreign arrays, and give Writers for the entries."""
         file.write(0, self._header)
         start = len(self._header)
         for name, array in self._foreign.items():
@@ -168,26 +174,26 @@ class Layout:
         return {entry.name: record.rebuilt(entry, region) for entry in self._entries}
 
 
-def read(source: InputFile, options: ReadOptions) -> Input:
-    return SafetensorsInput(source)
+def read(file: InputFile, options: ReadOptions) -> Input:
+    return SafetensorsInput(file)
 
 
 def check(output: Output) -> None:
-    _layout(output)
+    _placement(output)
 
 
 @contextmanager
 def write(output: Output) -> Iterator[Writers]:
-    layout = _layout(output)
-    with output.open(layout.size) as file:
-        yield layout.begin(file)
+    placement = _placement(output)
+    with output.open(placement.size) as file:
+        yield placement.begin(file)
 
 
-def _layout(output: Output) -> Layout:
+def _placement(output: Output) -> Placement:
     source = output.carried
     if isinstance(source, Contents):
-        return Layout(output.entries, source.foreign, source.metadata, output.target)
-    return Layout(output.entries, {}, {}, output.target)
+        return Placement(output.entries, source.foreign, source.metadata, output.target)
+    return Placement(output.entries, {}, {}, output.target)
 
 
 def _alignment(array: tuple[str, str, Shape, int]) -> int:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import re
 from importlib import import_module
 from typing import NamedTuple, cast
 
 from qtool.errors import InputError
 from qtool.formats.base import Format, ReadOptions
+from qtool.formats.foreign import PICKLE, kind_of, refuse_lfs_pointer, suffix_of
 from qtool.storage.input_file import InputFile
 
 
@@ -31,36 +31,13 @@ SAFETENSORS = Row("safetensors", (".safetensors",), rb'(?s).{4}\0{4}\{\s*["}]', 
 RAW = Row("raw", (".bin", ".raw"), None, False, keeps_parameters=False)
 FORMATS = [row for row in list(globals().values()) if isinstance(row, Row)]
 BY_SUFFIX = {suffix: row for row in FORMATS for suffix in row.suffixes}
-
-PICKLE_SUFFIXES = (".pt", ".pth", ".ckpt", ".pkl", ".pickle")
-# Weights in formats that qtool neither reads nor writes.
-FOREIGN_SUFFIXES = {*PICKLE_SUFFIXES, ".onnx", ".gguf", ".ggml", ".tflite", ".pb", ".keras"}
-FOREIGN_SUFFIXES |= {".msgpack", ".ot", ".mlmodel", ".onnx_data", ".pte", ".nemo"}
+FOLDER = Row("folder_output", ("",), None, True)  # as an input, it has no first bytes to go by
 
 
-def suffix_of(name: str) -> str:
-    return os.path.splitext(name)[1].lower()
-
-
-def pickle_refusal(label: str) -> InputError:
-    return InputError(
-        f"{label} is a pickle, as PyTorch saves them, and loading one can run any code. If you "
-        "trust it, convert it: safetensors.torch.save_file(torch.load(FILE, weights_only=True), "
-        "'model.safetensors')"
-    )
-
-
-def refuse_lfs_pointer(source: InputFile) -> None:
-    if source.peek(0, 23) == b"version https://git-lfs":
-        raise InputError(
-            f"{source.label} is a Git LFS pointer, not the file itself: run `git lfs pull`"
-        )
-
-
-def identify(source: InputFile, options: ReadOptions) -> Row:
+def identify(file: InputFile, options: ReadOptions) -> Row:
     """The format of an input: by its first bytes, since names can be wrong or missing."""
-    refuse_lfs_pointer(source)
-    head, suffix = source.peek(0, 64), suffix_of(source.label)
+    refuse_lfs_pointer(file)
+    head, suffix = file.peek(0, 64), suffix_of(file.label)
     named = BY_SUFFIX.get(suffix)
     # Raw values may start with any bytes, and only .npy's are too long to be chance.
     if named is RAW and options.dtype and options.shape and not head.startswith(b"\x93NUMPY"):
@@ -68,26 +45,28 @@ def identify(source: InputFile, options: ReadOptions) -> Row:
     for row in FORMATS:
         if row.signature and re.match(row.signature, head):
             return row
-    if options.dtype and named in (None, RAW) and suffix not in FOREIGN_SUFFIXES:
+    told_raw = bool(options.dtype) and named in (None, RAW)
+    kind = kind_of(file, told_raw)
+    if told_raw and not kind:
         return RAW
     if not head:
-        raise InputError(f"{source.label} is empty")
-    if named is not SAFETENSORS and re.match(rb"\x80[\x02-\x05]", head):
-        raise pickle_refusal(source.label)
-    if _has_user_block(source):
+        raise InputError(f"{file.label} is empty")
+    if _has_user_block(file):
         return HDF5
-    if suffix in PICKLE_SUFFIXES:
-        raise pickle_refusal(source.label)
+    raw = f"give --input-dtype and --shape{options.dtype_caveat}"
+    # A safetensors file starts with a length, which may look like a pickle's first bytes.
+    if kind and not (kind is PICKLE and named is SAFETENSORS):
+        doubt = named is RAW and kind is not PICKLE
+        raise kind.error(file.label, f". If it only looks so, and is raw values, {raw}" * doubt)
     if named is None:
         known = ", ".join(row.suffixes[0] for row in FORMATS if row.signature)
         raise InputError(
-            f"{source.label} starts with {head[:12]!r}, and is none of {known}. For raw values, "
-            "give --input-dtype and --shape"
+            f"{file.label} starts with {head[:12]!r}, and is none of {known}. For raw values, {raw}"
         )
     return named  # whose own checks say what is wrong
 
 
-def _has_user_block(source: InputFile) -> bool:
+def _has_user_block(file: InputFile) -> bool:
     """HDF5 may start at 512, 1024, 2048... bytes. Of a pipe, only the first MiB is searched."""
-    powers = range(9, 21 if source.piped else source.size.bit_length())
-    return any(source.peek(1 << power, 8) == b"\x89HDF\r\n\x1a\n" for power in powers)
+    powers = range(9, 21 if file.piped else file.size.bit_length())
+    return any(file.peek(1 << power, 8) == b"\x89HDF\r\n\x1a\n" for power in powers)

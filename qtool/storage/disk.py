@@ -5,10 +5,10 @@ from __future__ import annotations
 import errno
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from qtool.types.dtype import DType, NDArray, Shape
 PIECE = 1 << 20  # bytes copied at a time
 PAGE = 1 << 12
 Bytes = bytes | bytearray | memoryview
+Result = TypeVar("Result")
 
 
 def blame(error: OSError, label: str) -> OSError:
@@ -40,19 +41,37 @@ def identity(status: os.stat_result) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
+def descriptor_share() -> int:
+    """How many shards one folder may hold open. A run has several folders, and other files."""
+    return os.sysconf("SC_OPEN_MAX") // 8
+
+
 class File:
     """An open file, with the name that messages give it."""
 
     def __init__(self, stream: BinaryIO, label: str) -> None:
         self.stream = stream
         self.label = label
+        self._released: str | None = None  # its path, once it is no longer held open
+
+    def release(self) -> None:
+        """Give up the descriptor. From now on, each read or write opens the file by its path."""
+        self._released = os.path.abspath(self.stream.name)
+        File.close(self)
+
+    def call(self, function: Callable[..., Result], *arguments: object) -> Result:
+        """`function(descriptor, *arguments)`. An error gets this file's label."""
+        try:
+            if self._released is None:
+                return function(self.stream.fileno(), *arguments)
+            with open(self._released, self.stream.mode.replace("x", "r"), 0) as stream:
+                return function(stream.fileno(), *arguments)
+        except OSError as error:
+            raise blame(error, self.label) from None
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         while buffer:
-            try:
-                count = os.preadv(self.stream.fileno(), [buffer], offset)
-            except OSError as error:
-                raise blame(error, self.label) from None
+            count = self.call(os.preadv, [buffer], offset)
             if not count:
                 raise self.truncated(offset, offset + len(buffer))
             offset, buffer = offset + count, buffer[count:]
@@ -69,23 +88,21 @@ class File:
     def write(self, offset: int, data: Bytes) -> None:
         rest = memoryview(data)
         while rest:
-            try:
-                count = os.pwrite(self.stream.fileno(), rest, offset)
-            except OSError as error:
-                raise blame(error, self.label) from None
+            count = self.call(os.pwrite, rest, offset)
             offset, rest = offset + count, rest[count:]
 
     def allocate(self, offset: int, count: int) -> None:
         """Take the blocks now, which finds a full disk at once and makes writes cheaper."""
         if count > PIECE and hasattr(os, "posix_fallocate"):
             try:
-                os.posix_fallocate(self.stream.fileno(), offset, count)
+                self.call(os.posix_fallocate, offset, count)
             except OSError as error:
                 if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
-                    raise blame(error, self.label) from None
+                    raise
 
-    def copy(self, offset: int, source: File, start: int, count: int) -> None:
-        for i, piece in enumerate(source.pieces(start, start + count)):
+    def copy(self, offset: int, origin: File, start: int, count: int) -> None:
+        """Write here, at `offset`, the `count` bytes that `origin` has from `start` on."""
+        for i, piece in enumerate(origin.pieces(start, start + count)):
             self.write(offset + i * PIECE, piece)
 
     def truncated(self, found: int, needed: int) -> InputError:

@@ -19,6 +19,13 @@ def widen_pipe(descriptor: int) -> None:
         fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, PIECE)
 
 
+def _version(status: os.stat_result) -> tuple[int, ...] | None:
+    """What changes when a file is saved again. Its ctime would also change when it is renamed."""
+    if stat.S_ISREG(status.st_mode):
+        return *identity(status), status.st_size, status.st_mtime_ns
+    return None
+
+
 class InputFile(File):
     """An input file. What `peek` takes from a pipe is kept, so headers can be read again."""
 
@@ -34,6 +41,7 @@ class InputFile(File):
         self._position = self._promised = 0
         status = os.fstat(stream.fileno())
         self.identity = identity(status)
+        self._version = _version(status)
         self.size = status.st_size  # of a pipe, known once it is spooled
         self.piped = not stat.S_ISREG(status.st_mode) or stream.tell() > 0
         if stream.isatty():
@@ -76,8 +84,10 @@ class InputFile(File):
         buffer = memoryview(bytearray(PIECE))
         while count := self._receive(buffer):
             copy.write(self._position - count, buffer[:count])
+        self.check_unchanged()
         self.stream.close()
         self.stream, self.size, self.piped = copy.stream, self._position, False
+        self._version = None
         self.require(self._promised)
 
     def drain(self) -> int:
@@ -88,6 +98,17 @@ class InputFile(File):
         while self._receive(buffer):
             pass
         return self._position
+
+    def check_unchanged(self) -> None:
+        """Refuse a file that was written to since it was opened: old and new values may mix."""
+        if self._version and self._version != _version(self.call(os.fstat)):
+            raise InputError(
+                f"{self.label} changed while it was being read: run again once it is complete"
+            )
+
+    def truncated(self, found: int, needed: int) -> InputError:
+        self.check_unchanged()
+        return super().truncated(found, needed)
 
     def close(self) -> None:
         super().close()

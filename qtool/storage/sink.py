@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from qtool.errors import InputError
 from qtool.storage.disk import PIECE, Bytes, File, Spool, blaming
 from qtool.storage.input_file import widen_pipe
+
+
+def label_of(target: str) -> str:
+    return "standard output" if target == "-" else target
 
 
 def status_of(target: str) -> os.stat_result | None:
@@ -30,6 +36,32 @@ def is_stream(name: str) -> bool:
 def spool_folder(target: str) -> Path | None:
     """Where spool files go: beside the output, or None for the system's temporary folder."""
     return None if is_stream(target) else Path(os.path.realpath(target)).parent
+
+
+def check_writable(target: str, folder: bool) -> None:
+    """Refuse a place that cannot take a binary file, or with `folder` a folder."""
+    if not target:
+        raise InputError("the name of the output is empty")
+    status = status_of(target)
+    if status and stat.S_ISDIR(status.st_mode) and not folder:
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), target)
+    if status and stat.S_ISCHR(status.st_mode) and _is_terminal(target):
+        raise InputError(
+            f"{label_of(target)} is a terminal, and the result is binary: name a file with -o, or "
+            "redirect it"
+        )
+    parent = spool_folder(target)
+    if parent and not parent.is_dir():
+        raise InputError(f"{target}: its folder does not exist: create it first")
+    if parent and not os.access(parent, os.W_OK | os.X_OK):
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES), target)
+
+
+def _is_terminal(target: str) -> bool:
+    if target == "-":
+        return os.isatty(1)
+    with open(os.open(target, os.O_WRONLY | os.O_NOCTTY | os.O_NONBLOCK), "wb", 0) as device:
+        return device.isatty()
 
 
 def temporary_name(path: str) -> str:
@@ -87,7 +119,10 @@ def whole_file(target: str) -> Iterator[str]:
 
 @contextmanager
 def open_sink(target: str, size: int, in_order: int = 0, allocate: bool = True) -> Iterator[File]:
-    """A file of `size` bytes, to write by offset. A `Pipe` takes the first `in_order` in order."""
+    """A file of `size` bytes, to write by offset.
+
+    The caller promises to write the first `in_order` bytes in order, so a pipe need not spool them.
+    """
     if is_stream(target):
         with _pipe(target, in_order, size) as pipe:
             yield pipe
@@ -104,7 +139,7 @@ class Pipe(File):
     """
 
     def __init__(self, target: str, in_order: int, size: int) -> None:
-        label = "standard output" if target == "-" else target
+        label = label_of(target)
         with blaming(label):
             stream = open(1 if target == "-" else target, "wb", 0, closefd=target != "-")  # noqa: SIM115
         super().__init__(stream, label)
