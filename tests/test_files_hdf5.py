@@ -11,6 +11,9 @@ import numpy as np
 import pytest
 from file_helpers import SCALE, codes, floats, refused, same
 
+from qtool import formats
+from qtool.formats.base import ReadOptions
+
 OUT = "in.quantized.h5"
 
 
@@ -249,3 +252,68 @@ def test_damage_that_shows_only_while_copying_names_the_input(qtool_command):
         file.update(w=floats(4), text="words")
     Path("in.h5").write_bytes(Path("in.h5").read_bytes().replace(b"GCOL", b"????"))
     assert "in.h5, which may be damaged" in refused(qtool_command, "quantize", "in.h5")
+
+
+@pytest.mark.parametrize("dtype", ["int2", "uint2", "int4", "e2m1", "e4m3fnuz", "e5m2fnuz"])
+def test_types_that_numpy_lacks_come_back(run, dtype):
+    with h5py.File("in.h5", "w") as file:
+        file["w"] = floats(7, 9)
+        file.create_dataset("chunked", data=floats(7, 9), chunks=(7, 2), compression="gzip")
+    for suffix in ("h5", "npz"):
+        run(f"quantize in.h5 --dtype {dtype} --axis 0 -o q.{suffix}")
+        run(f"dequantize q.{suffix} -o back.{suffix}")
+    with h5py.File("back.h5") as file, np.load("back.npz") as wanted:
+        for name in ("w", "chunked"):
+            same(file[name][...], wanted[name])
+
+
+def contents(name, values, **storage):
+    """What `compare` sees of a dataset that is no tensor."""
+    with h5py.File(name, "w") as file:
+        file.update({"a": 1.0, "b": 2.0})
+        file.create_dataset("x", data=values(file) if callable(values) else values, **storage)
+    source = formats.open_input(name, ReadOptions())
+    try:
+        description, pieces = source.opaque("x")
+        return description, b"".join(pieces)
+    finally:
+        source.close()
+
+
+def text(*words):
+    return np.array(words, h5py.string_dtype())
+
+
+def ragged(*rows):
+    return np.array([np.int32(row) for row in rows], h5py.vlen_dtype("i4"))
+
+
+PAIR = [("a", "i1"), ("b", "f8", (2,))]
+NAMED = [("a", "i1"), ("b", h5py.string_dtype())]
+DIFFERENT = {
+    "complex": (np.complex64([[1, 2j], [3, 4]]), np.complex64([[1, 2j], [3, 4 + 1j]])),
+    "shape": (np.complex64([[1, 2j]]), np.complex64([[1], [2j]])),
+    "text": (text("ab", "c"), text("a", "bc")),
+    "bytes": (np.array([b"ab", b"c"]), np.array([b"ab", b"d"])),
+    "opaque": (np.array([b"abc"], "V3"), np.array([b"abd"], "V3")),
+    "compound": (np.array([(1, (2, 3))], PAIR), np.array([(1, (2, 4))], PAIR)),
+    "compound with text": (np.array([(1, "x")], NAMED), np.array([(1, "y")], NAMED)),
+    "ragged": (ragged([1], [2, 3]), ragged([1, 2], [3])),
+    "enumeration": tuple(np.array([0], h5py.enum_dtype({word: 0})) for word in ("red", "blue")),
+    "references": tuple(lambda f, n=n: np.array([f[n].ref], h5py.ref_dtype) for n in "ab"),
+}
+
+
+@pytest.mark.parametrize("kind", DIFFERENT)
+def test_what_is_no_tensor_is_compared_by_its_values(folder, kind):
+    one, other = DIFFERENT[kind]
+    columns = (2, 1) if kind == "complex" else True
+    assert contents("a.h5", one) == contents("b.h5", one, chunks=columns, compression="gzip")
+    assert contents("a.h5", one) != contents("b.h5", other)
+
+
+def test_byte_order_and_padding_are_no_difference(folder):
+    values = np.array([(1, (2, 3))], PAIR)
+    padded = values.astype(np.dtype([("a", "i1"), ("b", ">f8", (2,))], align=True))
+    assert contents("a.h5", values) == contents("b.h5", padded)
+    assert contents("a.h5", "one word") != contents("b.h5", "another")

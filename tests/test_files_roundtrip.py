@@ -75,19 +75,19 @@ def test_any_shape_in_boxes_of_any_size(tmp_path_factory, shape, box_bytes, data
 
 
 def test_each_stored_chunk_is_decoded_once(folder, monkeypatch):
-    x, touched, scatter = floats(300, 200), np.zeros((3, 29), int), staging.scatter
+    x, touched, empty_box = floats(300, 200), np.zeros((3, 29), int), staging.empty_box
     with h5py.File("in.h5", "w") as file:
         file.create_dataset("data", data=x, chunks=(128, 7), compression="gzip")
 
-    def counting(array, box, data):
+    def counting(dtype, box):
         rows, columns = (
             slice(s.start // n, -(-s.stop // n)) for s, n in zip(box, (128, 7), strict=True)
         )
         touched[rows, columns] += 1
-        return scatter(array, box, data)
+        return empty_box(dtype, box)
 
     monkeypatch.setattr(staging, "BOX_BYTES", 10_000)
-    monkeypatch.setattr(staging, "scatter", counting)
+    monkeypatch.setattr(staging, "empty_box", counting)
     same(read_all("in.h5", step=1000)["data"][2], x)
     assert (touched == 1).all()
 

@@ -1,4 +1,7 @@
-"""Arrays that a file holds in another order, or compressed, are decoded once into a spool file."""
+"""Arrays that a file holds in another order, or compressed, are decoded once into a spool file.
+
+A box is a slice of each axis. Tiles are the equal boxes into which an array is cut for decoding.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from qtool.arrays import Memory, Reader
+from qtool.arrays import Memory, Reader, Writer
 from qtool.storage.disk import Region, Spool
 from qtool.types.dtype import DType, NDArray, Shape
 
@@ -30,40 +33,131 @@ class Staged(Reader):
 
     def __init__(self, dtype: DType, shape: Shape, fill: Fill, spool: Spool) -> None:
         super().__init__(dtype, shape)
+        self.spooled = self.nbytes > SMALL_BYTES
         self._fill = fill
         self._spool = spool
         self._work: tuple[Region, Iterator[int]] | None = None
         self._ready = 0
+        self._failure: Exception | None = None  # which ends the other threads' reads too
 
     def read(self, start: int, count: int, buffer: NDArray) -> NDArray:
-        if self.nbytes <= SMALL_BYTES:
+        if not self.spooled:
             whole = Memory(self.dtype, self.shape)
             with _ONE_AT_A_TIME:
                 for _ in self._fill(whole):
                     pass
             buffer[:] = whole.view(start, count)
             return buffer
-        while self._work is None or self._ready < start + count:
-            with _ONE_AT_A_TIME:
-                if self._work is None:
-                    region = Region(self.dtype, self.shape, *self._spool.reserve(self.nbytes))
-                    self._work = region, self._fill(region)
-                if self._ready < start + count:
-                    self._advance(*self._work)
+        try:
+            while self._work is None or self._ready < start + count:
+                with _ONE_AT_A_TIME:
+                    self._advance(start + count)
+        except (KeyboardInterrupt, SystemExit):  # a signal, which only the main thread receives
+            self._failure = InterruptedError()
+            raise
         return self._work[0].read(start, count, buffer)
 
-    def _advance(self, region: Region, steps: Iterator[int]) -> None:
-        try:
-            self._ready = next(steps)
-        except BaseException:
-            self._work = region, self._fill(region)  # so that other threads meet the same error
-            raise
-        if self._ready == self.size:
-            next(steps, None)  # lets go of its buffers
+    def _advance(self, wanted: int) -> None:
+        """Decode one more step, unless another thread has got that far or has failed."""
+        if self._failure:
+            raise self._failure
+        if self._work is None:
+            region = Region(self.dtype, self.shape, *self._spool.reserve(self.nbytes))
+            self._work = region, self._fill(region)
+        if self._ready < wanted:
+            try:
+                self._ready = next(self._work[1])
+            except Exception as error:
+                self._failure = error
+                raise
+            if self._ready == self.size:
+                next(self._work[1], None)  # lets go of its buffers
+
+
+class Tiled(Reader, Writer):
+    """An array whose values lie in `stored` tile after tile, and are read or written in C order.
+
+    A tall, narrow tile is then one run in the spool, where C order would make a run of each row.
+    """
+
+    def __init__(self, stored: Reader, extents: Shape) -> None:
+        super().__init__(stored.dtype, stored.shape)
+        self._stored, self._extents = stored, extents
+        self._strides = [math.prod(self.shape[axis + 1 :]) for axis in range(len(extents))]
+
+    def read(self, start: int, count: int, buffer: NDArray) -> NDArray:
+        for position, part in self._parts(start, buffer):
+            part[...] = self._stored.chunk(position, part.size).reshape(part.shape)
+        return buffer
+
+    def write(self, start: int, data: NDArray) -> None:
+        assert isinstance(self._stored, Writer)
+        for position, part in self._parts(start, data):
+            self._stored.write(position, part.ravel())
+
+    def _parts(self, start: int, data: NDArray) -> Iterator[tuple[int, NDArray]]:
+        """Views of a chunk, each within one tile, with the position in `stored` of each."""
+        while data.size:
+            box = self._leading_box(start, data.size)
+            count = math.prod(box_shape(box))
+            view = data[:count].reshape(box_shape(box))
+            for sides in itertools.product(*map(_cuts, box, self._extents, self.shape)):
+                tile = within = 0  # the values before this tile, and before this part in it
+                across = 1  # the product of the tile's lengths along the axes so far
+                for (first, length, skipped, _), stride in zip(sides, self._strides, strict=True):
+                    tile += first * across * stride
+                    within = within * length + skipped
+                    across *= length
+                yield tile + within, view[tuple(side[3] for side in sides)]
+            start, data = start + count, data[count:]
+
+    def _leading_box(self, start: int, count: int) -> Box:
+        """The largest box that is a run in C order from `start`, of at most `count` values."""
+        box = []
+        for length, stride in zip(self.shape, self._strides, strict=True):
+            index = start // stride % length
+            whole = 0 if start % stride else min(count // stride, length - index)
+            box.append(slice(index, index + max(1, whole)))
+        return tuple(box)
+
+
+def _cuts(side: slice, extent: int, length: int) -> Iterator[tuple[int, int, int, slice]]:
+    """The tiles that one side of a box crosses.
+
+    For each: its start and its length, how far into it the box begins, and its share of the side.
+    """
+    for first in range(side.start - side.start % extent, side.stop, extent):
+        share = slice(max(0, first - side.start), first + extent - side.start)
+        yield first, min(extent, length - first), max(0, side.start - first), share
+
+
+def in_c_order(shape: Shape, extents: Shape) -> bool:
+    """Whether tiles of these extents, one after another, hold the values in C order."""
+    axis = next((axis for axis, extent in enumerate(extents) if extent > 1), len(shape))
+    return extents[axis + 1 :] == shape[axis + 1 :]
+
+
+def decoded(
+    dtype: DType, shape: Shape, extents: Shape, decode: Callable[[Box], NDArray], spool: Spool
+) -> Reader:
+    """An array for which `decode` gives the values of each tile, when they are first needed."""
+
+    def fill(out: Memory | Region) -> Iterator[int]:
+        ready = 0
+        for box in boxes(shape, extents):
+            out.write(ready, decode(box).reshape(-1))
+            ready += math.prod(box_shape(box))
+            yield ready
+
+    staged = Staged(dtype, shape, fill, spool)
+    if in_c_order(shape, extents):
+        return staged
+    staged.spooled = True  # however small, since each read of the array is many reads of this
+    return Tiled(staged, extents)
 
 
 def boxes(shape: Shape, extents: Shape) -> Iterator[Box]:
-    """Cut an array into boxes, in C order."""
+    """Cut an array into tiles, in C order."""
     for corner in itertools.product(*map(range, [0] * len(shape), shape, extents)):
         ends = map(min, map(sum, zip(corner, extents, strict=True)), shape)
         yield tuple(map(slice, corner, ends))
@@ -71,6 +165,7 @@ def boxes(shape: Shape, extents: Shape) -> Iterator[Box]:
 
 def grown(shape: Shape, unit: Shape, values: int) -> Shape:
     """The largest box of whole units with at most `values` values, grown from the last axis."""
+    shape = tuple(max(1, length) for length in shape)
     extents = list(map(min, unit, shape))
     for axis in reversed(range(len(shape))):
         extents[axis] = min(shape[axis], extents[axis] * max(1, values // math.prod(extents)))
@@ -90,44 +185,27 @@ def empty_box(dtype: DType, box: Box) -> NDArray:
     return np.ndarray(shape, dtype.storage, pages)
 
 
-def gather(array: Reader, box: Box) -> NDArray:
+def transposed(stored: Reader, spool: Spool) -> Reader:
+    """The array with its axes reversed: what a Fortran-order file means."""
+    shape = stored.shape[::-1]
+
+    def turned(box: Box) -> NDArray:
+        view, copy = _gather(stored, box[::-1]).T, empty_box(stored.dtype, box)
+        for piece in boxes(view.shape, _square(view.shape, _CACHED_VALUES)):
+            copy[piece] = view[piece]
+        return copy
+
+    extents = _square(shape, BOX_BYTES // stored.dtype.storage.itemsize)
+    return decoded(stored.dtype, shape, extents, turned, spool)
+
+
+def _gather(array: Reader, box: Box) -> NDArray:
     starts, length = _runs(array.shape, box)
     data = empty_box(array.dtype, box)
     for start, row in zip(starts, data.reshape(-1, length), strict=True):
         if (found := array.read(start, length, row)) is not row:
             row[:] = found
     return data
-
-
-def scatter(array: Memory | Region, box: Box, data: NDArray) -> int:
-    """Store a box. Gives how many leading values are there, if boxes come in C order."""
-    starts, length = _runs(array.shape, box)
-    for start, row in zip(starts, data.reshape(-1, length), strict=True):
-        array.write(start, row)
-    ready, stride = 0, array.size
-    for axis, side in enumerate(box):
-        stride //= array.shape[axis]
-        if all(s.stop == n for s, n in zip(box[axis + 1 :], array.shape[axis + 1 :], strict=True)):
-            return int(ready + side.stop * stride)
-        ready += side.start * stride
-    return array.size
-
-
-def transposed(stored: Reader, spool: Spool) -> Reader:
-    """The array with its axes reversed: what a Fortran-order file means."""
-    shape = stored.shape[::-1]
-
-    def turned(box: Box) -> NDArray:
-        view, copy = gather(stored, box[::-1]).T, empty_box(stored.dtype, box)
-        for piece in boxes(view.shape, _square(view.shape, _CACHED_VALUES)):
-            copy[piece] = view[piece]
-        return copy
-
-    def fill(out: Memory | Region) -> Iterator[int]:
-        for box in boxes(shape, _square(shape, BOX_BYTES // stored.dtype.storage.itemsize)):
-            yield scatter(out, box, turned(box))
-
-    return Staged(stored.dtype, shape, fill, spool)
 
 
 def _square(shape: Shape, values: int) -> Shape:

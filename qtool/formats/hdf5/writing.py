@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import h5py
@@ -12,20 +13,22 @@ from h5py import h5d, h5g, h5o, h5p, h5r, h5s, h5t, h5z
 
 from qtool.arrays import Entry, Header, Memory, Writer
 from qtool.errors import InputError
-from qtool.formats import hdf5_objects as objects
 from qtool.formats import limits, record
 from qtool.formats.base import Output, Writers
-from qtool.formats.hdf5_input import CHUNK_CACHE, Hdf5Input, selection
-from qtool.formats.hdf5_objects import Handle, encoded, normal
+from qtool.formats.hdf5 import conventions, objects, others, tiles
+from qtool.formats.hdf5.objects import Handle, encoded, normal
+from qtool.formats.hdf5.reading import Hdf5Input
 from qtool.storage import staging
-from qtool.storage.disk import File, Region, Spool
+from qtool.storage.disk import PIECE, File, Region, Spool
 from qtool.storage.sink import new_file, spool_folder, whole_file
+from qtool.types.dtype import NDArray, Shape
 from qtool.types.table import BFLOAT16
 
 # Filters that lose nothing and suit any type: deflate, shuffle, Fletcher-32, bzip2, LZF, Blosc,
 # LZ4 and Zstandard. Deflate takes the place of any other.
 _KEPT_FILTERS = (1, 2, 3, 307, 32000, 32001, 32004, 32015)
 _CHUNK_VALUES = 1 << 18  # where the input's chunks do not fit the output's shape
+_TILE_BYTES = 2 << 20  # a signal waits for a tile, and the slowest filters take 2 MiB a second
 
 
 def check(output: Output) -> None:
@@ -42,10 +45,8 @@ def check(output: Output) -> None:
         groups |= {name for name, node in source.nodes.items() if node.kind != "array"}
     record.check_names([*groups, *names], target, any_bytes=source is not None)
     for entry in output.entries:
-        if source and entry.name in source.with_attributes and _record(entry, source):
-            with source.reading():
-                theirs = set(objects.attribute_names(source.open(entry.name)))
-                theirs -= _own_attributes(source, entry.name)
+        if source and entry.name in source.attributes and _record(entry, source):
+            theirs = set(source.attributes[entry.name]) - _own_attributes(source, entry.name)
             for name in theirs.intersection([record.KEY, *entry.parameters]):
                 raise InputError(
                     f"{source.label}: {entry.name!r} already has an attribute {name!r}, a name "
@@ -71,13 +72,15 @@ def write(output: Output) -> Iterator[Writers]:
 
 
 def _tree(output: Output) -> Hdf5Input | None:
+    """The input whose tree this output mirrors, if there is one."""
     return output.carried if isinstance(output.carried, Hdf5Input) else None
 
 
 def _as_keras_does(array: Header, name: str, source: Hdf5Input | None) -> bool:
     """Whether this is bfloat16 to store as opaque pairs of bytes, with an attribute `dtype`."""
-    wanted = source is not None and (source.keras or name in source.keras_bfloat16)
-    return array.dtype is BFLOAT16 and wanted
+    if source is None or array.dtype is not BFLOAT16:
+        return False
+    return source.program is conventions.KERAS or name in source.keras_bfloat16
 
 
 def _record(entry: Entry[Header], source: Hdf5Input | None) -> str | None:
@@ -94,10 +97,15 @@ def _own_attributes(source: Hdf5Input, name: str) -> set[str]:
 
 
 class _Builder:
+    """`begin` makes the tree. `finish` adds chunked data and attributes, once values are there."""
+
     def __init__(self, output: Output, path: str, file: File, spool: Spool) -> None:
         self._output, self._file, self._spool = output, file, spool
         self._source = _tree(output)
-        self._chunked: dict[str, Region] = {}  # waiting in the spool, to be compressed at the end
+        # Chunked datasets wait in the spool, as tiles of these extents, until the end.
+        self._chunked: dict[str, tuple[Region, Shape]] = {}
+        self._changes: dict[str, Mapping[str, NDArray | None]] = {}  # to each tensor's attributes
+        self.h5: Any = None
         self._links = h5p.create(h5p.LINK_CREATE)
         self._links.set_create_intermediate_group(True)
         self._links.set_char_encoding(h5t.CSET_UTF8)
@@ -110,12 +118,22 @@ class _Builder:
                 userblock_size=self._source.file.userblock_size if self._source else 0,
                 track_order=bool(root and root.get_link_creation_order()),
                 locking=False,
-                rdcc_nbytes=CHUNK_CACHE,
+                # A cached chunk is written when its dataset is closed. If the disk is full then,
+                # HDF5 is left with a half-closed dataset, and crashes.
+                rdcc_nbytes=0,
             )
 
-    def writing(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def writing(self) -> Iterator[None]:
         origin = f" from {self._source.label}, which may be damaged" if self._source else ""
-        return objects.explained(self._output.target, f"could not be written{origin}")
+        try:
+            with objects.explained(self._output.target, f"could not be written{origin}"):
+                yield
+        except InputError:
+            # HDF5 mostly tells of a full disk in words alone. A write of our own gives the cause.
+            end = os.fstat(self._file.stream.fileno()).st_size
+            self._file.write(max(end, self.h5.id.get_filesize() if self.h5 else 0), bytes(PIECE))
+            raise
 
     def begin(self) -> Writers:
         source, writers = self._source, {}
@@ -131,8 +149,8 @@ class _Builder:
         return writers
 
     def finish(self, writers: Writers) -> None:
-        for name, region in self._chunked.items():
-            self._compress(h5d.open(self.h5.id, encoded(name)), region)
+        for name, (region, extents) in self._chunked.items():
+            _write_tiles(h5d.open(self.h5.id, encoded(name)), region, extents)
         if self._source:
             self._copy_attributes(self._source, writers)
         for name, entry in writers.items():
@@ -143,6 +161,7 @@ class _Builder:
                     if isinstance(part, Memory):
                         objects.write_attribute(dataset, role, part.data.reshape(()))
         user_block = self.h5.userblock_size
+        self.h5.flush()
         self.h5.close()
         if self._source:
             self._file.copy(0, self._source.source, 0, user_block)
@@ -156,7 +175,7 @@ class _Builder:
             options.set_attr_creation_order(old.get_attr_creation_order())
             h5g.create(self.h5.id, path, self._links, options)
         elif node.kind == "other":
-            objects.copy_without_attributes(source.open(name), self.h5.id, path, self._links)
+            others.create(source.open(name), self.h5.id, path, self._links)
         elif node.kind == "soft":
             links.create_soft(path, encoded(node.target), self._links)
         elif node.kind == "external":
@@ -165,6 +184,9 @@ class _Builder:
             links.create_hard(path, self.h5.id, encoded(node.target), self._links)
 
     def _create(self, entry: Entry[Header]) -> Entry[Writer]:
+        if self._source:
+            self._changes[entry.name] = self._source.revision(entry).changes
+
         def make(name: str, part: Header) -> Writer:
             if part is not entry.values and part.shape == ():
                 return Memory(part.dtype, ())
@@ -172,18 +194,27 @@ class _Builder:
 
         return record.rebuilt(entry, make)
 
-    def _dataset(self, name: str, array: Header, is_values: bool) -> Region:
+    def _dataset(self, name: str, array: Header, is_values: bool) -> Writer:
         shape, source = array.stored_shape, self._source
         options, largest = h5p.create(h5p.DATASET_CREATE), shape
         options.set_obj_track_times(False)
-        if source and is_values and name in source.entries:
-            largest = _inherit(source.open(name), array, options)
-        chunked = options.get_layout() == h5d.CHUNKED
-        if not chunked:
-            options.set_alloc_time(h5d.ALLOC_TIME_EARLY)
-            options.set_fill_time(h5d.FILL_TIME_NEVER)
         keras = is_values and _as_keras_does(array, name, source)
         kind = h5t.py_create(np.dtype("V2") if keras else array.dtype.storage, logical=True)
+        if source and is_values and name in source.entries:
+            old = source.open(name)
+            largest = _inherit(old, array, options)
+            fill = self._changes[name].get(conventions.FILL, conventions.fill_value(old))
+            if fill is not None and not keras:
+                options.set_fill_value(fill)
+            is_copy = array is source.entries[name].values
+            if is_copy and old.get_type() in (h5t.STD_B8LE, h5t.STD_B8BE):  # PyTables' booleans
+                kind = old.get_type()
+        chunked = options.get_layout() == h5d.CHUNKED
+        if chunked:  # this makes HDF5 build each chunk in memory, and not write it value by value
+            options.set_fill_time(h5d.FILL_TIME_ALLOC)
+        else:
+            options.set_alloc_time(h5d.ALLOC_TIME_EARLY)
+            options.set_fill_time(h5d.FILL_TIME_NEVER)
         space, path = h5s.create_simple(shape, largest), encoded(normal(name))
         dataset = h5d.create(self.h5.id, path, kind, space, options, self._links)
         if keras:
@@ -192,57 +223,46 @@ class _Builder:
             offset = dataset.get_offset() if array.size else 0
             return Region(array.dtype, array.shape, self._file, offset)
         place = self._spool.reserve(array.nbytes)
-        self._chunked[name] = Region(record.bits_of(array.dtype), shape, *place)
-        return Region(array.dtype, array.shape, *place)
-
-    def _compress(self, dataset: Handle, region: Region) -> None:
-        """Write boxes of whole chunks, so that each is encoded once."""
-        values = staging.BOX_BYTES // region.dtype.storage.itemsize
-        extents = staging.grown(region.shape, dataset.get_create_plist().get_chunk(), values)
-        for box in staging.boxes(region.shape, extents):
-            data = staging.gather(region, box)
-            dataset.write(*selection(dataset, box), data, dataset.get_type())
+        extents = tiles.extents(shape, options, _TILE_BYTES // array.dtype.storage.itemsize)
+        self._chunked[name] = Region(record.bits_of(array.dtype), shape, *place), extents
+        region = Region(array.dtype, array.shape, *place)
+        return region if staging.in_c_order(shape, extents) else staging.Tiled(region, extents)
 
     def _copy_attributes(self, source: Hdf5Input, writers: Writers) -> None:
         """Last of all, because a reference can point to any object."""
         for name, node in source.nodes.items():
             kept = node.kind in ("group", "other") or (name in writers and name in source.entries)
-            if kept and name in source.with_attributes:
-                new, own = h5o.open(self.h5.id, encoded(name)), _own_attributes(source, name)
-                objects.copy_attributes(source.open(name), new, own, self._relink)
-            if node.kind == "other" and _has_references(old := source.open(name)):
-                value = objects.relinked(h5py.Dataset(old)[...], self._relink)
-                h5d.open(self.h5.id, encoded(name)).write(h5s.ALL, h5s.ALL, value)
+            if kept and name in source.attributes:
+                changes = {**self._changes.get(name, {})}
+                changes |= dict.fromkeys(_own_attributes(source, name))
+                new = h5o.open(self.h5.id, encoded(name))
+                objects.copy_attributes(source.open(name), new, changes, self._relink)
+            if node.kind == "other":
+                others.complete(source.open(name), self.h5.id, encoded(name), self._relink)
 
     def _relink(self, reference: Any) -> Any:
         assert self._source is not None
-        old = self._source.file.id
-        try:
-            name = self._source.first_names[objects.address(h5r.dereference(reference, old))]
-            if isinstance(reference, h5py.RegionReference):
-                region = h5r.get_region(reference, old)
-                return h5r.create(self.h5.id, encoded(name), h5r.DATASET_REGION, region)
-            return h5r.create(self.h5.id, encoded(name), h5r.OBJECT)
-        except (KeyError, TypeError, ValueError):  # it is null, or what it pointed to is gone
-            return type(reference)()
+        name, region = self._source.target_of(reference) or (None, None)
+        kind = h5r.OBJECT if region is None else h5r.DATASET_REGION
+        with suppress(KeyError, ValueError):  # what it pointed to is not in the output
+            if name is not None:
+                return h5r.create(self.h5.id, encoded(name), kind, region)
+        return type(reference)()
 
 
-def _has_references(handle: Handle) -> bool:
-    has_values = isinstance(handle, h5d.DatasetID) and handle.shape is not None
-    return has_values and bool(handle.get_type().detect_class(h5t.REFERENCE))
+def _write_tiles(dataset: Handle, spooled: Region, extents: Shape) -> None:
+    position = 0
+    for box in staging.boxes(spooled.shape, extents):
+        data = staging.empty_box(spooled.dtype, box)
+        spooled.read(position, data.size, data.reshape(-1))
+        dataset.write(*tiles.selection(dataset, box), data, dataset.get_type())
+        position += data.size
 
 
 def _inherit(old: Handle, array: Header, options: Handle) -> tuple[int, ...]:
     """Give `options` the old dataset's chunks and filters. Returns the shape it may grow to."""
     storage, shape = old.get_create_plist(), array.stored_shape
     options.set_attr_creation_order(storage.get_attr_creation_order())
-    if (
-        old.dtype == array.dtype.storage
-        and storage.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
-    ):
-        fill = np.zeros(1, old.dtype)
-        storage.get_fill_value(fill)
-        options.set_fill_value(fill)
     if storage.get_layout() != h5d.CHUNKED or (old.shape != shape and not array.size):
         return shape
     same = old.shape == shape

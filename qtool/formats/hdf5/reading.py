@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import h5py
-from h5py import h5d, h5g, h5l, h5o, h5p, h5s, h5t, h5z
+from h5py import h5d, h5g, h5l, h5o, h5p, h5r, h5t
 
-from qtool.arrays import Entry, Memory, Reader
+from qtool.arrays import Entry, Header, Memory, Reader
 from qtool.errors import InputError
-from qtool.formats import hdf5_objects as objects
 from qtool.formats import limits, record
-from qtool.formats.base import FileInput, Input, ReadOptions
-from qtool.formats.hdf5_objects import Handle, decoded, encoded
+from qtool.formats.base import FileInput, Input, Opaque, ReadOptions, listed
+from qtool.formats.hdf5 import conventions, objects, others, tiles
+from qtool.formats.hdf5.objects import Handle, decoded, encoded
 from qtool.storage import staging
 from qtool.storage.disk import Region, identity
 from qtool.storage.input_file import InputFile
 from qtool.storage.sink import is_stream
-from qtool.types.dtype import DType, NDArray, Shape
+from qtool.types.dtype import DType, NDArray
 from qtool.types.table import BFLOAT16, TYPES
 
-CHUNK_CACHE = 1 << 20  # bytes; no chunk is visited twice, so the cache only groups small ones
+# Bytes. No chunk is visited twice, but HDF5 reads one that does not fit value by value, unless it
+# is a whole tile. Any chunk that shares a tile with others fits.
+_CHUNK_CACHE = staging.BOX_BYTES // 2
 _NOT_NUMBERS = {h5t.STRING: "text", h5t.COMPOUND: "compound data", h5t.ENUM: "an enumeration"}
 _NOT_NUMBERS |= {h5t.OPAQUE: "opaque bytes", h5t.REFERENCE: "references"}
 
@@ -38,23 +40,27 @@ class Node(NamedTuple):
 
 
 class Hdf5Input(FileInput):
+    """An open HDF5 file, with all that a writer needs to mirror its tree."""
+
     def __init__(self, source: InputFile, options: ReadOptions) -> None:
         super().__init__(source, ".h5", container=True)
         self._options = options
         self.nodes = {"": Node("group")}  # parents come before their children
-        self.first_names: dict[tuple[int, int], str] = {}
-        self.with_attributes = {""}  # the others need not be opened again to look
+        self.first_names: dict[tuple[int, int], str] = {}  # by address
+        self.attributes: dict[str, list[str]] = {}  # their names, for each object that has any
         self.keras_bfloat16: set[str] = set()
         self.others: dict[str, str] = {}
         self.refusals: dict[str, str] = {}
+        self.reserved: dict[str, str] = {}
+        self.unscalable: dict[str, str] = {}
         self._arrays: dict[str, Reader] = {}
         self.records: dict[str, str] = {}
         self._external_files: list[Handle] = []  # kept open, so that their addresses stay valid
-        self._closed_doors = False  # whether there are external links that may not be followed
+        self._has_refused_links = False  # external links, without --follow-external
         with self.reading():
             name = str(source.path or "-")
             self.file = h5py.File(
-                source.stream if is_stream(name) else name, "r", rdcc_nbytes=CHUNK_CACHE
+                source.stream if is_stream(name) else name, "r", rdcc_nbytes=_CHUNK_CACHE
             )
             try:
                 self._load()
@@ -71,11 +77,51 @@ class Hdf5Input(FileInput):
     def pick(self, name: str) -> None:
         path = objects.normal(name)
         first = self._resolved(path) or path
-        for door, reason in self.refusals.items():
-            if first == door or path.startswith(door + "/"):
+        for refused, reason in self.refusals.items():
+            if first == refused or path.startswith(refused + "/"):
                 raise InputError(reason)
         self.aliases = {path: first}
+        for reasons in (self.reserved, self.unscalable):
+            if first in reasons:
+                reasons[path] = reasons[first]
         super().pick(path)
+
+    def cautions(self, results: Sequence[Entry[Header]]) -> list[str]:
+        if not self.container:
+            return []
+        converted = [entry for entry in results if self.is_converted(entry)]
+        tensors: dict[str, list[str]] = {}  # by what there is to say about them
+        with self.reading():
+            for entry in converted:
+                for caution in self.revision(entry).cautions:
+                    tensors.setdefault(caution, []).append(entry.name)
+        warnings = [f"{listed(names)}: {caution}" for caution, names in tensors.items()]
+        return warnings + (conventions.unreadable(self.program, converted) if self.program else [])
+
+    def is_converted(self, result: Entry[Header]) -> bool:
+        """Whether this result is one of the tensors here, and more than a copy of it."""
+        return result.name in self.entries and result.values is not self.entries[result.name].values
+
+    def revision(self, result: Entry[Header]) -> conventions.Revision:
+        if not self.is_converted(result):
+            return conventions.Revision({}, [])
+        return conventions.revise(self.open(result.name), self.entries[result.name], result)
+
+    def opaque(self, name: str) -> Opaque:
+        node = self.nodes[name]
+        if node.kind == "external":
+            return Opaque(f"{self.others[name]} at {node.target!r}", ())
+        with self.reading():
+            return Opaque(others.description(self.open(name)), self._pieces(name))
+
+    def target_of(self, reference: Any) -> tuple[str, Handle | None] | None:
+        """The name that a reference points to, and any region; None if it points to nothing."""
+        try:
+            name = self.first_names[objects.address(h5r.dereference(reference, self.file.id))]
+            has_region = isinstance(reference, h5py.RegionReference)
+            return name, h5r.get_region(reference, self.file.id) if has_region else None
+        except (KeyError, TypeError, ValueError):
+            return None
 
     def close(self) -> None:
         self._external_files.clear()
@@ -86,6 +132,7 @@ class Hdf5Input(FileInput):
         root = self.open("")
         self._file_number = objects.address(root)[0]
         self.first_names[objects.address(root)] = ""
+        self.attributes[""] = objects.attribute_names(root)
         self._walk(root, "")
         links = (name for name, node in self.nodes.items() if node.kind in ("hard", "soft"))
         resolved = ((name, self._resolved(name)) for name in links)
@@ -97,20 +144,29 @@ class Hdf5Input(FileInput):
         for name, text in self.records.items():
             where, find = f"{self.label}: {name!r}", partial(self._parameter, name)
             self.entries[name] = record.restore(name, text, self._arrays[name], find, where)
-        self.keras = "keras_version" in self.file.attrs or {"layers", "vars"} <= self.nodes.keys()
-        if self.keras or self.label.endswith(".weights.h5"):
-            self.keras = True
-            self.codes_warning = (
-                f"{self.label} is a Keras file, and Keras loads codes as weights without scaling "
-                "them: to try the accuracy in Keras, use --fake"
-            )
+        self.program = conventions.program_of(self.attributes)
+        if {"layers", "vars"} <= self.nodes.keys() or self.label.endswith(".weights.h5"):
+            self.program = conventions.KERAS  # whose files of weights have no sign of their own
+        self._reserve()
+
+    def _reserve(self) -> None:
+        """Note the tensors that the file's own program needs as they are."""
+        for name in self.entries.keys() - self.records.keys():
+            if self.program or name in self.attributes:
+                dataset = self.open(name)
+                if reason := conventions.structure(name, dataset, self.attributes, self.program):
+                    self.reserved[name] = reason
+                for path in conventions.coordinates_named(name, dataset):
+                    self.reserved[self.aliases.get(path, path)] = conventions.COORDINATES
+        self.reserved = self.unscalable | self.reserved
 
     def _parameter(self, name: str, role: str) -> Reader | None:
+        """A tensor's scale or offset: the dataset NAME.ROLE, or else its attribute ROLE."""
         for alias in self._names[name]:  # it lies beside the name that was first when written
             if f"{alias}.{role}" in self.entries and f"{alias}.{role}" not in self.records:
                 return self.entries.pop(f"{alias}.{role}").values
         value = objects.read_attribute(self.open(name), role)
-        if value is None or value.dtype.name not in TYPES:
+        if value is None or value.shape or value.dtype.name not in TYPES:
             return None
         dtype = TYPES[value.dtype.name]
         return Memory(dtype, (), value.astype(dtype.storage).reshape(1))
@@ -120,7 +176,7 @@ class Hdf5Input(FileInput):
         node = self.nodes.get(name)
         if node and node.kind != "soft":
             return node.target if node.kind == "hard" else name
-        if self._closed_doors:  # the way might lead through one
+        if self._has_refused_links:  # following this link might open another file
             return objects.normal(node.target) if node and node.target.startswith("/") else None
         try:
             return self.first_names.get(objects.address(self.open(name)))
@@ -140,8 +196,8 @@ class Hdf5Input(FileInput):
             if handle is None:
                 continue
             place = objects.address(handle)
-            if h5py.h5a.get_num_attrs(handle):
-                self.with_attributes.add(name)
+            if attributes := objects.attribute_names(handle):
+                self.attributes[name] = attributes
             if (first := self.first_names.setdefault(place, name)) != name:
                 self.nodes[name] = Node("hard", first)
             elif isinstance(handle, h5g.GroupID):
@@ -165,7 +221,7 @@ class Hdf5Input(FileInput):
         file, target = map(decoded, group.links.get_val(link))
         self.nodes[name] = Node("external", target, file)
         if not self._options.follow_external:
-            self._closed_doors = True
+            self._has_refused_links = True
             self._refuse_external(name, file)
             return None
         try:
@@ -184,6 +240,7 @@ class Hdf5Input(FileInput):
         )
 
     def _add(self, name: str, dataset: Handle, inside: bool) -> None:
+        """Enter a dataset. `inside`: whether it is in this file, and not in one linked to."""
         kind, storage = dataset.get_type(), dataset.get_create_plist()
         local = self._check_storage(name, dataset, storage)
         dtype = None if dataset.shape is None else self._dtype(name, dataset, kind)
@@ -194,7 +251,10 @@ class Hdf5Input(FileInput):
                 self.others[name] = "complex data"
             return
         self.nodes[name] = Node("array")
-        self._check_filters(name, storage)
+        if problem := objects.missing_filter(storage):
+            self.refusals[name] = f"{self.label}: {name!r} {problem}"
+        elif conventions.marks_missing_data(dataset):
+            self.unscalable[name] = conventions.MISSING
         shape = limits.checked_shape(dataset.shape, f"{self.label}: {name!r}")
         opaque = kind.get_class() == h5t.OPAQUE
         array: Reader = Region(dtype, shape, self.source, 0)
@@ -205,11 +265,9 @@ class Hdf5Input(FileInput):
             self.source.require(offset + array.nbytes)
             array = Region(dtype, shape, self.source, offset, not dataset.dtype.isnative)
         else:
-            chunked = storage.get_layout() == h5d.CHUNKED
-            unit = storage.get_chunk() if chunked else (1,) * len(shape)
-            array = staging.Staged(
-                dtype, shape, partial(self._fill, name, unit), self.source.scratch
-            )
+            extents = tiles.extents(shape, storage, staging.BOX_BYTES // dtype.storage.itemsize)
+            decode = partial(self._read_box, name, dtype)
+            array = staging.decoded(dtype, shape, extents, decode, self.source.scratch)
         self._arrays[name] = array
         if (text := objects.read_text(dataset, record.KEY)) and record.is_record(text):
             self.records[name] = text
@@ -248,23 +306,17 @@ class Hdf5Input(FileInput):
                 self.refusals[name] = f"{self.label}: the data of {name!r} is missing in {file!r}"
         return not files
 
-    def _check_filters(self, name: str, storage: Handle) -> None:
-        for number, _, _, title in map(storage.get_filter, range(storage.get_nfilters())):
-            if not h5z.filter_avail(number):
-                with suppress(ImportError):
-                    import hdf5plugin  # noqa: F401  (registers its filters)
-            if not h5z.filter_avail(number):
-                self.refusals[name] = (
-                    f"{self.label}: {name!r} needs the HDF5 filter {number} "
-                    f"({decoded(title).split(';')[0]!r:.40}). The package hdf5plugin has the "
-                    "common ones: pip install hdf5plugin"
-                )
+    def _pieces(self, name: str) -> Iterator[bytes]:
+        def locate(reference: Any) -> str:
+            target, region = self.target_of(reference) or (None, None)
+            return repr((target, region and region.encode()))
 
-    def _fill(self, name: str, unit: Shape, out: Memory | Region) -> Iterator[int]:
-        """Read boxes of whole stored chunks, so that each is decoded once."""
-        extents = staging.grown(out.shape, unit, staging.BOX_BYTES // out.dtype.storage.itemsize)
-        for box in staging.boxes(out.shape, extents):
-            yield staging.scatter(out, box, self._read_box(name, out.dtype, box))
+        with objects.explained(f"{self.label}: {name!r}", "is damaged"):
+            if isinstance(dataset := self.open(name), h5d.DatasetID) and dataset.shape is not None:
+                if problem := objects.missing_filter(dataset.get_create_plist()):
+                    raise InputError(f"{self.label}: {name!r} {problem}")
+                del dataset  # so that it can be opened with other settings
+                yield from others.pieces(self._open_data(name), locate, self.source.scratch)
 
     def _read_box(self, name: str, dtype: DType, box: staging.Box) -> NDArray:
         data = staging.empty_box(dtype, box)
@@ -272,7 +324,7 @@ class Hdf5Input(FileInput):
             dataset = self._open_data(name)
             kind = dataset.get_type()
             in_memory = kind if kind.get_class() == h5t.OPAQUE else None
-            dataset.read(*selection(dataset, box), data, in_memory)
+            dataset.read(*tiles.selection(dataset, box), data, in_memory)
         return data
 
     def _open_data(self, name: str) -> Handle:
@@ -287,15 +339,6 @@ class Hdf5Input(FileInput):
                 access.set_efile_prefix(folder)
                 return h5d.open(self.file.id, encoded(name), access)
         return dataset
-
-
-def selection(dataset: Handle, box: staging.Box) -> tuple[Handle, Handle]:
-    """The spaces in memory and in the file that a read or a write of `box` takes."""
-    if not box:
-        return h5s.ALL, h5s.ALL
-    space = dataset.get_space()
-    space.select_hyperslab(tuple(side.start for side in box), staging.box_shape(box))
-    return h5s.create_simple(staging.box_shape(box)), space
 
 
 def read(source: InputFile, options: ReadOptions) -> Input:

@@ -6,14 +6,13 @@ h5py's low-level calls are used throughout: they keep exact types, and cost a fr
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5a, h5o, h5p, h5s
+from h5py import h5a, h5s, h5z
 
 from qtool.errors import InputError
 from qtool.types.dtype import NDArray
@@ -36,7 +35,7 @@ def normal(name: str) -> str:
 
 
 def address(handle: Handle) -> tuple[int, int]:
-    """What all names of one object have in common."""
+    """An object's file and its place there, which are the same under each of its names."""
     found = h5py.h5g.get_objinfo(handle)
     return found.fileno[0], found.objno[0]
 
@@ -49,8 +48,8 @@ def explained(label: str, problem: str) -> Iterator[None]:
     except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError) as error:
         if isinstance(error, OSError) and error.filename:
             raise
-        if number := re.search(r"errno = ([1-9]\d*)", str(error)):
-            raise OSError(int(number[1]), os.strerror(int(number[1])), label) from None
+        if isinstance(error, OSError) and error.errno:
+            raise OSError(error.errno, os.strerror(error.errno), label) from None
         raise InputError(f"{label} {problem}: {' '.join(str(error).split())}") from None
 
 
@@ -66,29 +65,33 @@ def attribute_names(handle: Handle) -> list[str]:
     return list(map(decoded, names))
 
 
+def has(handle: Handle, attribute: str) -> bool:
+    return bool(h5a.exists(handle, encoded(attribute)))
+
+
 def read_attribute(handle: Handle, name: str) -> NDArray | None:
-    """An attribute's value, if it is there, is a single one, and NumPy has its type."""
-    if not h5a.exists(handle, encoded(name)):
+    """An attribute's value, if it has one and NumPy has its type."""
+    if not has(handle, name):
         return None
     attribute = h5a.open(handle, encoded(name))
     dtype = numpy_type(attribute)
-    if dtype is None or attribute.shape != () or dtype.subdtype:
+    if dtype is None or attribute.shape is None or dtype.subdtype or not dtype.itemsize:
         return None
-    value = np.empty((), dtype)
+    value = np.empty(attribute.shape, dtype)
     attribute.read(value)
     return value
 
 
 def read_text(handle: Handle, name: str) -> str | None:
     value = read_attribute(handle, name)
-    text = None if value is None else value[()]
+    text = value.item() if value is not None and value.size == 1 else None
     return decoded(text) if isinstance(text, bytes) else None
 
 
 def write_attribute(handle: Handle, name: str, value: NDArray | str) -> None:
     array = np.array(value, h5py.string_dtype()) if isinstance(value, str) else value
     kind = h5py.h5t.py_create(array.dtype, logical=True)
-    h5a.create(handle, encoded(name), kind, h5s.create(h5s.SCALAR)).write(array)
+    h5a.create(handle, encoded(name), kind, h5s.create_simple(array.shape)).write(array)
 
 
 def numpy_type(holder: Handle) -> np.dtype[Any] | None:
@@ -99,9 +102,14 @@ def numpy_type(holder: Handle) -> np.dtype[Any] | None:
     return dtype
 
 
-def copy_attributes(old: Handle, new: Handle, skip: Collection[str], relink: Relink) -> None:
+def copy_attributes(
+    old: Handle, new: Handle, changes: Mapping[str, NDArray | None], relink: Relink
+) -> None:
+    """Copy all attributes, in order. `changes` has new values for some; None leaves one out."""
     for name in attribute_names(old):
-        if name in skip:
+        if name in changes:
+            if (changed := changes[name]) is not None:
+                write_attribute(new, name, changed)
             continue
         source = h5a.open(old, encoded(name))
         kind, space, dtype = source.get_type().copy(), source.get_space(), numpy_type(source)
@@ -129,7 +137,15 @@ def relinked(value: Any, relink: Relink) -> Any:
     return value
 
 
-def copy_without_attributes(old: Handle, file: Handle, path: bytes, links: Handle) -> None:
-    options = h5p.create(h5p.OBJECT_COPY)
-    options.set_copy_object(h5o.COPY_WITHOUT_ATTR_FLAG)
-    h5o.copy(old, b".", file, path, copypl=options, lcpl=links)
+def missing_filter(storage: Handle) -> str | None:
+    """What to tell the user if a dataset needs a filter that is not installed."""
+    for number, _, _, title in map(storage.get_filter, range(storage.get_nfilters())):
+        if not h5z.filter_avail(number):
+            with suppress(ImportError):
+                import hdf5plugin  # noqa: F401  (registers its filters)
+        if not h5z.filter_avail(number):
+            return (
+                f"needs the HDF5 filter {number} ({decoded(title).split(';')[0]!r:.40}). "
+                "The package hdf5plugin has the common ones: pip install hdf5plugin"
+            )
+    return None

@@ -4,7 +4,7 @@ A record is the attribute `qtool` of its dataset. A single scale or offset is an
 an array of them is the dataset NAME.scale or NAME.offset.
 """
 
-from qtool.formats.hdf5_input import read
-from qtool.formats.hdf5_output import check, write
+from qtool.formats.hdf5.reading import read
+from qtool.formats.hdf5.writing import check, write
 
 __all__ = ["check", "read", "write"]
