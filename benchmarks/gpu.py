@@ -9,9 +9,10 @@ import numpy as np
 
 import qtool
 from benchmarks.harness import Goal, Row, Timing, race
+from qtool.arrays import Memory
 from qtool.devices import open_device
 from qtool.errors import DeviceError
-from qtool.ops.base import Chunk, Encoding, Loading, Op
+from qtool.ops.base import Chunk, Encoding, Loading, Op, Parameters
 from qtool.ops.calibrate import Fit
 from qtool.ops.cast import Cast
 from qtool.ops.dequantize import Dequantize
@@ -65,9 +66,9 @@ def rows():
     note = f"{bandwidth / 1e9:.0f} GB/s on {device.description}"
     yield Row("GPU: a copy of 2^28 float32 values", {"device copy": copy}, note=note)
 
-    lane = replaying_lane(device)
+    queue = replaying_queue(device)
     for case in elementwise_cases(source):
-        row, moved = _compare(device, lane, case)
+        row, moved = _compare(device, queue, case)
         row.goals.append(Goal("speed of torch.compile", _ratio(row), 0.95))
         share = moved / row.timings["qtool"].median / bandwidth
         if moved >= 5 * SIZE:
@@ -76,7 +77,7 @@ def rows():
             row.note += f"; {share:.2f} of a copy's bandwidth"
         yield row
     for case in product_cases():
-        row, _ = _compare(device, lane, case)
+        row, _ = _compare(device, queue, case)
         row.note += f"; {2 * SIDE**3 / row.timings['qtool'].median / 1e12:.0f} Top/s"
         row.goals += [Goal("speed of torch", _ratio(row), 0.5), Goal("ahead", _ratio(row), 1)]
         yield row
@@ -120,7 +121,9 @@ def product_cases():
     a, b = torch.randint(-128, 128, (2, SIDE, SIDE), dtype=torch.int8, device="cuda")
     for variant in ("float-even", "double-up"):
         stage, finish, parameters = _stage(variant, SIDE, typical=2**19)
-        op = Product(INT8, 0, b.cpu().numpy().T, np.zeros(SIDE, np.int32), stage)
+        op = Product(
+            INT8, 0, Memory.of(b.cpu().numpy(), INT8), True, np.zeros(SIDE, np.int32), stage
+        )
 
         def peer(a, b, *parameters, finish=finish):
             return finish(torch._int_mm(a, b), *parameters)
@@ -200,11 +203,11 @@ def _stage(variant, columns, typical):
     return op, in_float if is_float else in_fixed_point, parameters
 
 
-def replaying_lane(device):
-    """A lane that can run a chunk's kernels again, on the data that is already on the device."""
-    from qtool.cl.lanes import Lane
+def replaying_queue(device):
+    """A queue that can run a chunk's kernels again, on the data that is already on the device."""
+    from qtool.cl.queues import Queue
 
-    class Replaying(Lane):
+    class Replaying(Queue):
         launches = []
 
         def upload(self, role, *arguments):
@@ -222,7 +225,7 @@ def replaying_lane(device):
                 super().launch(*arguments)
             return self.finish(counted=False).seconds["compute"] / 4
 
-    return Replaying(device.programs)
+    return Replaying(device.programs, device.traits)
 
 
 def _time_torch(function):
@@ -245,27 +248,28 @@ def _codes(result):
     return (result[0] if isinstance(result, tuple) else result).view(-1).view(torch.uint8)
 
 
-def run_case(device, lane, case):
+def run_case(device, queue, case):
     """Run the op once, check it against PyTorch's exact eager result, and return both."""
     expected = _codes(case.peer(case.data, *case.parameters))
-    scale = None if case.scale is None else _host(case.scale).view(np.float32)
+    scale = None if case.scale is None else Parameters(_host(case.scale).view(np.float32))
     count = SIDE * SIDE if isinstance(case.op, Product) else SIZE
-    chunk = Chunk(0, count, _host(case.data), np.empty(len(expected), np.uint8), scale)
-    device.job(case.op)(lane, chunk)
+    # An op takes the scales as given, or writes over them if it chooses its own.
+    chunk = Chunk(0, count, _host(case.data), np.empty(len(expected), np.uint8), scale, scale)
+    device.launcher(case.op)(queue, chunk)
     assert torch.equal(torch.from_numpy(chunk.out).cuda(), expected), f"{case.name} differs"
     return chunk, expected
 
 
-def _compare(device, lane, case):
+def _compare(device, queue, case):
     """The row of a case, and how many bytes it moves."""
-    chunk, expected = run_case(device, lane, case)
+    chunk, expected = run_case(device, queue, case)
     torch.compiler.reset()
     compiled = partial(torch.compile(case.peer, dynamic=False), case.data, *case.parameters)
     wrong = int((_codes(compiled()) != expected).sum())
-    timings = {"qtool": Timing([lane.replay() for _ in range(REPEATS + 3)][3:])}
+    timings = {"qtool": Timing([queue.replay() for _ in range(REPEATS + 3)][3:])}
     timings["torch.compile"] = _time_torch(compiled)
     note = "equal to eager PyTorch" + (f"; compiled, {wrong} bytes differ" if wrong else "")
-    moved = sum(array.nbytes for array in chunk[2:] if array is not None)
+    moved = sum(array.nbytes for array in (chunk.data, chunk.out, case.scale) if array is not None)
     return Row(f"GPU: {case.name}", timings, note=note), moved
 
 

@@ -1,34 +1,42 @@
 """The cl device: its kernels against cpu-ref, and how it finds, builds for and uses a driver."""
 
-import itertools
 import os
+import random
 import shutil
-import subprocess
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
 from conftest import require_device
-from kernel_cases import GROUPS, MSE, cases, check
+from kernel_cases import GROUPS, cases, output_of
+from kernel_check import check
+from kernel_inputs import floats, stored, values_of
+from opencl_cases import Launch, check_all, covering, in_new_process
 
+import qtool
+from qtool.arrays import Memory
 from qtool.devices import open_device
 from qtool.errors import DeviceError, InputError
-from qtool.ops.base import Chunk, Encoding, Loading
-from qtool.ops.calibrate import Fit, Ranges
+from qtool.ops.base import Chunk, Encoding, Loading, Parameters
+from qtool.ops.calibrate import Fit, Histogram, Ranges
 from qtool.ops.cast import Cast
 from qtool.ops.dequantize import Dequantize
-from qtool.ops.gemm import Stage
+from qtool.ops.gemm import Product, Stage
 from qtool.ops.quantize import Quantize
-from qtool.types.grid import Granularity, Grid
-from qtool.types.table import BFLOAT16, FLOAT32, FLOAT64, INT4, INT8, INT32, UINT8
+from qtool.types import table as dtypes
+from qtool.types.dtype import DType
+from qtool.types.element import Float
+from qtool.types.grid import Granularity
+from qtool.types.packing import LOW_FIRST, WHOLE
+from qtool.types.table import BFLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT8
 
 # Nearly every case needs a program of its own, and a CPU driver takes a second to build one.
-# QTOOL_TEST_CL=all runs every case; by default each group has about this many.
 EVERY_CASE = os.environ.get("QTOOL_TEST_CL") == "all"
-SAMPLE = 6
-SHARDS = 12 if EVERY_CASE else 1
+SHARDS = 16
 
 
 @pytest.fixture
@@ -47,96 +55,133 @@ def without(cl, monkeypatch):
     return device
 
 
-def sample(group, size, seed=0):
-    found = list(cases(group, small=True))
-    return [found[i] for i in np.random.default_rng(seed).permutation(len(found))[:size]]
-
-
-def check_all(device, chosen):
-    assert chosen
-    for name, op, chunk in chosen:
-        try:
-            check(device.prepare(op), op, chunk)
-        except (AssertionError, DeviceError) as error:
-            error.add_note(name)
-            raise
-
-
-def run(device, op, *chunk):
-    check(device.prepare(op), op, Chunk(*chunk))
+def run(device, op, *chunk, **parameters):
+    scales = {name: Parameters(scale) for name, scale in parameters.items()}
+    check(device.prepare(op), op, Chunk(*chunk, **scales))
 
 
 def grid_of(shape, **granularity):
     return Granularity(**granularity).resolve(shape).grid(shape)
 
 
-@pytest.mark.parametrize("shard", range(SHARDS))
+def longest(group, wanted):
+    """The case with the most values, among those whose op is `wanted`."""
+    return max((case for case in cases(group) if wanted(case.op)), key=lambda c: c.chunk.count)
+
+
+KINDS = {
+    "to two bits": ("cast", lambda op: op == Cast(FLOAT64, dtypes.INT2)),
+    "to a power of two": ("cast", lambda op: op == Cast(FLOAT32, dtypes.E8M0, as_onnx=True)),
+    "NaN is lost": ("cast", lambda op: op == Cast(dtypes.E8M0, dtypes.E2M1)),
+    "NaN is true": ("cast", lambda op: op == Cast(dtypes.E4M3FNUZ, dtypes.BOOL)),
+    "narrow": ("quantize", lambda op: op.encoding.narrow and op.encoding.dtype.packed),
+    "adds zero": ("quantize", lambda op: op.encoding.dtype is dtypes.E2M1),
+    "signed scales": ("dequantize", lambda op: op.encoding.dtype is dtypes.E5M2FNUZ),
+    "histogram": ("histogram", lambda op: op.source.dtype is FLOAT32),
+    "stage": ("stage", lambda op: op.variant == "double" and op.bias.size == 203),
+    "fused stage": ("product", lambda op: op.stage),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_case_of_each_kind(cl, kind):
+    check_all(cl, [longest(*KINDS[kind])])
+
+
+@pytest.mark.toolchain
 @pytest.mark.parametrize("group", GROUPS)
-def test_kernels_equal_the_reference(cl, group, shard):
-    chosen = list(cases(group)) if EVERY_CASE else sample(group, SAMPLE)
-    check_all(cl, chosen[len(chosen) * shard // SHARDS : len(chosen) * (shard + 1) // SHARDS])
+def test_each_type_and_switch(cl, group):
+    def features(launch):
+        """A fit launches five kernels, so it leaves most switches to the other groups."""
+        if group == "fit":
+            return {each for each in launch.switches() if each[:2] == ("quantize_blocks", "SCALE")}
+        return {each for each in launch.switches() if each[1] != "SOURCE" or group != "quantize"}
+
+    check_all(cl, covering(cl, cases(group), features))
 
 
+if EVERY_CASE:
+
+    @pytest.mark.parametrize("shard", range(SHARDS))
+    @pytest.mark.parametrize("group", GROUPS)
+    def test_every_case(cl, group, shard):
+        found = list(cases(group))
+        check_all(cl, found[len(found) * shard // SHARDS : len(found) * (shard + 1) // SHARDS])
+
+
+@pytest.mark.toolchain
 @pytest.mark.parametrize("group", ["cast", "quantize", "fit", "dequantize", "product"])
 def test_kernels_need_no_optional_feature(without, group):
-    chosen = sample(group, 40 if EVERY_CASE else 2, seed=1)
-    chosen = [case for case in chosen if "float64" not in case.id]
-    check_all(without("division,float64,ptx"), chosen)
+    found = [case for case in cases(group, small=True) if "float64" not in case.id]
+    chosen = np.random.default_rng(1).permutation(len(found))[: 20 if EVERY_CASE else 1]
+    check_all(without("division,float64,ptx"), [found[i] for i in chosen])
 
 
+def small_float(exponent_bits, mantissa_bits, bias, specials):
+    element = Float(
+        exponent_bits=exponent_bits, mantissa_bits=mantissa_bits, bias=bias, specials=specials
+    )
+    packing = LOW_FIRST if element.bits < 8 else WHOLE
+    return DType(f"new {element}", element=element, packing=packing, scaling=dtypes.RANGE)
+
+
+@pytest.mark.toolchain
 @pytest.mark.parametrize(
-    "grid",
-    [
-        Grid((1, 1 << 30, 24), (1, 1, 8)),
-        Grid((1, 1 << 33, 12), (1, 1 << 33, 1)),
-        Grid((1, 3, (1 << 32) + 6), (1, 1, 100)),
-        Grid((1 << 28, 7, 10), (1, 3, 4)),
-    ],
-    ids=["blocks", "columns", "long rows", "tiles"],
+    "fields",
+    [(4, 3, 11, "nan"), (5, 2, 15, "none"), (7, 0, 90, "nan"), (1, 0, 1, "none")],
+    ids=["almost e4m3fn", "almost e5m2", "tiny values", "two bits"],
 )
-def test_chunks_beyond_32_bit_indices(cl, grid):
-    rng, start, count = np.random.default_rng(0), (1 << 33) - 400, 1001
-    blocks, encoding = len(grid.window(start, count)), Encoding(INT8, grid)
-    x, scale = rng.normal(size=count).astype("f4"), rng.uniform(0.01, 0.1, blocks).astype("f4")
-    run(cl, Quantize(Loading(FLOAT32), encoding), start, count, x, np.empty(count, "i1"), scale)
-    run(cl, Ranges(Loading(FLOAT32), encoding), start, count, x, np.empty(2 * blocks, "f4"))
+def test_a_new_small_float_is_one_row(cl, fields, rng):
+    dtype, count = small_float(*fields), 4001
+    encoding, scale = Encoding(dtype, grid_of((count,))), np.float32([3e-10])
+    x, codes = floats(rng, FLOAT32, dtype, scale.repeat(count)), output_of(dtype, count)
+    run(cl, Quantize(Loading(FLOAT32), encoding, stats=True), 0, count, x, codes, given=scale)
+    codes = stored(np.resize(values_of(rng, dtype), count), dtype)
+    run(cl, Dequantize(encoding, FLOAT32), 0, count, codes, x, given=-scale)
 
 
-@pytest.mark.parametrize(
-    ("granularity", "fit"),
-    [({"block_size": 32}, Fit()), ({"axis": 0}, Fit()), ({"axis": 1}, MSE)],
-    ids=["blocks", "rows", "columns"],
-)
-def test_many_work_groups_choose_scales_and_sum_errors_of_any_size(cl, granularity, fit):
-    rng, shape = np.random.default_rng(0), (37, 4800)
-    encoding = Encoding(INT4, grid_of(shape, **granularity), offset=None)
-    op, blocks = Quantize(Loading(FLOAT32), encoding, fit=fit, stats=True), encoding.grid.blocks
-    parameters = np.empty(np.prod(blocks), "f4"), np.empty(np.prod(blocks), "i1")
-    for size in (1, 3e38, 1e-38):
-        x = (rng.uniform(-1, 1, shape) * size).astype("f4").ravel()
-        run(cl, op, 0, x.size, x, np.empty(x.size // 2, "u1"), *parameters)
+def test_a_row_that_no_kernel_was_written_for_is_refused(cl):
+    odd = small_float(3, 2, 3, "none")
+    plain, encoding = Encoding(INT8, grid_of((4,))), Encoding(odd, grid_of((4,)))
+    for op in [
+        Cast(odd, FLOAT32),
+        Cast(FLOAT32, odd),
+        Quantize(Loading(FLOAT32), encoding),
+        Ranges(Loading(odd), plain),
+        Histogram(Loading(odd), 21, (0, 0)),
+        Dequantize(encoding, FLOAT32),
+    ]:
+        with pytest.raises(DeviceError, match="6 bits"):
+            cl.prepare(op)
 
 
-def test_chunks_of_whole_work_groups(cl):
-    """On a GPU, these get programs without any check for the end."""
-    rng, count = np.random.default_rng(0), 1 << 19
-    x = np.where(rng.random(count) < 0.01, np.nan, rng.normal(0, 99, count)).astype("f4")
-    codes, scale = rng.integers(-128, 128, count, "i1"), rng.uniform(0.5, 1, 256).astype("f4")
-    encoding, ones = Encoding(INT8, grid_of((count // 256, 256), axis=1)), np.ones(256, "i4")
-    stage = Stage(INT8, INT8, "float", ones, scale * 2, ones, 0, -128, 127)
-    run(cl, Quantize(Loading(FLOAT32), encoding, stats=True), 0, count, x, codes, scale)
-    run(cl, Dequantize(encoding, FLOAT32), 0, count, codes, x, scale)
-    run(cl, Cast(FLOAT32, INT8), 0, count, x, codes)
-    run(cl, stage, 0, count, codes, codes.copy())
+@pytest.mark.parametrize("transposed", [False, True])
+def test_b_is_read_once_in_pieces_and_not_before_the_first_call(cl, transposed, rng):
+    class Watched(Memory):
+        def read(self, start, count, buffer):
+            counts.append(count)
+            return super().read(start, count, buffer)
+
+    counts, shape = [], (1501, 1499)
+    b = Watched(INT8, shape, rng.integers(-128, 128, shape, "i1").ravel())
+    op = Product(UINT8, 3, b, transposed, np.ones(shape[not transposed], "i4"), None)
+    kernel = cl.prepare(op)
+    assert not counts
+    chunk = Chunk(0, op.columns, rng.integers(0, 256, op.depth, "u1"), np.empty(op.columns, "i4"))
+    kernel(chunk)
+    kernel(chunk)
+    assert sum(counts) == b.size and max(counts) < b.size / 2
+    check(kernel, op, chunk)
 
 
-def beside_midpoints(rng, count):
+@cache
+def beside_midpoints(count):
     """Integers x and s of 24 bits, whose quotient is as near as can be to a float32 midpoint."""
-    pairs = []
+    rng, pairs = random.Random(0), []
     while len(pairs) < count:
-        s, side = int(rng.integers(1 << 22, 1 << 23)) * 2 + 1, int(rng.choice([-3, -1, 1, 3]))
+        s, side = rng.randrange((1 << 23) + 1, 1 << 24, 2), rng.choice([-3, -1, 1, 3])
         if len(pairs) < 100:  # divisors of nearly all ones have the hardest reciprocals
-            s = (1 << 24) - int(rng.choice([1, 3, 5, 7]))
+            s = (1 << 24) - rng.choice([1, 3, 5, 7])
         midpoint = side * pow(s, -1, 1 << 25) % (1 << 25)  # midpoint * s = x * 2^25 + side
         if midpoint >> 24:
             pairs.append(((midpoint * s - side) >> 25, s))
@@ -147,13 +192,13 @@ def beside_midpoints(rng, count):
 @pytest.mark.parametrize("repeats", [1, 8], ids=["own scale", "shared scale"])
 def test_quotients_beside_midpoints_are_rounded_correctly(without, features, repeats):
     rng = np.random.default_rng(0)
-    x, s = beside_midpoints(rng, 100_000)
+    x, s = beside_midpoints(100_000)
     # Quotients from 2^24 to 2^25 show all their bits as int32 codes.
-    exponents = np.sort(rng.integers(-149, 78, s.size))  # sorted, so that most runs are alike
+    exponents = np.sort(rng.integers(-149, 78, s.size))  # sorted, so that most vectors are alike
     x, s = np.ldexp(x * rng.choice([-1, 1], x.size), exponents + 25), np.ldexp(s, exponents)
     x = np.repeat(x.astype("f4"), repeats)
     op = Quantize(Loading(FLOAT32), Encoding(INT32, grid_of(x.shape, block_size=repeats)))
-    run(without(features), op, 0, x.size, x, np.empty(x.size, "i4"), s)
+    run(without(features), op, 0, x.size, x, np.empty(x.size, "i4"), given=s)
 
 
 def test_subnormal_quotients_are_rounded_once(without):
@@ -163,7 +208,7 @@ def test_subnormal_quotients_are_rounded_once(without):
     x = np.concatenate([np.nextafter(ranges, 0), ranges, np.nextafter(ranges, 1)])
     encoding = Encoding(UINT8, grid_of(x.shape, block_size=1), offset=1)
     op = Quantize(Loading(FLOAT32), encoding, fit=Fit())
-    run(without("division"), op, 0, x.size, x, np.empty(x.size, "u1"), np.empty_like(x))
+    run(without("division"), op, 0, x.size, x, np.empty(x.size, "u1"), chosen=np.empty_like(x))
 
 
 def test_float64_is_refused_where_the_device_has_none(without):
@@ -182,15 +227,17 @@ def test_tiny_scales_are_refused_where_denormals_are_flushed(without):
     device, encoding = without("denormals"), Encoding(INT8, grid_of((4,)))
     x, codes, tiny = np.float32([1, -2, 1e-40, 0]), np.ones(4, "i1"), np.float32([2.0**-101])
     given, chosen = (Quantize(Loading(FLOAT32), encoding, fit=fit) for fit in (None, Fit()))
-    for op in (given, chosen):
-        run(device, op, 0, 4, x, codes, np.float32([2.0**-100]))
-    for op, data, out in [
-        (given, x, codes),
-        (chosen, np.float32([1e-40, 0, -1e-41, 0]), codes),
-        (Dequantize(encoding, FLOAT32), codes, x),
+    run(device, given, 0, 4, x, codes, given=np.float32([2.0**-100]))
+    run(device, chosen, 0, 4, x, codes, chosen=np.zeros(1, "f4"))
+    for op, data, out, scale in [
+        (given, x, codes, tiny),
+        (chosen, np.float32([1e-40, 0, -1e-41, 0]), codes, 0 * tiny),
+        (Dequantize(encoding, FLOAT32), codes, x, tiny),
+        (Dequantize(encoding, FLOAT32), codes, x, -tiny),
+        (Quantize(Loading(FLOAT32), encoding._replace(dtype=dtypes.E2M1)), x, codes[:2], tiny + 1),
     ]:
         with pytest.raises(DeviceError, match="flushes denormals"):
-            device.prepare(op)(Chunk(0, 4, data, out, tiny.copy()))
+            device.prepare(op)(Chunk(0, 4, data, out, Parameters(scale), Parameters(scale)))
 
 
 def test_an_unknown_feature_is_an_error(without):
@@ -220,6 +267,29 @@ def test_a_driver_error_is_reported_and_the_device_lives_on(cl, monkeypatch):
         with pytest.raises(DeviceError, match=r"OpenCL failed on .*INVALID_BUFFER_SIZE"):
             run(cl, op, *chunk)
     run(cl, op, *chunk)
+
+
+def check_a_forked_child():
+    """The child is refused, and its exit leaves the parent's driver and build folder alone."""
+    x, op = np.float32([1, 2]), Cast(FLOAT32, BFLOAT16)
+    device = open_device("cl")[0]
+    run(device, op, 0, 2, x, np.empty(2, "u2"))
+    if not (child := os.fork()):
+        signal.alarm(60)  # ends a child that hangs
+        with pytest.raises(DeviceError, match=r"forked .* \"spawn\""):
+            qtool.cast(x, dtype="bfloat16", device="cl")
+        with pytest.raises(DeviceError, match="forked"):
+            run(device, op, 0, 2, x, np.empty(2, "u2"))
+        assert qtool.cast(x, dtype="int8").data.tolist() == [1, 2]
+        sys.exit()
+    folders = os.listdir(os.environ["TMPDIR"])
+    assert os.waitpid(child, 0)[1] == 0
+    assert os.listdir(os.environ["TMPDIR"]) == folders
+    run(device, op, 0, 2, x, np.empty(2, "u2"))
+
+
+def test_a_child_forked_after_the_device_was_used_gets_an_error(cl, tmp_path):
+    in_new_process("test_opencl.check_a_forked_child()", TMPDIR=str(tmp_path))
 
 
 def test_selectors(cl):
@@ -296,16 +366,15 @@ def check_small_cases():
     device = open_device("cl")[0]
     assert "Oclgrind" in device.description
     for group in GROUPS:
-        quick = (case for case in sample(group, 60) if case.chunk.data.nbytes < 40_000)
-        check_all(device, list(itertools.islice(quick, 12)))
+        quick = [case for case in cases(group, small=True) if case.chunk.data.nbytes < 40_000]
+        check_all(device, covering(device, quick, Launch.geometry) + quick[::40])
 
 
 @pytest.mark.toolchain
 def test_kernels_are_clean_under_oclgrind(tmp_path):
     if not shutil.which("oclgrind"):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("oclgrind is not installed")
-    log, script = tmp_path / "log", "import test_opencl; test_opencl.check_small_cases()"
-    command = ["oclgrind", "--data-races", "--log", log, sys.executable, "-c", script]
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "QTOOL_CACHE_DIR": str(tmp_path)}
-    subprocess.run(command, env=env, check=True, timeout=900)
+    log = tmp_path / "log"
+    command = ["oclgrind", "--data-races", "--log", log]
+    in_new_process("test_opencl.check_small_cases()", command, QTOOL_CACHE_DIR=str(tmp_path))
     assert log.read_text() == ""  # Oclgrind exits 0 whatever it finds

@@ -1,10 +1,15 @@
-/* A run of SOURCE to CODES by RULE; with STATS, its errors too.
+/* A vector of SOURCE to CODES by RULE; with STATS, its errors too.
  *
- * Most runs are ordinary: no NaN, and nothing huge or tiny. They get the same codes as from
+ * Most vectors are ordinary: no NaN, and nothing huge or tiny. They get the same codes as from
  * qt_quantize in half the instructions, which counts where a value moves only a few bytes. */
 
 #define DIVIDES (!RULE.reciprocal || CODES.kind == QT_FLOAT)
-#define BY_RECIPROCAL (DIVIDES && (ALONG_RUN == SAME_BLOCK || PTX))
+/* `corrected_quotient` may be inexact below 2^-60. That shows in a type with such small values,
+ * and in one that adds zero, which tells -0 from the least negative quotient. */
+#define NEEDS_TINY_QUOTIENTS (CODES.adds_zero || CODES.bias > 48)
+#define BY_RECIPROCAL (DIVIDES && !NEEDS_TINY_QUOTIENTS && (ALONG_VECTOR == SAME_BLOCK || PTX))
+/* Codes that the device's instructions make from the quotients, two at a time. */
+#define IN_PAIRS (narrows_in_pairs(CODES) && !CODES.adds_zero)
 
 /* 1 / s, good enough for `corrected_quotient`: correctly rounded, or on NVIDIA refined just as its
  * own exact division does it, less the branch for extreme operands. */
@@ -36,7 +41,7 @@ QT_INLINE int ordinary_code(float x, float scale, float offset, int *saturated) 
     float factor = DIVIDES ? 1.0f : qt_factor(scale, RULE);
     if (CODES.kind == QT_FLOAT || CODES.bits == 32) {
         int code = qt_quantize(x, factor, offset, CODES, RULE, saturated);
-        if (CODES.kind == QT_FLOAT) *saturated = fabs(x) > last_unsaturated(CODES);
+        if (IN_PAIRS) *saturated = fabs(x) > last_unsaturated(CODES);
         return code;
     }
     float code = qt_integer_code(x, factor, offset, RULE);
@@ -45,32 +50,32 @@ QT_INLINE int ordinary_code(float x, float scale, float offset, int *saturated) 
     return as_int(clamped + 0x1.8p23f); /* the sum's low bits are the integer's */
 }
 
-QT_INLINE Run quantize_run(const Run *in, const Parameters *parameters, Source source,
+QT_INLINE Vector quantize_vector(const Vector *in, const Parameters *parameters, Loading loading,
                            Encoding encoding, uint start, uint count, uint *counts, Errors *errors) {
-    float x[RUN], scale[RUN], offset[RUN], scaled[RUN], r = 0.0f, size = 0.0f;
-    UNROLLED(k, RUN) {
-        x[k] = get_input(in, k, source);
+    float x[WIDTH], scale[WIDTH], offset[WIDTH], scaled[WIDTH], r = 0.0f, size = 0.0f;
+    UNROLLED(k, WIDTH) {
+        x[k] = get_input(in, k, loading);
         scale[k] = get_scale(parameters, k, encoding);
         offset[k] = get_offset(parameters, k, encoding);
         if (BY_RECIPROCAL) {
-            r = k && ALONG_RUN == SAME_BLOCK ? r : reciprocal(scale[k]);
+            r = k && ALONG_VECTOR == SAME_BLOCK ? r : reciprocal(scale[k]);
             scaled[k] = corrected_quotient(x[k], scale[k], r);
-            if (!k || ALONG_RUN != SAME_BLOCK) size += scale[k] + r;
+            if (!k || ALONG_VECTOR != SAME_BLOCK) size += scale[k] + r;
         } else {
             scaled[k] = DIVIDES ? qt_divide(x[k], scale[k]) : x[k];
         }
         size += fabs(scaled[k]);
     }
-    Run codes;
+    Vector codes;
     int saturated;
     if (size < 0x1p40f) { /* false for NaN too */
-        UNROLLED(k, RUN) {
+        UNROLLED(k, WIDTH) {
             put(&codes, k, ordinary_code(scaled[k], scale[k], offset[k], &saturated), CODES.bits);
             counts[SATURATED] += saturated & is_live(start, k, count);
         }
-        if (narrows_in_pairs(CODES)) narrow_run(&codes, scaled, CODES);
+        if (IN_PAIRS) narrow_vector(&codes, scaled, CODES);
     } else {
-        UNROLLED(k, RUN) {
+        UNROLLED(k, WIDTH) {
             float factor = DIVIDES ? scale[k] : qt_factor(scale[k], RULE);
             put(&codes, k, qt_quantize(x[k], factor, offset[k], CODES, RULE, &saturated), CODES.bits);
             counts[SATURATED] += saturated & is_live(start, k, count);
@@ -78,15 +83,15 @@ QT_INLINE Run quantize_run(const Run *in, const Parameters *parameters, Source s
         }
     }
     if (STATS) {
-        float error[RUN];
-        UNROLLED(k, RUN) {
+        float error[WIDTH];
+        UNROLLED(k, WIDTH) {
             float restored = qt_dequantize(get_float(&codes, k, CODES), scale[k], offset[k], 0);
             int counted = isfinite(x[k]) & is_live(start, k, count);
             error[k] = counted ? x[k] - restored : 0.0f;
             x[k] = counted ? x[k] : 0.0f;
         }
-        add_run(&errors->signal, x);
-        add_run(&errors->noise, error);
+        add_vector(&errors->signal, x);
+        add_vector(&errors->noise, error);
     }
     return codes;
 }

@@ -1,14 +1,14 @@
-/* The output stage VARIANT on a run of accumulators. Each column is a block of the grid. */
+/* The output stage VARIANT on a vector of accumulators. Each column is a block of the grid. */
 
-#define WORD TYPE(QT_INT, 32, 0, QT_FINITE)
+#define WORD ((qt_type){QT_INT, 32})
 
 typedef struct { int offset, lowest, highest; } Limits;
-typedef struct { Run bias, multiplier, shift; } Columns;
+typedef struct { Vector bias, multiplier, shift; } Columns;
 
 QT_INLINE Columns load_columns(global const uchar *bias, global const uchar *multiplier,
                                global const uchar *shift, Grid grid, uint start, uint count) {
     Columns columns;
-    qt_type factor = TYPE(QT_INT, VARIANT == QT_STAGE_FLOAT64 ? 64 : 32, 0, QT_FINITE);
+    qt_type factor = {QT_INT, VARIANT == QT_STAGE_FLOAT64 ? 64 : 32};
     columns.bias = gather(bias, WORD, grid, start, count);
     columns.multiplier = gather(multiplier, factor, grid, start, count);
     columns.shift = gather(shift, WORD, grid, start, count);

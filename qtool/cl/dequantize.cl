@@ -5,32 +5,32 @@ KERNEL dequantize(global const uchar *data, uint count, Grid grid, Encoding enco
                   global uint *totals) {
     local uint sums[COUNTERS];
     uint counts[COUNTERS] = {0};
-    Run in[RUNS];
-    Parameters parameters[RUNS];
-    UNROLLED(run, RUNS) {
-        in[run] = load_run(data, load_start(run, count), CODES.bits);
-        parameters[run] = load_parameters(scales, offsets, grid, load_start(run, count), count);
+    Vector in[VECTORS];
+    Parameters parameters[VECTORS];
+    UNROLLED(v, VECTORS) {
+        in[v] = load_vector(data, load_start(v, count), CODES.bits);
+        parameters[v] = load_parameters(scales, offsets, grid, load_start(v, count), count);
     }
-    UNROLLED(run, RUNS) {
-        uint start = run_start(run);
+    UNROLLED(v, VECTORS) {
+        uint start = vector_start(v);
         if (!is_live(start, 0, count)) continue;
-        Run result;
-        float x[RUN];
-        UNROLLED(k, RUN) {
-            float scale = get_scale(parameters + run, k, encoding);
-            float offset = get_offset(parameters + run, k, encoding);
-            x[k] = qt_dequantize(get_float(in + run, k, CODES), scale, offset, DISTRIBUTE);
+        Vector result;
+        float x[WIDTH];
+        UNROLLED(k, WIDTH) {
+            float scale = get_scale(parameters + v, k, encoding);
+            float offset = get_offset(parameters + v, k, encoding);
+            x[k] = qt_dequantize(get_float(in + v, k, CODES), scale, offset, DISTRIBUTE);
         }
-        if (!narrow_run(&result, x, TARGET)) {
-            UNROLLED(k, RUN) {
+        if (!narrow_vector(&result, x, TARGET)) {
+            UNROLLED(k, WIDTH) {
                 int overflows;
                 put(&result, k, qt_cast_float(x[k], TARGET, 1, 0, &overflows), TARGET.bits);
                 overflows |= isinf(x[k]);
-                int was_finite = CODES.specials != QT_IEEE || isfinite(get_float(in + run, k, CODES));
+                int was_finite = CODES.specials != QT_IEEE || isfinite(get_float(in + v, k, CODES));
                 counts[SATURATED] += overflows & was_finite & is_live(start, k, count);
             }
         }
-        store_run(out, start, &result, TARGET.bits);
+        store_vector(out, start, &result, TARGET.bits);
     }
     add_counts(totals, sums, counts);
 }

@@ -18,6 +18,7 @@ HOW_TO_GET = (
     "package pocl-opencl-icd. --device cpu needs none"
 )
 FEATURES = ("division", "float64", "denormals", "ptx")
+GROUP_SIZE = 128  # work-items in a work-group, where the driver allows so many
 
 
 @contextmanager
@@ -42,9 +43,20 @@ with _default_variable("PYOPENCL_NO_CACHE", "1"):
 cl: Any = pyopencl
 
 
+@cache
+def _first_process() -> int:
+    """The process that first called a driver. A forked child inherits this answer."""
+    return os.getpid()
+
+
 @contextmanager
 def reported(what: str) -> Iterator[None]:
-    """Turn the driver's errors into qtool's."""
+    """Surrounds all calls to a driver, and turns its errors into qtool's."""
+    if _first_process() != os.getpid():  # a child lacks the driver's threads, and would hang
+        raise DeviceError(
+            "OpenCL cannot be used in a process that was forked after its parent used it: start "
+            'processes with multiprocessing\'s "spawn" method, or use the device "cpu"'
+        )
     try:
         yield
     except cl.Error as error:
@@ -52,12 +64,17 @@ def reported(what: str) -> Iterator[None]:
         raise DeviceError(f"OpenCL failed on {what}: {found}. Try --device cpu") from error
 
 
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child runs its parent's exit handlers too
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 @cache
 def devices() -> list[Any]:
     """The devices of every driver that works, each once. There is at least one."""
     # PoCL cannot start without a folder to build in, and trusts what it finds there.
     scratch = tempfile.mkdtemp(prefix="qtool-pocl-")
-    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    atexit.register(_remove, scratch, os.getpid())
     found: dict[int, Any] = {}
     with _default_variable("POCL_CACHE_DIR", scratch), suppress(cl.Error):
         for platform in cl.get_platforms():
@@ -105,8 +122,13 @@ class Traits(NamedTuple):
     denormals: bool
     ptx: int  # an NVIDIA GPU's compute capability times ten, else 0
     gpu: bool
-    group: int  # work-items in a work-group
-    units: int
+    units: int  # compute units: a CPU's cores, or a GPU's multiprocessors
+    group_size: int = GROUP_SIZE
+
+    def within(self, limit: int) -> Traits:
+        """With work-groups of `limit` or fewer, a power of two. The PTX kernels need full ones."""
+        size = min(self.group_size, 1 << limit.bit_length() - 1)
+        return self._replace(group_size=size, ptx=self.ptx if size == GROUP_SIZE else 0)
 
     @classmethod
     def of(cls, device: Any, disabled: frozenset[str]) -> Traits:
@@ -121,6 +143,5 @@ class Traits(NamedTuple):
             denormals=bool(single & cl.device_fp_config.DENORM) and "denormals" not in disabled,
             ptx=ptx,
             gpu=is_gpu(device),
-            group=min(128, 1 << device.max_work_group_size.bit_length() - 1),
             units=device.max_compute_units,
-        )
+        ).within(min(device.max_work_group_size, device.max_work_item_sizes[0]))

@@ -3,38 +3,39 @@
 from __future__ import annotations
 
 from qtool.cl import geometry, operands
-from qtool.cl.lanes import Lane
 from qtool.cl.programs import Defines, constant
+from qtool.cl.queues import Queue
 from qtool.ops.base import Chunk, Tally
 from qtool.ops.cast import Cast
 from qtool.ops.dequantize import Dequantize
 
 
-def cast(op: Cast, lane: Lane, chunk: Chunk) -> Tally:
-    run = geometry.run_length(op.source, op.target)
-    launch = geometry.elementwise(lane.traits, chunk.count, run)
+def cast(op: Cast, queue: Queue, chunk: Chunk) -> Tally:
+    width = geometry.vector_width(op.source, op.target)
+    launch = geometry.elementwise(queue.traits, chunk.count, width)
     defines: Defines = {
         **launch.defines,
         "SOURCE": op.source,
         "SOURCE_BITS": op.source.bits,
         "TARGET": op.target,
         "WRAP": op.wrap,
+        "AS_ONNX": op.as_onnx,
         "ROUNDING": constant(op.rounding),
     }
-    data, out = lane.upload("data", chunk.data), lane.buffer("out", chunk.out.nbytes)
-    lane.launch("cast", defines, launch.groups, data, chunk.count, out, lane.totals())
-    lane.download("out", chunk.out)
-    tally = lane.finish()
-    operands.clear_spare_half(chunk, op.target)
+    data, out = queue.upload("data", chunk.data), queue.buffer("out", chunk.out.nbytes)
+    queue.launch("cast", defines, launch.groups, data, chunk.count, out, queue.totals())
+    queue.download("out", chunk.out)
+    tally = queue.finish()
+    operands.clear_spare_bits(chunk, op.target)
     return tally
 
 
-def dequantize(op: Dequantize, lane: Lane, chunk: Chunk) -> Tally:
+def dequantize(op: Dequantize, queue: Queue, chunk: Chunk) -> Tally:
     assert chunk.given
-    operands.check_scales(lane.traits, op.encoding, chunk.given.scale)
-    run = geometry.run_length(op.encoding.dtype, op.target)
-    launch = geometry.elementwise(lane.traits, chunk.count, run)
-    index = geometry.indexing(op.encoding.grid, chunk, run)
+    operands.check_scales(queue.traits, op.encoding, chunk.given.scale)
+    width = geometry.vector_width(op.encoding.dtype, op.target)
+    launch = geometry.elementwise(queue.traits, chunk.count, width)
+    index = geometry.indexing(op.encoding.grid, chunk, width)
     defines: Defines = {
         **launch.defines,
         **index.defines,
@@ -42,18 +43,18 @@ def dequantize(op: Dequantize, lane: Lane, chunk: Chunk) -> Tally:
         "TARGET": op.target,
         "DISTRIBUTE": op.distribute,
     }
-    lane.launch(
+    queue.launch(
         "dequantize",
         defines,
         launch.groups,
-        lane.upload("data", chunk.data),
+        queue.upload("data", chunk.data),
         chunk.count,
         index.grid,
         operands.encoding_struct(op.encoding),
-        lane.upload("scale", chunk.given.scale),
-        lane.upload("offset", chunk.given.offset),
-        lane.buffer("out", chunk.out.nbytes),
-        lane.totals(),
+        queue.upload("scale", chunk.given.scale),
+        queue.upload("offset", chunk.given.offset),
+        queue.buffer("out", chunk.out.nbytes),
+        queue.totals(),
     )
-    lane.download("out", chunk.out)
-    return lane.finish()
+    queue.download("out", chunk.out)
+    return queue.finish()

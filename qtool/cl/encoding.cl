@@ -1,7 +1,7 @@
 /* Python's Encoding. Its types are CODES, SCALE and, if ASYMMETRIC, OFFSET. */
 
 typedef struct { float offset, global_scale; } Encoding;
-typedef struct { Run scales, offsets; } Parameters;
+typedef struct { Vector scales, offsets; } Parameters;
 
 QT_INLINE Parameters load_parameters(global const uchar *scales, global const uchar *offsets,
                                      Grid grid, uint start, uint count) {
@@ -13,7 +13,8 @@ QT_INLINE Parameters load_parameters(global const uchar *scales, global const uc
 
 QT_INLINE float get_scale(const Parameters *parameters, int k, Encoding encoding) {
     uint stored = gathered(&parameters->scales, k, SCALE);
-    return is_half(SCALE) ? widen(stored, SCALE) : qt_scale(stored, CODES, SCALE, encoding.global_scale);
+    if (is_float16(SCALE)) return widen(stored, SCALE); /* these have no global scale */
+    return qt_scale(stored, CODES, SCALE, encoding.global_scale);
 }
 
 QT_INLINE float get_offset(const Parameters *parameters, int k, Encoding encoding) {

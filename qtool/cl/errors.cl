@@ -17,11 +17,11 @@ QT_INLINE float rescaled(Squares squares, float largest) {
     return squares.sum * qt_power(max(2 * steps, -126));
 }
 
-QT_INLINE void add_run(Squares *squares, const float *x) {
+QT_INLINE void add_vector(Squares *squares, const float *x) {
     float largest = squares->largest;
-    UNROLLED(k, RUN) largest = fmax(largest, fabs(x[k]));
+    UNROLLED(k, WIDTH) largest = fmax(largest, fabs(x[k]));
     float sum = rescaled(*squares, largest), unit = inverse_unit(largest);
-    UNROLLED(k, RUN) sum = fma(x[k] * unit, x[k] * unit, sum);
+    UNROLLED(k, WIDTH) sum = fma(x[k] * unit, x[k] * unit, sum);
     squares->largest = largest, squares->sum = sum;
 }
 
@@ -34,7 +34,7 @@ QT_INLINE Squares merged(Squares a, Squares b) {
 QT_INLINE void store_errors(global Errors *partials, local Errors *all, Errors errors) {
     uint item = get_local_id(0);
     all[item] = errors;
-    for (uint apart = GROUP / 2; apart; apart /= 2) {
+    for (uint apart = GROUP_SIZE / 2; apart; apart /= 2) {
         barrier(CLK_LOCAL_MEM_FENCE);
         if (item < apart) {
             all[item].signal = merged(all[item].signal, all[item + apart].signal);

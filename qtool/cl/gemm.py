@@ -8,31 +8,41 @@ from typing import NamedTuple
 import numpy as np
 
 from qtool.cl import geometry
-from qtool.cl.lanes import Buffer, Lane
+from qtool.cl.driver import Traits
 from qtool.cl.programs import Defines, constant
+from qtool.cl.queues import Buffer, Queue
 from qtool.ops.base import Chunk, Tally
 from qtool.ops.gemm import Product, Stage
 from qtool.types.dtype import DType
 from qtool.types.grid import Grid, ceil_div
 from qtool.types.table import INT32
 
+THIN = 16  # if K and N are no longer than this, a square patch would be mostly padding
+PANEL_VALUES = 1 << 20  # how much of B the host holds at a time
+NO_STAGE: Defines = {"STAGED": False, "TARGET": INT32, "VARIANT": 0, "SHIFTS_LEFT": False}
 
-class Tiling(NamedTuple):
-    """A product kernel, and the part of the problem that a work-group takes at a time."""
+
+class Patch(NamedTuple):
+    """A product kernel, and the rows and columns of the result that one work-group computes."""
 
     kernel: str
     rows: int
     columns: int
-    depth: int
-    group: int
-    run: int
-    stages: int = 1
+    depth: int  # how far along K it gets in one step
+    group_size: int
+    width: int  # columns that a work-item stores together
+    team: int  # work-items that share the sum of one row, in row_sums.cl
 
-
-TILED = Tiling("product_tiled", 32, 32, 64, group=64, run=4)
-TENSOR = Tiling("product_tensor", 128, 128, 64, group=128, run=16, stages=3)
-NO_STAGE: Defines = {"STAGED": False, "TARGET": INT32, "VARIANT": 0, "SHIFTS_LEFT": False}
-SUM_TEAM = 32  # work-items that sum a row together
+    @classmethod
+    def of(cls, op: Product, traits: Traits) -> Patch:
+        """The patch for this product. In the portable kernel, a work-item has 4 x 4 results."""
+        size = min(traits.group_size, 64)
+        if max(op.depth, op.columns) <= THIN:
+            return cls("product_portable", 4 * size, 4, 4, size, width=4, team=1)
+        if traits.ptx >= 80:
+            return cls("product_tensor", 128, 128, 64, traits.group_size, width=16, team=32)
+        rows, columns = 4 * max(size // 8, 1), 4 * min(size, 8)
+        return cls("product_portable", rows, columns, 64, size, width=4, team=min(size, 32))
 
 
 def _round_up(n: int, unit: int) -> int:
@@ -44,107 +54,102 @@ def _stage_defines(op: Stage) -> Defines:
     return {"STAGED": True, "TARGET": op.target, "VARIANT": variant, "SHIFTS_LEFT": left}
 
 
-def _stage_arguments(op: Stage, lane: Lane, columns: int) -> list[object]:
-    """The three arrays, each made `columns` long, and the struct Limits."""
-    arrays = [lane.constant(np.resize(a, columns)) for a in (op.bias, op.multiplier, op.shift)]
+def _stage_arguments(op: Stage, queue: Queue, columns: int) -> list[object]:
+    """The bias, multiplier and shift of each of `columns`, and the struct Limits of columns.cl."""
+    arrays = [queue.constant(np.resize(a, columns)) for a in (op.bias, op.multiplier, op.shift)]
     return [*arrays, np.array([op.offset, op.lowest, op.highest], np.int32)]
 
 
-class StageJob:
+class StageLauncher:
     def __init__(self, op: Stage) -> None:
         self.op = op
         self._arguments: list[object] = []
 
-    def __call__(self, lane: Lane, chunk: Chunk) -> Tally:
+    def __call__(self, queue: Queue, chunk: Chunk) -> Tally:
         op, columns = self.op, self.op.bias.size
-        self._arguments = self._arguments or _stage_arguments(op, lane, columns)
-        run = geometry.coding_run_length(lane.traits, op.source, op.target)
-        launch = geometry.elementwise(lane.traits, chunk.count, run)
+        self._arguments = self._arguments or _stage_arguments(op, queue, columns)
+        width = geometry.coding_width(queue.traits, op.source, op.target)
+        launch = geometry.elementwise(queue.traits, chunk.count, width)
         grid = Grid((1, geometry.MAX_COUNT, columns), (1, geometry.MAX_COUNT, 1))
-        index = geometry.Indexing.of(grid, chunk.start % columns, range(columns), run)
+        index = geometry.Indexing.of(grid, chunk.start % columns, range(columns), width)
         defines: Defines = {
             **launch.defines,
             **index.defines,
             "SOURCE": op.source,
             **_stage_defines(op),
         }
-        data, out = lane.upload("data", chunk.data), lane.buffer("out", chunk.out.nbytes)
-        arguments = data, chunk.count, index.grid, *self._arguments, out, lane.totals()
-        lane.launch("stage", defines, launch.groups, *arguments)
-        lane.download("out", chunk.out)
-        return lane.finish()
+        data, out = queue.upload("data", chunk.data), queue.buffer("out", chunk.out.nbytes)
+        arguments = data, chunk.count, index.grid, *self._arguments, out, queue.totals()
+        queue.launch("stage", defines, launch.groups, *arguments)
+        queue.download("out", chunk.out)
+        return queue.finish()
 
 
-class ProductJob:
-    def __init__(self, op: Product, ptx: int) -> None:
-        self.op, self.tiling = op, TENSOR if ptx >= 80 else TILED
-        self._depth = _round_up(max(op.depth, 1), self.tiling.depth)
-        self._pitch = _round_up(op.columns, self.tiling.run)
-        self._defines: Defines = {}
-        self._b: Buffer = None
-        self._columns: list[object] = []
+class ProductLauncher:
+    """Puts B on the device at the first call, and again only if the work-groups had to shrink."""
+
+    def __init__(self, op: Product) -> None:
+        self.op = op
+        self._uploaded: dict[Traits, _UploadedProduct] = {}
         self._lock = threading.Lock()
 
-    def __call__(self, lane: Lane, chunk: Chunk) -> Tally:
+    def __call__(self, queue: Queue, chunk: Chunk) -> Tally:
         with self._lock:
-            if self._b is None:
-                self._set_up(lane)
-        op, tiling = self.op, self.tiling
-        depth, columns = op.depth, op.columns
-        rows = chunk.count // columns
-        padded = _round_up(rows, tiling.rows), self._depth
-        a, a_sums = lane.upload("data", chunk.data.reshape(rows, depth), padded), None
-        if self._defines["B_HAS_OFFSET"]:
-            a_sums = lane.buffer("sums", 4 * rows)
-            self._queue_sums(lane, a, op.a_dtype, rows, a_sums)
-        problem = [rows, columns, self._pitch, depth, self._depth, op.a_offset]
-        lane.launch(
-            tiling.kernel,
-            self._defines,
-            (ceil_div(columns, tiling.columns), ceil_div(rows, tiling.rows)),
-            a,
-            self._b,
-            np.array(problem).astype(np.uint32),
-            a_sums,
-            *self._columns,
-            lane.buffer("out", rows * self._pitch * chunk.out.itemsize),
-            lane.totals(),
+            if queue.traits not in self._uploaded:
+                self._uploaded[queue.traits] = _UploadedProduct(self.op, queue)
+        return self._uploaded[queue.traits].multiply(queue, chunk)
+
+
+class _UploadedProduct:
+    """B and the parameters of its columns on the device, laid out as product.cl describes."""
+
+    def __init__(self, op: Product, queue: Queue) -> None:
+        self.op, self.patch = op, Patch.of(op, queue.traits)
+        patch, columns = self.patch, op.columns
+        self.padded_depth = _round_up(max(op.depth, 1), patch.depth)
+        self.pitch = pitch = _round_up(columns, patch.width)
+        panels = (
+            (n.start or 0, k.start or 0, b.T) for k, n, b in op.panels(PANEL_VALUES) if b.size
         )
-        lane.download("out", chunk.out.reshape(rows, columns), self._pitch)
-        return lane.finish()
+        self.b = queue.matrix((_round_up(columns, patch.columns), self.padded_depth), panels)
+        b_sums = queue.constant(np.zeros(pitch, np.int32))
+        self._sum_rows(queue, self.b, op.b.dtype, columns, b_sums)
+        queue.finish(counted=False)  # other queues read the sums too
 
-    def _set_up(self, lane: Lane) -> None:
-        op, tiling, pitch = self.op, self.tiling, self._pitch
-        depth, columns = op.depth, op.columns
-        b_dtype, b = op.b.dtype, op.b.values().T if op.transposed else op.b.values()
-        padded = np.zeros((_round_up(columns, tiling.columns), self._depth), b.dtype)
-        for first in range(0, depth, 128):  # in bands, a transposition stays in the cache
-            band = b[first : first + 128]
-            padded[:columns, first : first + len(band)] = band.T
-        b, b_sums = lane.constant(padded), lane.constant(np.zeros(pitch, np.int32))
-        self._queue_sums(lane, b, b_dtype, columns, b_sums)
-        lane.finish(counted=False)  # other lanes read the sums too
-
-        index = geometry.Indexing.of(Grid((1, 1, pitch), (1, 1, 1)), 0, range(pitch), tiling.run)
+        index = geometry.Indexing.of(Grid((1, 1, pitch), (1, 1, 1)), 0, range(pitch), patch.width)
         no_stage = [None, None, None, np.zeros(3, np.int32)]
-        stage = _stage_arguments(op.stage, lane, pitch) if op.stage else no_stage
-        self._columns = [b_sums, lane.constant(np.resize(op.b_offset, pitch)), index.grid, *stage]
-        self._defines = {
-            **geometry.in_runs(lane.traits, columns, tiling.run),
+        stage = _stage_arguments(op.stage, queue, pitch) if op.stage else no_stage
+        self.arguments = [b_sums, queue.constant(np.resize(op.b_offset, pitch)), index.grid, *stage]
+        self.defines: Defines = {
+            **geometry.vector_defines(queue.traits, columns, patch.width),
             **index.defines,
-            "GROUP": tiling.group,
-            "TILE_ROWS": tiling.rows,
-            "TILE_COLUMNS": tiling.columns,
-            "TILE_DEPTH": tiling.depth,
-            "STAGES": tiling.stages,
+            "GROUP_SIZE": patch.group_size,
+            "PATCH_ROWS": patch.rows,
+            "PATCH_COLUMNS": patch.columns,
+            "SLICE_DEPTH": patch.depth,
             "A_TYPE": op.a_dtype,
-            "B_TYPE": b_dtype,
+            "B_TYPE": op.b.dtype,
             "B_HAS_OFFSET": bool(op.b_offset.any()),
             **(_stage_defines(op.stage) if op.stage else NO_STAGE),
         }
-        self._b = b
 
-    def _queue_sums(self, lane: Lane, matrix: Buffer, dtype: DType, rows: int, out: Buffer) -> None:
-        groups = ceil_div(rows * SUM_TEAM, lane.traits.group)
-        defines: Defines = {"SOURCE": dtype, "RUN": 16, "TEAM": SUM_TEAM}
-        lane.launch("row_sums", defines, (groups,), matrix, rows, self._depth, out)
+    def multiply(self, queue: Queue, chunk: Chunk) -> Tally:
+        op, patch, rows = self.op, self.patch, chunk.count // self.op.columns
+        padded = _round_up(rows, patch.rows), self.padded_depth
+        a, a_sums = queue.upload("data", chunk.data.reshape(rows, op.depth), padded), None
+        if self.defines["B_HAS_OFFSET"]:
+            a_sums = queue.buffer("sums", 4 * rows)
+            self._sum_rows(queue, a, op.a_dtype, rows, a_sums)
+        problem = np.array([rows, op.columns, self.pitch, op.depth, self.padded_depth, op.a_offset])
+        out = queue.buffer("out", rows * self.pitch * chunk.out.itemsize)
+        arguments = a, self.b, problem.astype(np.uint32), a_sums, *self.arguments, out
+        patches = ceil_div(rows, patch.rows) * ceil_div(op.columns, patch.columns)
+        queue.launch(patch.kernel, self.defines, (patches,), *arguments, queue.totals())
+        queue.download("out", chunk.out.reshape(rows, op.columns), self.pitch)
+        return queue.finish()
+
+    def _sum_rows(self, queue: Queue, matrix: Buffer, dtype: DType, rows: int, out: Buffer) -> None:
+        team, width = self.patch.team, min(self.patch.depth, 16)
+        groups = ceil_div(rows * team, queue.traits.group_size)
+        defines: Defines = {"SOURCE": dtype, "WIDTH": width, "TEAM": team}
+        queue.launch("row_sums", defines, (groups,), matrix, rows, self.padded_depth, out)

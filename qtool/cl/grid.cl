@@ -1,7 +1,7 @@
 /* Which block a value of the chunk belongs to, and that block's parameters.
  *
- * DIMENSIONS is how many of the grid's three matter; 0 if the chunk has one block. ALONG_RUN says
- * how blocks follow each other within every run. */
+ * DIMENSIONS is how many of the grid's three matter; 0 if the chunk has one block. ALONG_VECTOR says
+ * how blocks follow each other within every vector. */
 
 #define SAME_BLOCK 0
 #define NEXT_BLOCK 1
@@ -43,20 +43,20 @@ QT_INLINE uint block_of(Grid grid, uint i) {
     return block_line * grid.blocks_across + quotient(column, grid.block_columns) - grid.first_block;
 }
 
-/* For each value of the run at `start`, its block's item in an array of type t. */
-QT_INLINE Run gather(global const uchar *items, qt_type t, Grid grid, uint start, uint count) {
-    if (ALONG_RUN == NEXT_BLOCK) return load_run(items, block_of(grid, start), t.bits);
-    Run run;
-    UNROLLED(k, RUN) {
-        uint block = block_of(grid, ALONG_RUN == SAME_BLOCK ? start : min(start + k, count - 1));
-        if (t.bits == 64) put(&run, k, ((global const ulong *)items)[block], 64);
-        else if (ALONG_RUN == SAME_BLOCK) run.word[k] = load_one(items, block, t);
-        else put(&run, k, load_one(items, block, t), t.bits);
+/* For each value of the vector at `start`, its block's item in an array of type t. */
+QT_INLINE Vector gather(global const uchar *items, qt_type t, Grid grid, uint start, uint count) {
+    if (ALONG_VECTOR == NEXT_BLOCK) return load_vector(items, block_of(grid, start), t.bits);
+    Vector vector;
+    UNROLLED(k, WIDTH) {
+        uint block = block_of(grid, ALONG_VECTOR == SAME_BLOCK ? start : min(start + k, count - 1));
+        if (t.bits == 64) put(&vector, k, ((global const ulong *)items)[block], 64);
+        else if (ALONG_VECTOR == SAME_BLOCK) vector.word[k] = load_one(items, block, t);
+        else put(&vector, k, load_one(items, block, t), t.bits);
     }
-    return run;
+    return vector;
 }
 
-/* Item k of what `gather` gave. One that the whole run shares is not packed. */
-QT_INLINE int gathered(const Run *run, int k, qt_type t) {
-    return ALONG_RUN == SAME_BLOCK ? (int)run->word[0] : get(run, k, t);
+/* Item k of what `gather` gave. One that the whole vector shares is not packed. */
+QT_INLINE int gathered(const Vector *vector, int k, qt_type t) {
+    return ALONG_VECTOR == SAME_BLOCK ? (int)vector->word[0] : get(vector, k, t);
 }

@@ -6,26 +6,30 @@ import numpy as np
 
 from qtool.cl.driver import Traits
 from qtool.cl.programs import Defines
+from qtool.devices.kernel_type import kernel_type
 from qtool.errors import DeviceError
-from qtool.ops.base import Chunk, Encoding, Loading
+from qtool.ops.base import Chunk, Encoding, Loading, Op
+from qtool.ops.gemm import Stage
+from qtool.ops.quantize import Quantize
 from qtool.types.dtype import DType, NDArray
 from qtool.types.table import FLOAT64, INT8, offset_dtype
 
 SMALLEST_SCALE = 2.0**-100  # from here up, flushing denormals changes no code
+FLUSHES = "this OpenCL device flushes denormals to zero"
 
 
-def source_defines(source: Loading) -> Defines:
+def loading_defines(source: Loading) -> Defines:
     return {"SOURCE": source.dtype, "SOURCE_QUANTIZED": source.dtype.quantized}
 
 
-def source_struct(source: Loading) -> NDArray:
+def loading_struct(source: Loading) -> NDArray:
     return np.array([source.scale, source.offset], np.float32)
 
 
 def encoding_defines(encoding: Encoding) -> Defines:
     asymmetric = encoding.offset is None
     return {
-        "CODES": encoding.dtype,
+        "CODES": kernel_type(encoding.dtype, encoding.narrow),
         "SCALE": encoding.scale_dtype,
         "ASYMMETRIC": asymmetric,
         "OFFSET": offset_dtype(encoding.dtype) if asymmetric else INT8,
@@ -36,14 +40,32 @@ def encoding_struct(encoding: Encoding) -> NDArray:
     return np.array([encoding.offset or 0, encoding.global_scale], np.float32)
 
 
-def check_types(traits: Traits, *dtypes: DType) -> None:
+def check(traits: Traits, op: Op) -> None:
+    """Refuse an op if no kernel was written for its types, or this device lacks what they need."""
+    dtypes = []
+    for field in vars(op).values():
+        if isinstance(field, DType | Loading | Encoding):
+            dtypes.append(field if isinstance(field, DType) else field.dtype)
+        if isinstance(field, Loading):
+            check_magnitudes(traits, np.array([field.scale]))
+        if isinstance(field, Stage):
+            check(traits, field)
+    if isinstance(op, Stage) and op.variant == "float64":
+        dtypes.append(FLOAT64)
+    for dtype in dtypes:
+        kernel_type(dtype)
     if FLOAT64 in dtypes and not traits.float64:
         raise DeviceError("this OpenCL device has no float64 (cl_khr_fp64): use --device cpu")
+    if isinstance(op, Quantize) and not traits.denormals and _needs_denormals(op.encoding.dtype):
+        raise DeviceError(
+            f"{FLUSHES}, so it is not exact for {op.encoding.dtype}: use --device cpu"
+        )
 
 
-def check_source(traits: Traits, source: Loading) -> None:
-    check_types(traits, source.dtype)
-    check_magnitudes(traits, np.array([source.scale]))
+def _needs_denormals(codes: DType) -> bool:
+    """Whether a value below 2^-126 can get another code than the zero of the same sign."""
+    adds_zero = bool(kernel_type(codes).adds_zero)
+    return codes.is_float and (adds_zero or codes.as_float.smallest * SMALLEST_SCALE < 2.0**-125)
 
 
 def check_scales(traits: Traits, encoding: Encoding, stored: NDArray | None) -> None:
@@ -54,14 +76,16 @@ def check_scales(traits: Traits, encoding: Encoding, stored: NDArray | None) -> 
 
 def check_magnitudes(traits: Traits, scales: NDArray) -> None:
     """Refuse tiny scales, or the tiny ranges that lead to them, where denormals are flushed."""
-    if not traits.denormals and ((scales > 0) & (scales < SMALLEST_SCALE)).any():
+    if traits.denormals:
+        return
+    if (tiny := np.abs(scales[(scales != 0) & (np.abs(scales) < SMALLEST_SCALE)])).size:
         raise DeviceError(
-            "this OpenCL device flushes denormals to zero, so it is not exact for scales below "
-            f"2^-100, and this needs {scales[scales > 0].min():.3g} or less: use --device cpu"
+            f"{FLUSHES}, so it is not exact for scales below 2^-100, and this needs "
+            f"{tiny.min():.3g} or less: use --device cpu"
         )
 
 
-def clear_spare_half(chunk: Chunk, dtype: DType) -> None:
-    """Kernels write whole runs, so a last, lone four-bit code has another beside it."""
-    if dtype.packed and chunk.count % 2:
-        chunk.out[-1] &= 15
+def clear_spare_bits(chunk: Chunk, dtype: DType) -> None:
+    """Kernels write whole vectors, so a last byte of packed codes may hold too many."""
+    if used := chunk.count * dtype.bits % 8:
+        chunk.out[-1] &= (1 << used) - 1

@@ -1,16 +1,17 @@
 /* The product on NVIDIA's tensor cores, through inline PTX (compute capability 8.0 and later).
  *
- * Each warp sums 64 x 64 values with mma.m16n8k32. Slices of TILE_DEPTH bytes of both operands
- * reach local memory by cp.async, STAGES - 1 ahead of their use. */
+ * Each warp sums 64 x 64 values with mma.m16n8k32. Slices of SLICE_DEPTH bytes of both operands
+ * reach local memory by cp.async, SLICES - 1 ahead of their use. */
 
-#define PIECES (TILE_DEPTH / 16) /* of 16 bytes, in a line of a slice */
-#define STEPS (TILE_DEPTH / 32)
-#define SLICE ((TILE_ROWS + TILE_COLUMNS) * TILE_DEPTH)
-#define LINES_AT_ONCE (GROUP / PIECES)
+#define SLICES 3
+#define PIECES (SLICE_DEPTH / 16) /* of 16 bytes, in a line of a slice */
+#define STEPS (SLICE_DEPTH / 32)
+#define SLICE_BYTES ((PATCH_ROWS + PATCH_COLUMNS) * SLICE_DEPTH)
+#define LINES_AT_ONCE (GROUP_SIZE / PIECES)
 
 /* Where a piece of a line lies. The XOR spreads any eight neighbouring lines over all banks. */
 QT_INLINE uint place(uint line, uint piece) {
-    return line * TILE_DEPTH + (piece ^ line / (8 / PIECES) % PIECES) * 16;
+    return line * SLICE_DEPTH + (piece ^ line / (8 / PIECES) % PIECES) * 16;
 }
 
 /* The column of B that goes in a line. mma gives a lane two columns of every eight: with this
@@ -42,10 +43,10 @@ QT_INLINE void multiply_add(uint *upper, uint *lower, const uint *a, const uint 
 /* Start this work-item's part of the copy of a slice, if there is such a slice. */
 QT_INLINE void fetch(uint to, global const uchar *a, global const uchar *b, uint first, uint depth) {
     if (first < depth) {
-        UNROLLED(i, TILE_ROWS / LINES_AT_ONCE)
-            copy_async(to + i * LINES_AT_ONCE * TILE_DEPTH, a + first + (size_t)i * LINES_AT_ONCE * depth);
-        UNROLLED(i, TILE_COLUMNS / LINES_AT_ONCE)
-            copy_async(to + (TILE_ROWS + i * LINES_AT_ONCE) * TILE_DEPTH,
+        UNROLLED(i, PATCH_ROWS / LINES_AT_ONCE)
+            copy_async(to + i * LINES_AT_ONCE * SLICE_DEPTH, a + first + (size_t)i * LINES_AT_ONCE * depth);
+        UNROLLED(i, PATCH_COLUMNS / LINES_AT_ONCE)
+            copy_async(to + (PATCH_ROWS + i * LINES_AT_ONCE) * SLICE_DEPTH,
                        b + first + (size_t)column_in(i * LINES_AT_ONCE) * depth);
     }
     __asm__ volatile("cp.async.commit_group;" : : : "memory");
@@ -53,7 +54,7 @@ QT_INLINE void fetch(uint to, global const uchar *a, global const uchar *b, uint
 
 /* Wait until the oldest slice under way is there, and all warps have read the one before. */
 QT_INLINE void await_slice(void) {
-    __asm__ volatile("cp.async.wait_group %0;" : : "n"(STAGES - 2) : "memory");
+    __asm__ volatile("cp.async.wait_group %0;" : : "n"(SLICES - 2) : "memory");
     barrier(CLK_LOCAL_MEM_FENCE);
 }
 
@@ -61,36 +62,36 @@ typedef struct { uint a[4][4], b[4][4]; } Fragments;
 
 QT_INLINE void load_fragments(Fragments *to, uint slice, uint a_place, uint b_place, int step) {
     UNROLLED(i, 4) {
-        load_matrices(to->a[i], slice + (a_place ^ step * 32) + i * 16 * TILE_DEPTH);
-        load_matrices(to->b[i], slice + (b_place ^ step * 32) + i * 16 * TILE_DEPTH);
+        load_matrices(to->a[i], slice + (a_place ^ step * 32) + i * 16 * SLICE_DEPTH);
+        load_matrices(to->b[i], slice + (b_place ^ step * 32) + i * 16 * SLICE_DEPTH);
     }
 }
 
 KERNEL product_tensor(PRODUCT_ARGUMENTS) {
-    local uint4 slices[STAGES * SLICE / 16] __attribute__((aligned(128)));
+    local uint4 slices[SLICES * SLICE_BYTES / 16] __attribute__((aligned(128)));
     uint item = get_local_id(0), lane = item % 32, warp = item / 32, depth = problem.padded_depth;
-    uint down = warp / (TILE_COLUMNS / 64) * 64, across = warp % (TILE_COLUMNS / 64) * 64;
-    uint top = get_group_id(1) * TILE_ROWS, left = get_group_id(0) * TILE_COLUMNS;
+    uint down = warp / (PATCH_COLUMNS / 64) * 64, across = warp % (PATCH_COLUMNS / 64) * 64;
+    uint top = patch_corner(problem).x, left = patch_corner(problem).y;
     uint base = (uint)(size_t)slices, line = item / PIECES, piece = item % PIECES;
 
     uint to = base + place(line, piece);
     global const uchar *a_from = a + (size_t)(top + line) * depth + piece * 16;
     global const uchar *b_from = b + (size_t)(left + column_in(line)) * depth + piece * 16;
     uint a_place = place(down + lane % 16, lane / 16);
-    uint b_place = place(TILE_ROWS + across + lane / 16 * 8 + lane % 8, lane / 8 % 2);
+    uint b_place = place(PATCH_ROWS + across + lane / 16 * 8 + lane % 8, lane / 8 % 2);
 
-    uint raw[8][RUN] = {{0}}, reading = 0, writing = (STAGES - 1) * SLICE;
+    uint raw[8][WIDTH] = {{0}}, reading = 0, writing = (SLICES - 1) * SLICE_BYTES;
     Fragments fragments[2];
-    UNROLLED(i, STAGES - 1) fetch(to + i * SLICE, a_from, b_from, i * TILE_DEPTH, depth);
+    UNROLLED(i, SLICES - 1) fetch(to + i * SLICE_BYTES, a_from, b_from, i * SLICE_DEPTH, depth);
     await_slice();
     load_fragments(fragments, base, a_place, b_place, 0);
-    for (uint first = 0; first < depth; first += TILE_DEPTH) {
+    for (uint first = 0; first < depth; first += SLICE_DEPTH) {
         UNROLLED(step, STEPS) {
-            if (step == 0) fetch(to + writing, a_from, b_from, first + (STAGES - 1) * TILE_DEPTH, depth);
+            if (step == 0) fetch(to + writing, a_from, b_from, first + (SLICES - 1) * SLICE_DEPTH, depth);
             if (step == STEPS - 1) {
                 await_slice();
                 writing = reading;
-                reading = reading == (STAGES - 1) * SLICE ? 0 : reading + SLICE;
+                reading = reading == (SLICES - 1) * SLICE_BYTES ? 0 : reading + SLICE_BYTES;
             }
             load_fragments(fragments + (step + 1) % 2, base + reading, a_place, b_place, (step + 1) % STEPS);
             const Fragments *now = fragments + step % 2;
@@ -99,7 +100,7 @@ KERNEL product_tensor(PRODUCT_ARGUMENTS) {
         }
     }
 
-    uint counts[COUNTERS] = {0}, column = left + across + lane % 4 * RUN;
+    uint counts[COUNTERS] = {0}, column = left + across + lane % 4 * WIDTH;
     if (column < problem.columns) {
         Epilogue epilogue = load_epilogue(column, PASS_ON);
         UNROLLED(i, 8) counts[SATURATED] += finish(raw[i], top + down + 8 * i + lane / 4, column, &epilogue, PASS_ON);

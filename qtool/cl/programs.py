@@ -18,10 +18,11 @@ from qtool.devices.kernel_type import KernelType, kernel_type
 from qtool.ops.rule import Rule
 from qtool.types.dtype import DType
 
-Defines = Mapping[str, int | str | DType | KernelType | Rule]
+Define = int | str | DType | KernelType | Rule
+Defines = Mapping[str, Define]
 
 FOLDER = Path(__file__).parent
-COMMON = ("prelude.cl", "../native/arithmetic.h", "convert.cl", "runs.cl")
+COMMON = ("prelude.cl", "../native/arithmetic.h", "convert.cl", "vectors.cl")
 _CODES = ("grid.cl", "encoding.cl", "errors.cl", "codes.cl")
 _PRODUCT = ("grid.cl", "columns.cl", "product.cl")
 # Each kernel is in the file of its name, which comes after COMMON and these.
@@ -37,7 +38,7 @@ NEEDS = {
     "histogram": (),
     "stage": ("grid.cl", "columns.cl"),
     "row_sums": (),
-    "product_tiled": _PRODUCT,
+    "product_portable": _PRODUCT,
     "product_tensor": _PRODUCT,
 }
 TOTALS = (32, 32)  # sets of counters, and the words from one to the next
@@ -48,11 +49,10 @@ def constant(name: str, prefix: str = "") -> str:
     return f"QT_{prefix}{name}".upper().replace("-", "_")
 
 
-def _literal(value: int | str | DType | KernelType | Rule) -> str:
-    if isinstance(value, DType):
-        value = kernel_type(value)
-    if isinstance(value, KernelType):
-        return f"((qt_type){{{', '.join(map(str, value))}}})"
+def _literal(value: Define) -> str:
+    if isinstance(value, DType | KernelType):
+        fields = kernel_type(value) if isinstance(value, DType) else value
+        return f"((qt_type){{{', '.join(map(str, fields))}}})"
     if isinstance(value, Rule):
         offset, rounding = constant(value.offset, "OFFSET_"), constant(value.rounding)
         return f"((qt_rule){{{value.reciprocal:d}, {offset}, {rounding}}})"
@@ -71,14 +71,14 @@ def source(name: str, defines: Defines, traits: Traits) -> str:
         "HAS_FLOAT64": traits.float64,
         "HAS_DENORMALS": traits.denormals,
         "PTX": traits.ptx,
-        "GROUP": traits.group,
+        "GROUP_SIZE": traits.group_size,
         "TOTAL_SETS": TOTALS[0],
         "TOTAL_PITCH": TOTALS[1],
-        "RUN": 1,
-        "RUNS": 1,
+        "WIDTH": 1,
+        "VECTORS": 1,
         "RAGGED": True,
         "DIMENSIONS": 0,
-        "ALONG_RUN": "SAME_BLOCK",
+        "ALONG_VECTOR": "SAME_BLOCK",
         "WIDE_INDEX": False,
     }
     lines = [f"#define {key} {_literal(value)}\n" for key, value in {**defaults, **defines}.items()]
@@ -94,29 +94,28 @@ class Programs:
     """The built programs of one device. Any thread may ask for one."""
 
     def __init__(self, context: Any, traits: Traits) -> None:
-        self.context, self.traits = context, traits
-        self._device = context.devices[0]
+        self.context, self.device = context, context.devices[0]
         self._options = ["-cl-std=CL1.2", "-w"]
         self._options += ["-cl-fp32-correctly-rounded-divide-sqrt"] * traits.division
         self._options += ["-cl-denorms-are-zero"] * (not traits.denormals)
         self._built: dict[str, Any] = {}
         self._lock = threading.Lock()
 
-    def get(self, name: str, defines: Defines) -> Any:
-        text = source(name, defines, self.traits)
+    def get(self, name: str, defines: Defines, traits: Traits) -> Any:
+        text = source(name, defines, traits)
         with self._lock, warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
             if text not in self._built:
                 self._built[text] = self._load_or_build(text)
             return self._built[text]
 
     def _load_or_build(self, text: str) -> Any:
-        key = [describe(self._device), self._device.platform.version, *self._options, text]
+        key = [describe(self.device), self.device.platform.version, *self._options, text]
         path = cache_folder() / f"{hashlib.sha256(repr(key).encode()).hexdigest()}.bin"
         with suppress(OSError, cl.Error):
             # Drivers crash on damaged binaries, so a file starts with the digest of the rest.
             content = path.read_bytes()
             if content[:32] == hashlib.sha256(content[32:]).digest():
-                return cl.Program(self.context, [self._device], [content[32:]]).build(self._options)
+                return cl.Program(self.context, [self.device], [content[32:]]).build(self._options)
         program = cl.Program(self.context, text).build(self._options, cache_dir=False)
         with suppress(OSError):
             _store(path, program.binaries[0])

@@ -5,74 +5,78 @@ from __future__ import annotations
 import numpy as np
 
 from qtool.cl import geometry, operands, reductions
-from qtool.cl.lanes import Buffer, Lane
 from qtool.cl.programs import Defines
+from qtool.cl.queues import Buffer, Queue
 from qtool.ops.base import Chunk, Tally
 from qtool.ops.calibrate import Costs, Fit, Ranges
 from qtool.ops.quantize import Quantize
 from qtool.types.dtype import NDArray
 from qtool.types.grid import ceil_div
 
-TEAM_RUN = 16  # values that a member of a block's team takes at a time
+# In quantize_blocks.cl, a team of work-items shares each block.
+TEAM_WIDTH = 16  # values that a member takes at a time
 LONGEST_TEAM_BLOCK = 1 << 15  # longer blocks are too few to keep a GPU busy
 
 
-def quantize(op: Quantize, lane: Lane, chunk: Chunk) -> Tally:
+def quantize(op: Quantize, queue: Queue, chunk: Chunk) -> Tally:
     stored = chunk.chosen if op.fit else chunk.given
     assert stored
-    traits, encoding = lane.traits, op.encoding
-    data, totals = lane.upload("data", chunk.data), lane.totals()
+    traits, encoding = queue.traits, op.encoding
+    data, totals = queue.upload("data", chunk.data), queue.totals()
     parameters = stored._asdict()
     if op.fit:
-        scale, offset = (lane.buffer(role, 4 * stored.scale.size) for role in parameters)
+        scale, offset = (queue.buffer(role, 4 * stored.scale.size) for role in parameters)
     else:
         operands.check_scales(traits, encoding, stored.scale)
-        scale, offset = (lane.upload(role, array) for role, array in parameters.items())
+        scale, offset = (queue.upload(role, array) for role, array in parameters.items())
 
     ranges = np.zeros(0, np.float32)
     layout: tuple[object, ...]
-    if length := _team_block(op, lane):
-        name, shift = "quantize_blocks", (min(length // TEAM_RUN, traits.group) - 1).bit_length()
-        defines = geometry.in_runs(traits, chunk.count, TEAM_RUN)
-        groups, layout = ceil_div(stored.scale.size << shift, traits.group), (length, shift)
+    if length := _team_block(op, queue):
+        name, shift = (
+            "quantize_blocks",
+            (min(length // TEAM_WIDTH, traits.group_size) - 1).bit_length(),
+        )
+        defines = geometry.vector_defines(traits, chunk.count, TEAM_WIDTH)
+        groups, layout = ceil_div(stored.scale.size << shift, traits.group_size), (length, shift)
     else:
         if op.fit:
-            _choose(op, op.fit, lane, chunk, data, scale, offset, totals)
+            _choose(op, op.fit, queue, chunk, data, scale, offset, totals)
         if op.fit and not traits.denormals:  # a range that is flushed leaves no sign in its scale
             ranges = np.empty(2 * stored.scale.size, np.float32)
-            lane.download("ranges", ranges)
-        name, run = "quantize", geometry.coding_run_length(traits, op.source.dtype, encoding.dtype)
+            queue.download("ranges", ranges)
+        name, width = "quantize", geometry.coding_width(traits, op.source.dtype, encoding.dtype)
         if encoding.grid.block[2] == 1:  # each value has parameters of its own to keep in registers
-            run = min(run, 8)
-        defines, (groups,) = geometry.elementwise(traits, chunk.count, run)
-        index = geometry.indexing(encoding.grid, chunk, run)
+            width = min(width, 8)
+        defines, (groups,) = geometry.elementwise(traits, chunk.count, width)
+        index = geometry.indexing(encoding.grid, chunk, width)
         defines, layout = {**defines, **index.defines}, (index.grid,)
 
     partials = np.zeros((groups * op.stats, 2, 2), np.float32)
-    lane.launch(
+    queue.launch(
         name,
         {**defines, **_defines(op)},
         (groups,),
         data,
         chunk.count,
-        operands.source_struct(op.source),
+        operands.loading_struct(op.source),
         *layout,
         operands.encoding_struct(encoding),
         scale,
         offset,
-        lane.buffer("out", chunk.out.nbytes),
+        queue.buffer("out", chunk.out.nbytes),
         totals,
-        lane.buffer("partials", partials.nbytes),
+        queue.buffer("partials", partials.nbytes),
     )
-    lane.download("out", chunk.out)
+    queue.download("out", chunk.out)
     if op.stats:
-        lane.download("partials", partials)
+        queue.download("partials", partials)
     for role, array in parameters.items():
         if op.fit and array is not None:
-            lane.download(role, array)
-    tally = lane.finish()
+            queue.download(role, array)
+    tally = queue.finish()
 
-    operands.clear_spare_half(chunk, encoding.dtype)
+    operands.clear_spare_bits(chunk, encoding.dtype)
     if ranges.size:
         operands.check_magnitudes(traits, np.abs(ranges).reshape(2, -1).max(axis=0))
         operands.check_scales(traits, encoding, stored.scale)
@@ -83,38 +87,38 @@ def quantize(op: Quantize, lane: Lane, chunk: Chunk) -> Tally:
 
 
 def _defines(op: Quantize) -> Defines:
-    types = {**operands.source_defines(op.source), **operands.encoding_defines(op.encoding)}
+    types = {**operands.loading_defines(op.source), **operands.encoding_defines(op.encoding)}
     return {**types, "RULE": op.rule, "STATS": op.stats}
 
 
-def _team_block(op: Quantize, lane: Lane) -> int | None:
+def _team_block(op: Quantize, queue: Queue) -> int | None:
     """The length of a block, if the kernel that finds ranges and codes in one pass can serve."""
     length = geometry.block_length(op.encoding.grid)
-    if not (op.fit and len(op.fit.ratios) == 1 and lane.traits.denormals and length):
+    if not (op.fit and len(op.fit.ratios) == 1 and queue.traits.denormals and length):
         return None
-    return length if length % TEAM_RUN == 0 and length <= LONGEST_TEAM_BLOCK else None
+    return length if length % TEAM_WIDTH == 0 and length <= LONGEST_TEAM_BLOCK else None
 
 
 def _choose(
-    op: Quantize, fit: Fit, lane: Lane, chunk: Chunk, data: Buffer, *outputs: Buffer
+    op: Quantize, fit: Fit, queue: Queue, chunk: Chunk, data: Buffer, *outputs: Buffer
 ) -> None:
-    """Queue the kernels that write `outputs`: the scales, the offsets and the totals."""
+    """Launch the kernels that choose parameters, and write `outputs`: scales, offsets, totals."""
     assert chunk.chosen
     blocks, candidates = chunk.chosen.scale.size, len(fit.ratios)
-    groups = ceil_div(blocks, lane.traits.group)
+    groups = ceil_div(blocks, queue.traits.group_size)
     defines, struct = operands.encoding_defines(op.encoding), operands.encoding_struct(op.encoding)
-    ranges = reductions.queue_ranges(Ranges(op.source, op.encoding), lane, chunk, data, blocks)
-    inputs = ranges, blocks, lane.upload("ratios", np.array(fit.ratios, np.float32))
+    ranges = reductions.enqueue_ranges(Ranges(op.source, op.encoding), queue, chunk, data, blocks)
+    inputs = ranges, blocks, queue.upload("ratios", np.array(fit.ratios, np.float32))
     costs = None
     if candidates > 1:
-        tried = [lane.buffer(role, 4 * blocks * candidates) for role in ("scales", "offsets")]
-        lane.launch("candidates", defines, (groups, candidates), *inputs, struct, *tried)
+        tried = [queue.buffer(role, 4 * blocks * candidates) for role in ("scales", "offsets")]
+        queue.launch("candidates", defines, (groups, candidates), *inputs, struct, *tried)
         costs_op = Costs(op.source, op.encoding, op.rule, candidates)
-        costs = reductions.queue_costs(costs_op, lane, chunk, data, blocks, *tried)
-    lane.launch("best", defines, (groups,), *inputs, candidates, costs, struct, *outputs)
+        costs = reductions.enqueue_costs(costs_op, queue, chunk, data, blocks, *tried)
+    queue.launch("best", defines, (groups,), *inputs, candidates, costs, struct, *outputs)
 
 
 def _sum_squares(partials: NDArray) -> float:
-    """The total of the structs Squares, which errors.cl describes."""
+    """Add up the work-groups' sums of squares, each in its own unit, as errors.cl describes."""
     exponents = np.clip(partials.view(np.int32)[:, 0] >> 23, 1, 253) - 127
     return float(np.ldexp(partials[:, 1].astype(np.float64), 2 * exponents).sum())

@@ -8,8 +8,8 @@ from typing import Any
 
 from qtool.cl import driver, elementwise, gemm, operands, quantize, reductions
 from qtool.cl.geometry import MAX_COUNT
-from qtool.cl.lanes import Lane
 from qtool.cl.programs import Programs
+from qtool.cl.queues import GroupTooLarge, Queue
 from qtool.devices.base import Device
 from qtool.errors import DeviceError
 from qtool.ops.base import Chunk, Kernel, Op, Tally
@@ -18,9 +18,8 @@ from qtool.ops.cast import Cast
 from qtool.ops.dequantize import Dequantize
 from qtool.ops.gemm import Product, Stage
 from qtool.ops.quantize import Quantize
-from qtool.types.table import FLOAT64
 
-Job = Callable[[Lane, Chunk], Tally]
+Launcher = Callable[[Queue, Chunk], Tally]  # sends a chunk through the kernels of one op
 FUNCTIONS: dict[type[Op], Callable[..., Tally]] = {
     Cast: elementwise.cast,
     Dequantize: elementwise.dequantize,
@@ -45,36 +44,36 @@ class OpenCL(Device):
         self.any_chunk = self.traits.gpu
         self.product_rows = 1024 if self.traits.gpu else 256
         self.programs = Programs(driver.cl.Context([device]), self.traits)
-        self._idle: list[Lane] = []
+        self._idle: list[Queue] = []
 
     def prepare(self, op: Op) -> Kernel:
-        return partial(self._run, self.job(op))
+        return partial(self._call, self.launcher(op))
 
-    def job(self, op: Op) -> Job:
-        """What runs `op` on a lane, if this device can do it exactly."""
-        if isinstance(op, Cast):
-            operands.check_types(self.traits, op.source, op.target)
-        if isinstance(op, Quantize | Ranges | Costs | Histogram):
-            operands.check_source(self.traits, op.source)
-        stage = op.stage if isinstance(op, Product) else op
-        if isinstance(stage, Stage) and stage.variant == "float64":
-            operands.check_types(self.traits, FLOAT64)
+    def launcher(self, op: Op) -> Launcher:
+        """The host's side of `op`, or `DeviceError` if this device cannot do it exactly."""
+        if type(op) not in (*FUNCTIONS, Stage, Product):
+            raise DeviceError(f"cl has no kernel for {type(op).__name__}: use --device cpu")
+        operands.check(self.traits, op)
         if isinstance(op, Product):
-            return gemm.ProductJob(op, self.traits.ptx)
-        return gemm.StageJob(op) if isinstance(op, Stage) else partial(FUNCTIONS[type(op)], op)
+            return gemm.ProductLauncher(op)
+        return gemm.StageLauncher(op) if isinstance(op, Stage) else partial(FUNCTIONS[type(op)], op)
 
-    def _run(self, job: Job, chunk: Chunk) -> Tally:
+    def _call(self, launcher: Launcher, chunk: Chunk) -> Tally:
         if chunk.count > MAX_COUNT:
             raise DeviceError(
                 f"cl takes {MAX_COUNT} values at a time, not {chunk.count}: use --device cpu"
             )
         with driver.reported(self.description):
             try:
-                lane = self._idle.pop()
+                queue = self._idle.pop()
             except IndexError:
-                lane = Lane(self.programs)
-            tally = job(lane, chunk)
-        self._idle.append(lane)  # after a failure it is dropped, with whatever it had queued
+                queue = Queue(self.programs, self.traits)
+            try:
+                tally = launcher(queue, chunk)
+            except GroupTooLarge as error:  # no output is written yet, so the chunk starts again
+                self.traits = self.traits.within(*error.args)
+                return self._call(launcher, chunk)
+        self._idle.append(queue)  # after a failure it is dropped, with whatever it had queued
         return tally
 
 
@@ -85,7 +84,7 @@ def list_devices() -> list[str]:
 
 
 def open_device(selector: str) -> Device:
-    """The selected device. It is opened once in a process, and keeps its programs and lanes."""
+    """The selected device. It is opened once in a process, and keeps its programs and queues."""
     with driver.reported("opening the device"):
         devices = driver.devices()
         gpus = [number for number, device in enumerate(devices) if driver.is_gpu(device)]

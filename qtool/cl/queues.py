@@ -1,24 +1,29 @@
-"""Lanes: a queue with its own buffers, which carries one chunk at a time.
+"""Queues: each carries one chunk at a time to the device, through kernels, and back.
 
-Each caller has a lane to itself, so one chunk's transfers overlap the work on the others. Lanes
-outlive runs and threads, because pinning memory is slow.
+Each calling thread has a queue to itself, so one chunk's transfers overlap the work on the others.
+Queues are kept for later calls, because pinning their memory is slow.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from qtool.cl.driver import cl
+from qtool.cl.driver import Traits, cl
 from qtool.cl.programs import TOTALS, Defines, Programs
 from qtool.ops.base import Tally
 from qtool.types.dtype import NDArray, Shape
 from qtool.types.grid import ceil_div
 
 Buffer = Any
-PADDING = 128  # bytes: kernels read and write whole runs
+PADDING = 128  # bytes: kernels read and write whole vectors
+
+
+class GroupTooLarge(Exception):
+    """The driver allows a kernel smaller work-groups than its device does. Holds that limit."""
 
 
 def _capacity(nbytes: int) -> int:
@@ -27,20 +32,21 @@ def _capacity(nbytes: int) -> int:
     return ceil_div(nbytes + PADDING, unit) * unit
 
 
-class Lane:
-    """Commands are only queued; `finish` waits for them and delivers the downloads.
+class Queue:
+    """An OpenCL command queue with its own buffers. Nothing is waited for until `finish`.
 
-    Buffers go by the name of their role, and what they hold lasts for one chunk.
+    A buffer is named by its role, such as "data" or "out". What it holds lasts for one chunk.
     """
 
-    def __init__(self, programs: Programs) -> None:
-        self.programs, self.traits = programs, programs.traits
+    def __init__(self, programs: Programs, traits: Traits) -> None:
+        self.programs, self.traits = programs, traits
         profiling = cl.command_queue_properties.PROFILING_ENABLE
-        self.queue = cl.CommandQueue(programs.context, properties=profiling)
+        self._commands = cl.CommandQueue(programs.context, properties=profiling)
         self._buffers: dict[str, Buffer] = {}
         self._pinned: dict[str, NDArray] = {}
         self._kernels: dict[object, Any] = {}  # a kernel holds its arguments, so it is not shared
         self._events: list[tuple[str, Any]] = []
+        self._unused = self.buffer("unused", 0)  # pyopencl before 2026.1.3 takes no null argument
         self._deliveries: list[tuple[NDArray, NDArray]] = []
 
     def buffer(self, role: str, nbytes: int) -> Buffer:
@@ -51,7 +57,7 @@ class Lane:
 
     def zeros(self, role: str, nbytes: int) -> Buffer:
         buffer = self.buffer(role, nbytes)
-        cl.enqueue_fill_buffer(self.queue, buffer, np.uint32(0), 0, nbytes)
+        cl.enqueue_fill_buffer(self._commands, buffer, np.uint32(0), 0, nbytes)
         return buffer
 
     def totals(self) -> Buffer:
@@ -59,10 +65,20 @@ class Lane:
         return self.zeros("totals", 4 * math.prod(TOTALS))
 
     def constant(self, array: NDArray) -> Buffer:
-        """A buffer for all lanes and chunks to read."""
+        """A copy of a small array, for all queues and chunks to read."""
         padded = np.concatenate([array.reshape(-1).view(np.uint8), np.zeros(PADDING, np.uint8)])
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
         return cl.Buffer(self.programs.context, flags, hostbuf=padded)
+
+    def matrix(self, shape: Shape, pieces: Iterable[tuple[int, int, NDArray]]) -> Buffer:
+        """A matrix of bytes for all queues to read: zeros, with each piece at a row and column."""
+        buffer = cl.Buffer(self.programs.context, cl.mem_flags.READ_ONLY, math.prod(shape))
+        cl.enqueue_fill_buffer(self._commands, buffer, np.uint32(0), 0, buffer.size)
+        for row, column, piece in pieces:
+            place = {"buffer_origin": (column, row), "buffer_pitches": shape[1:]}
+            extent = {"host_origin": (0, 0), "region": piece.shape[::-1]}
+            cl.enqueue_copy(self._commands, buffer, np.ascontiguousarray(piece), **place, **extent)
+        return buffer
 
     def upload(self, role: str, array: NDArray | None, shape: Shape | None = None) -> Buffer:
         """Copy `array` to the device. A matrix may be padded with zeros to a larger `shape`."""
@@ -85,15 +101,21 @@ class Lane:
         self._deliveries.append((array, staged[..., : array.shape[-1]]))
 
     def launch(self, name: str, defines: Defines, groups: Shape, *arguments: object) -> None:
-        """Run `groups` work-groups. An argument is a buffer, None, a uint, or a struct's array."""
-        key = (name, *defines.items())
+        """Start `groups` work-groups. Arguments are buffers, None, uints, and arrays as structs."""
+        key, size = (name, *defines.items()), defines.get("GROUP_SIZE", self.traits.group_size)
         if key not in self._kernels:
-            self._kernels[key] = cl.Kernel(self.programs.get(name, defines), name)
-        kernel = self._kernels[key]
+            self._kernels[key] = cl.Kernel(self.programs.get(name, defines, self.traits), name)
+            query = cl.kernel_work_group_info.WORK_GROUP_SIZE
+            if size > (
+                limit := self._kernels[key].get_work_group_info(query, self.programs.device)
+            ):
+                self._commands.finish()
+                raise GroupTooLarge(limit)
+        kernel, group = self._kernels[key], (size, 1)[: len(groups)]
         for index, value in enumerate(arguments):
+            value = self._unused if value is None else value
             kernel.set_arg(index, np.uint32(value) if isinstance(value, int) else value)
-        group = (defines.get("GROUP", self.traits.group), 1)[: len(groups)]
-        event = cl.enqueue_nd_range_kernel(self.queue, kernel, groups, group, g_times_l=True)
+        event = cl.enqueue_nd_range_kernel(self._commands, kernel, groups, group, g_times_l=True)
         self._events.append(("compute", event))
 
     def finish(self, counted: bool = True) -> Tally:
@@ -115,7 +137,7 @@ class Lane:
         return tally
 
     def _copy(self, phase: str, to: object, source: object) -> None:
-        self._events.append((phase, cl.enqueue_copy(self.queue, to, source, is_blocking=False)))
+        self._events.append((phase, cl.enqueue_copy(self._commands, to, source, is_blocking=False)))
 
     def _staging(self, role: str, shape: Shape, dtype: np.dtype[Any]) -> NDArray:
         """Pinned memory: transfers from it are several times as fast, and do not block."""
@@ -124,5 +146,7 @@ class Lane:
             flags, size = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, _capacity(nbytes)
             buffer = cl.Buffer(self.programs.context, flags, size)
             access = cl.map_flags.READ | cl.map_flags.WRITE
-            self._pinned[role] = cl.enqueue_map_buffer(self.queue, buffer, access, 0, size, "u1")[0]
+            self._pinned[role] = cl.enqueue_map_buffer(
+                self._commands, buffer, access, 0, size, "u1"
+            )[0]
         return self._pinned[role][:nbytes].view(dtype).reshape(shape)
