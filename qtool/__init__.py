@@ -9,6 +9,7 @@ from qtool.errors import CheckError, DeviceError, Error, InputError
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from qtool.api import Tensor, cast, dequantize, load, load_all, quantize, requantize_gemm, save
+    from qtool.conversion import convert
 
 __version__ = "0.1.0"
 
@@ -19,6 +20,7 @@ __all__ = [
     "InputError",
     "Tensor",
     "cast",
+    "convert",
     "dequantize",
     "load",
     "load_all",
@@ -31,7 +33,8 @@ __all__ = [
 def __getattr__(name: str) -> object:
     # The command sets up its process before NumPy loads, so importing the package must not load it.
     if name in __all__:
-        return globals().setdefault(name, getattr(importlib.import_module("qtool.api"), name))
+        module = importlib.import_module("qtool.conversion" if name == "convert" else "qtool.api")
+        return globals().setdefault(name, getattr(module, name))
     raise AttributeError(f"module 'qtool' has no attribute {name!r}")
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from types import MappingProxyType
 from typing import Generic, Never, TypeVar
 
@@ -39,6 +40,11 @@ class Reader(Header):
     """An array that any number of threads read."""
 
     sequential = False  # if so, it can be read only once, and in order
+
+    @property
+    def group(self) -> int:
+        """Its chunks start at multiples of this."""
+        return self.dtype.group
 
     def read(self, start: int, count: int, buffer: NDArray) -> NDArray:
         """`count` values from `start` on: `buffer`, which is exactly that long, or a view."""
@@ -92,8 +98,62 @@ class Memory(Reader, Writer):
         self.data[first : first + data.size] = data
 
 
+class Shifted(Reader):
+    """An array whose value `i` is the value `i + shift` of another."""
+
+    def __init__(self, whole: Reader, shape: Shape, shift: int) -> None:
+        super().__init__(whole.dtype, shape)
+        self.whole, self.shift = whole, shift
+
+    def read(self, start: int, count: int, buffer: NDArray) -> NDArray:
+        return self.whole.read(start + self.shift, count, buffer)
+
+
+class Slab(Reader):
+    """Some `columns` of the values `band` of an array, seen as lines of `length` values."""
+
+    def __init__(self, whole: Reader, band: range, length: int, columns: range) -> None:
+        super().__init__(whole.dtype, (len(band) // length, len(columns)))
+        self.whole, self.corner, self.length = whole, band.start + columns.start, length
+
+    def origin(self, index: int) -> int:
+        """The index in the whole array."""
+        line, column = divmod(index, self.shape[1])
+        return self.corner + line * self.length + column
+
+    def read(self, start: int, count: int, buffer: NDArray) -> NDArray:
+        dtype, width, pieces = self.dtype, self.shape[1], []
+        for first, stop in pairwise(
+            [start, *range(start + width - start % width, start + count, width), start + count]
+        ):
+            skip = self.origin(first) % self.whole.group
+            data = self.whole.chunk(self.origin(first) - skip, skip + stop - first)
+            pieces.append(dtype.packing.unpack(data, skip + stop - first, dtype.bits)[skip:])
+        return dtype.packing.pack(np.concatenate(pieces), dtype.bits).view(dtype.storage)
+
+
+def copy(reader: Reader, writer: Writer | None, step: int = 1 << 18) -> None:
+    """Copy on this thread. An output that keeps no parameters has no writer for them."""
+    if writer:
+        for start in range(0, reader.size, step):
+            writer.write(start, reader.chunk(start, min(step, reader.size - start)))
+
+
+def in_memory(reader: Reader) -> Memory:
+    if isinstance(reader, Memory):
+        return reader
+    memory = Memory(reader.dtype, reader.shape)
+    copy(reader, memory)
+    return memory
+
+
+def position(index: int, shape: Shape) -> list[int]:
+    """The coordinates of a flat index."""
+    return [int(i) for i in np.unravel_index(index, shape)]
+
+
 Part = TypeVar("Part", bound=Header, covariant=True)
-_NONE: Mapping[str, Never] = MappingProxyType({})  # shared, as a file may have a million entries
+NO_PARAMETERS: Mapping[str, Never] = MappingProxyType({})  # shared by up to a million entries
 
 
 @dataclass(frozen=True)
@@ -109,7 +169,7 @@ class Entry(Generic[Part]):
     name: str
     values: Part
     granularity: Granularity = PER_TENSOR
-    parameters: Mapping[str, Part] = field(default_factory=lambda: _NONE)
+    parameters: Mapping[str, Part] = field(default_factory=lambda: NO_PARAMETERS)
 
     @property
     def nbytes(self) -> int:

@@ -1,5 +1,9 @@
 """The errors that qtool raises, each with the exit status that the command gives it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 
 class Error(Exception):
     """Base of all of qtool's errors. The message says what was found, where, and the way out."""
@@ -21,9 +25,36 @@ class CheckError(Error):
     """The work ran, and a check that was asked for failed."""
 
     status = 1
+    report: dict[str, Any] | None = None  # of `convert`
 
 
 class DeviceError(Error):
     """The device is missing, failed, or cannot do this exactly."""
 
     status = 3
+
+
+class Notice(RuntimeWarning):
+    """A warning of a run, as Python's `warnings` shows it."""
+
+
+@contextmanager
+def about(subject: str | None) -> Iterator[None]:
+    """Put the file or tensor in front of an error's message, unless it is named there."""
+    try:
+        yield
+    except Error as error:
+        if subject and not str(error).startswith(subject.partition(": ")[0]):
+            error.args = (f"{subject}: {error}",)
+        raise
+
+
+@contextmanager
+def file_errors() -> Iterator[None]:
+    """The library raises only its own errors."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # no fault of the input: the reader has gone
+    except OSError as error:
+        raise InputError(describe(error)) from error

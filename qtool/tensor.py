@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from qtool.arrays import Entry, Header, Memory, Reader
+from qtool.arrays import Entry, Header, Memory, Reader, in_memory
 from qtool.errors import InputError
+from qtool.interop import as_numpy, from_array
 from qtool.types import table as dtypes
 from qtool.types.dtype import NDArray, Shape
-from qtool.types.table import numpy_name
 
 
 class Tensor:
@@ -27,7 +27,7 @@ class Tensor:
         """The stored data: unsigned bits if NumPy lacks the type, and flat if it is packed."""
         values = self._entry.values
         assert isinstance(values, Memory)
-        return values.data if values.dtype.packed else values.data.reshape(values.shape)
+        return values.data.reshape(values.stored_shape)
 
     @property
     def dtype(self) -> str:
@@ -68,6 +68,9 @@ class Tensor:
         values = self.data if stored.in_numpy else self._entry.values.values()
         return np.array(values, dtype, copy=copy)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_entry": held_entry(self._entry)}
+
     def __repr__(self) -> str:
         scales = f", scales {self._entry.granularity}" if self._entry.parameters else ""
         return f"<qtool.Tensor {self.dtype} {list(self.shape)}{scales}>"
@@ -83,37 +86,27 @@ def as_entry(
 ) -> Entry[Reader]:
     if isinstance(x, Tensor):
         return Entry(name, x._entry.values, x._entry.granularity, x._entry.parameters)
-    try:
-        array = np.asarray(x, order="C")
-        dtype = dtypes.parse(array.dtype, dtypes.ELEMENT_TYPES)
-    except (ValueError, InputError):
-        found = getattr(x, "dtype", type(x).__name__)
-        raise InputError(f"qtool takes arrays of real numbers, not {found}") from None
-    if not array.dtype.isnative:
-        array = array.astype(array.dtype.newbyteorder("="))
-    if input_dtype is not None:
-        held, dtype = dtype, dtypes.parse(input_dtype, dtypes.ELEMENT_TYPES, "input_dtype")
-        if held.bits != dtype.bits:
-            raise InputError(f"an array of {held} cannot hold the bits of {dtype}")
-    data = array.reshape(-1).view(dtype.storage)
-    if dtype.packed:  # ml_dtypes keeps one to a byte
-        data = dtype.repack(data)
-    return Entry(name, Memory(dtype, array.shape, data))
+    return Entry(name, from_array(x, input_dtype))
 
 
-def destination(header: Header, out: NDArray | None, source: Reader) -> Memory:
+def destination(header: Header, out: object, source: Reader) -> Memory:
     """Memory for a result: new, or the caller's `out`."""
-    dtype = header.dtype
+    dtype, shape = header.dtype, header.stored_shape
     if out is None:
         return Memory(dtype, header.shape)
-    shape = (header.nbytes,) if dtype.packed else header.shape
-    stored = numpy_name(dtype.storage)
-    usable = isinstance(out, np.ndarray) and out.flags.c_contiguous and out.flags.writeable
-    names = (stored, dtype.name) if dtype.bits > 4 else (stored,)
+    stored = dtypes.parse(dtype.storage)
+    array, held = as_numpy(out) if hasattr(out, "dtype") else (np.empty(0), None)
+    usable = array.flags.c_contiguous and array.flags.writeable and array.dtype.isnative
     if not (
-        usable and out.shape == shape and out.dtype.isnative and numpy_name(out.dtype) in names
+        usable and array.shape == shape and held in (stored, stored if dtype.packed else dtype)
     ):
         raise InputError(f"out must be a writable, contiguous {stored} array of shape {shape}")
-    if isinstance(source, Memory) and np.may_share_memory(out, source.data):
+    if isinstance(source, Memory) and np.may_share_memory(array, source.data):
         raise InputError("out overlaps the input")
-    return Memory(dtype, header.shape, out.reshape(-1).view(dtype.storage))
+    return Memory(dtype, header.shape, array.reshape(-1).view(dtype.storage))
+
+
+def held_entry(entry: Entry[Reader]) -> Entry[Reader]:
+    """The entry with all of its arrays in memory."""
+    parameters = {name: in_memory(reader) for name, reader in entry.parameters.items()}
+    return Entry(entry.name, in_memory(entry.values), entry.granularity, parameters)

@@ -67,7 +67,7 @@ REFUSED = {
     "quantize x.npy --scale 1,2,3,4 --axis 1": "has 4 values, but 3 are needed",
     "quantize x.npy --offset 1": "--offset needs --scale",
     "quantize x.npy --dtype int32": "int32 needs --scale",
-    "quantize x.npy --dtype float32": "choose from int4",
+    "quantize x.npy --dtype float32": "choose from int2, uint2, int4",
     "quantize x.npy --axis 2": "out of range for the shape (2, 3)",
     "quantize x.npy --axis 0 --block-size 2": "exclude each other",
     "quantize x.npy --block-size 0": "1 or more",

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from qtool.arrays import Entry, Reader
+from qtool.arrays import Entry, Reader, position
 from qtool.checks.difference import Difference, fetch_values
+from qtool.errors import about
 from qtool.formats.base import Input
-from qtool.plan.dequantize import DequantizeOptions, DequantizePlanner
-from qtool.plan.job import about, position
+from qtool.plan.dequantize import DequantizePlanner
+from qtool.plan.options import DequantizeOptions
 from qtool.report.run import badness
+from qtool.run.dequantize import dequantized
 from qtool.run.stream import Stream, cut
 from qtool.types.dtype import NDArray
-from qtool.types.table import FLOAT32
 
 
 def compare(
@@ -72,7 +73,7 @@ def _compare(
 
 
 def _dequantized(entry: Entry[Reader], stream: Stream) -> Reader:
-    return DequantizePlanner(DequantizeOptions(FLOAT32)).plan(entry).reader(stream)
+    return dequantized(stream, DequantizePlanner(DequantizeOptions()).plan(entry))
 
 
 def _difference(a: Reader, b: Reader, stream: Stream, difference: Difference) -> Difference:

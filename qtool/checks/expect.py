@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
-from qtool.arrays import Entry, Reader, Writer
+import numpy as np
+
+from qtool.arrays import Entry, Reader, Writer, position
 from qtool.checks.difference import EXAMPLES, Difference, fetch_values
 from qtool.errors import DeviceError, InputError
-from qtool.files import Files
 from qtool.formats.base import listed
 from qtool.formats.foreign import suffix_of
+from qtool.ops.base import Chunk
 from qtool.ops.gemm import Product
 from qtool.ops.runtimes import RUNTIMES
-from qtool.plan.job import Job, Planner, position
+from qtool.plan.gemm import GemmJob
+from qtool.plan.job import Job, Planner
+from qtool.run.files import Files
+from qtool.run.jobs import run_job
 from qtool.run.stream import Stream
 from qtool.types.dtype import NDArray
 
@@ -117,15 +123,14 @@ class Expectation:
     def _jobs_under(self, runtime: str, planners: Mapping[str, Planner]) -> list[Job]:
         """No jobs if the runtime lacks this operation, type or granularity."""
         try:
-            matching = [(planners[job.source.name].matching(runtime), job) for job in self.jobs]
-            return [planner.plan(job.source) for planner, job in matching if planner]
+            return [planners[j.source.name].matching(runtime).plan(j.source) for j in self.jobs]
         except InputError:
             return []
 
     def _differences(self, jobs: list[Job], stream: Stream) -> list[Difference]:
         writers = [_Comparing(stream, self.expected[job.result.name]) for job in jobs]
         for job, writer in zip(jobs, writers, strict=True):
-            job.run(stream, Entry(job.result.name, writer))
+            run_job(stream, job, Entry(job.result.name, writer))
         return [writer.difference for writer in writers]
 
     def _examples(self, differences: list[Difference]) -> list[dict[str, Any]]:
@@ -158,19 +163,13 @@ def _in_tails(runtime: str, differences: list[Difference]) -> bool:
 def _input(job: Job, index: int) -> Any:
     """The value that gave this result; for a product, the accumulator."""
     source, op = job.source.values, job.ops[0]
-    if isinstance(op, Product):
-        depth, columns = op.depth, op.columns
-        row, column = divmod(index, columns)
-        a = source.chunk(row * depth, depth).astype("int64") - op.a_offset
-        return int(
-            (
-                a
-                @ (
-                    (op.b.values().T if op.transposed else op.b.values())[:, column].astype("int64")
-                    - op.b_offset[column]
-                )
-            ).astype("int32")
-        )
-    start = index - index % 2
+    if isinstance(job, GemmJob) and isinstance(op, Product):
+        row, column = divmod(index, op.columns)
+        row, matrix = job.operands_of(row)
+        sums = np.empty(op.columns, np.int32)
+        bare = replace(op, b=job.b_matrix(matrix), stage=None)
+        bare.reference(Chunk(0, sums.size, source.chunk(row * op.depth, op.depth), sums))
+        return int(sums[column])
+    start = index - index % source.group
     count = index - start + 1
     return source.dtype.decode(source.chunk(start, count), count)[-1].item()

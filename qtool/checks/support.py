@@ -12,12 +12,18 @@ from qtool.arrays import Entry, Memory, Reader
 from qtool.devices import MODULES, open_device
 from qtool.devices.base import Device
 from qtool.errors import DeviceError
-from qtool.plan.cast import CastOptions, CastPlanner
-from qtool.plan.dequantize import DequantizeOptions, DequantizePlanner
-from qtool.plan.gemm import OUTPUT_TYPES, GemmPlanner
+from qtool.plan.cast import CastPlanner
+from qtool.plan.dequantize import DequantizePlanner
+from qtool.plan.gemm import GemmPlanner
 from qtool.plan.job import Job
-from qtool.plan.quantize import QuantizeOptions, QuantizePlanner
-from qtool.plan.stage import GemmOptions
+from qtool.plan.options import (
+    GEMM_TYPES,
+    CastOptions,
+    DequantizeOptions,
+    GemmOptions,
+    QuantizeOptions,
+)
+from qtool.plan.quantize import QuantizePlanner
 from qtool.types import table as dtypes
 from qtool.types.dtype import DType
 from qtool.types.table import FLOAT32, INT8, INT32
@@ -78,7 +84,7 @@ def _jobs() -> Iterator[tuple[str, str, Job]]:
     for dtype in dtypes.WIDE_FLOATS:
         yield "quantize from", dtype.name, QuantizePlanner(QuantizeOptions()).plan(_sample(dtype))
     for dtype in dtypes.QUANTIZED_TYPES:
-        options = QuantizeOptions(dtype, scale=1.0 if dtype is INT32 else None)
+        options = QuantizeOptions(dtype=dtype, scale=1.0 if dtype is INT32 else None)
         yield "quantize", dtype.name, QuantizePlanner(options).plan(_sample(FLOAT32))
     for dtype in dtypes.QUANTIZED_TYPES:
         yield (
@@ -87,9 +93,11 @@ def _jobs() -> Iterator[tuple[str, str, Job]]:
             DequantizePlanner(DequantizeOptions(scale=1.0)).plan(_sample(dtype)),
         )
     for dtype in dtypes.ELEMENT_TYPES:
-        yield "cast", dtype.name, CastPlanner(CastOptions(dtype)).plan(_sample(FLOAT32))
-    for dtype in OUTPUT_TYPES:
-        product = GemmOptions(_sample(INT8), dtype, multiplier=None if dtype is INT32 else 1.0)
+        yield "cast", dtype.name, CastPlanner(CastOptions(dtype=dtype)).plan(_sample(FLOAT32))
+    for dtype in GEMM_TYPES:
+        product = GemmOptions(
+            b=_sample(INT8), dtype=dtype, multiplier=None if dtype is INT32 else 1.0
+        )
         yield "requantize-gemm", dtype.name, GemmPlanner(product).plan(_sample(INT8))
     wide = GemmOptions(multiplier=1.0, match="litert-ref")
     yield "requantize-gemm", "float64 stage", GemmPlanner(wide).plan(_sample(INT32))

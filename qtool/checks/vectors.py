@@ -17,6 +17,7 @@ from qtool.errors import InputError
 from qtool.ops.gemm import FAMILIES, Stage
 from qtool.ops.runtimes import DEFAULT, RUNTIMES
 from qtool.plan.job import Job, Planner
+from qtool.run.jobs import run_job
 from qtool.run.stream import Stream
 from qtool.types.dtype import DType, NDArray, Shape
 from qtool.types.table import INT32
@@ -40,7 +41,6 @@ class Search:
         for runtime in RUNTIMES:
             try:
                 other = planner.matching(runtime)
-                assert other
                 self.names.setdefault(repr(other.plan(sample).rule()), []).append(runtime)
                 self.planners[runtime] = other
             except InputError:
@@ -106,7 +106,7 @@ class Search:
     def _results(self, rule: str, keys: NDArray) -> NDArray:
         job = self.planners[rule].plan(self._entry(keys))
         out = Memory(job.result.values.dtype, job.result.values.shape)
-        job.run(Stream(self.device), Entry[Writer]("", out))
+        run_job(Stream(self.device), job, Entry[Writer]("", out))
         values = out.values()
         return (values if self.axis is None else np.moveaxis(values, self.axis, -1)).reshape(
             keys.shape
@@ -120,12 +120,9 @@ class Search:
         )
         if not self.dtype.is_float:
             return Entry("data", Memory.of(keys, self.dtype))
-        bits = (np.abs(keys) | (keys < 0) << (self.dtype.bits - 1)).astype(
-            f"u{self.dtype.bits // 8}"
-        )
-        return Entry(
-            "data", Memory(self.dtype, keys.shape, bits.reshape(-1).view(self.dtype.storage))
-        )
+        codes = np.abs(keys) | (keys < 0) << (self.dtype.bits - 1)
+        values = self.dtype.element.decode(codes.astype(f"u{self.dtype.storage.itemsize}"))
+        return Entry("data", Memory.of(values, self.dtype))
 
     def _shape(self, probes: int) -> Shape:
         """Before the channels move to their axis: just enough dimensions to have that axis."""
@@ -153,7 +150,7 @@ def _domain(dtype: DType, job: Job) -> tuple[int, int]:
 def _codes(dtype: DType, most: int) -> NDArray:
     """The results whose first inputs are sought, in order: all but the lowest."""
     if dtype.is_float:
-        values = dtype.decode(np.arange(256, dtype=np.uint8), 256)
+        values = dtype.element.decode(np.arange(1 << dtype.bits, dtype=np.uint8))
         return np.unique(values[np.isfinite(values)])[1:]
     # Beyond 2^24, float32 has no fractions left to round.
     low, high = max(int(dtype.lowest), -(1 << 24)) + 1, min(int(dtype.highest), 1 << 24)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
 import click
@@ -89,22 +88,3 @@ def emit(
         print(terminal.as_json(report))
     elif file:
         terminal.show(blocks(), file)
-
-
-def check_side_file(path: str, option: str, taken: Iterable[str]) -> None:
-    """Refuse a report or a chart that could not be written, or that would replace a tensor file."""
-    place = Path(path).resolve()
-    if place.is_dir() or not place.parent.is_dir():
-        raise InputError(f"{option} {path}: that is a folder, or its folder does not exist")
-    for other in map(Path, taken):
-        if place == other.resolve() or (
-            place.is_file() and other.exists() and place.samefile(other)
-        ):
-            raise InputError(f"{option} {path} would replace an input or the output of this run")
-
-
-def write_side_file(path: str, contents: bytes) -> None:
-    from qtool.storage.sink import open_sink
-
-    with open_sink(path, len(contents), len(contents)) as file:
-        file.write(0, contents)

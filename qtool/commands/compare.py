@@ -11,22 +11,20 @@ import click
 from qtool.checks.compare import compare
 from qtool.commands.common import (
     FILE,
-    check_side_file,
     debug_option,
     emit,
     input_options,
     json_option,
     quiet_option,
     threads_option,
-    write_side_file,
 )
-from qtool.commands.operation import read_options
 from qtool.devices import open_device
 from qtool.errors import InputError
-from qtool.files import Files
 from qtool.report import plot
 from qtool.report.check_text import compare_blocks
+from qtool.run.files import Files, read_options
 from qtool.run.stream import Stream
+from qtool.storage.side_file import check_side_file, write_side_file
 
 
 @click.command("compare", short_help="How two files' tensors differ.")
@@ -56,7 +54,9 @@ def command(**values: Any) -> None:
     atol, min_sqnr, chart = values["atol"], values["min_sqnr"], values["plot"]
     if atol is not None and not atol >= 0:
         raise InputError(f"--atol must be 0 or more, not {atol:g}")
-    with closing(Files(read_options(values))) as files:
+    with closing(
+        Files(read_options(values["input_dtype"], values["shape"], values["follow_external"]))
+    ) as files:
         a, b = (files.open_as(values[name], *files.options[:2]) for name in "ab")
         if chart:
             plot.check_plot(chart)

@@ -17,10 +17,9 @@ from qtool.commands.common import (
     json_option,
     threads_option,
 )
-from qtool.commands.operation import read_options
 from qtool.devices import open_device
-from qtool.files import Files
 from qtool.report.check_text import inspect_blocks
+from qtool.run.files import Files, read_options
 from qtool.run.stream import Stream
 
 
@@ -39,7 +38,9 @@ def command(**values: Any) -> None:
     Lists each tensor's shape, type and parameters, the range of its finite stored values and its
     count of NaN. One tensor also gets a histogram.
     """
-    with closing(Files(read_options(values))) as files:
+    with closing(
+        Files(read_options(values["input_dtype"], values["shape"], values["follow_external"]))
+    ) as files:
         source = files.open(values["file"])
         source.spool()
         report = inspect(source, Stream(open_device("cpu-ref")[0], values["threads"]))

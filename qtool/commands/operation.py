@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import AbstractContextManager
+from dataclasses import MISSING, fields
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 import click
 
-from qtool import formats
 from qtool.commands.common import (
     FILE,
-    check_side_file,
     debug_option,
     emit,
     input_options,
@@ -23,39 +22,38 @@ from qtool.commands.common import (
     quiet_option,
     stack,
     threads_option,
-    write_side_file,
 )
-from qtool.convert import Request, convert, target_of
+from qtool.conversion import convert
 from qtool.devices import MODULES
-from qtool.errors import InputError
-from qtool.files import Files
-from qtool.formats.base import Input, ReadOptions
-from qtool.layouts import Layout
-from qtool.ops.runtimes import RUNTIMES
-from qtool.plan.select import Selection
+from qtool.errors import CheckError, InputError, Notice
+from qtool.plan.parsing import flag_of
 from qtool.report import terminal, words
 from qtool.report.run_text import expect_lines, run_blocks
-from qtool.types import table as dtypes
 
 Values = dict[str, Any]
+CLICK_TYPES = {"integer": int, "real": float}
 
-match_option = named(
-    "--match", choices=RUNTIMES, metavar="RUNTIME", help="Use that runtime's arithmetic: {}."
-)
-axis_option = click.option(
-    "--axis", type=int, metavar="N", help="One scale per index of this axis."
-)
-block_options = stack(
-    click.option(
-        "--block-size", metavar="N|RxC", help="One scale per N values, or per tile of a matrix."
-    ),
-    click.option(
-        "--block-axis",
-        type=int,
-        metavar="N",
-        help="The axis along which blocks run. Default: the last.",
-    ),
-)
+
+def flags(kind: type[Any], *only: str) -> Callable[[Any], Any]:
+    """The click options for an operation's options: all, or those that are named."""
+    made = []
+    for field in fields(kind):
+        flag, name = field.metadata.get("flag"), flag_of(field.name)
+        if not flag or (only and field.name not in only):
+            continue
+        more: Values = (
+            {"required": True} if field.default is MISSING else {"default": field.default}
+        )
+        if flag.kind == "switch":
+            name += f"/--{flag.opposite}" if flag.opposite else ""
+            made.append(click.option(name, is_flag=True, help=flag.help, **more))
+        else:
+            names = [name, f"--{flag.alias}"] if flag.alias else [name]
+            more |= {"type": CLICK_TYPES.get(flag.kind, str), "metavar": flag.metavar}
+            made.append(named(*names, choices=flag.choices, help=flag.help, **more))
+    return stack(*made)
+
+
 run_options = stack(
     click.option(
         "-o",
@@ -99,46 +97,24 @@ run_options = stack(
 )
 
 
-def read_options(values: Values) -> ReadOptions:
-    name, output = values["input_dtype"], values.get("output")
-    dtype = None if name is None else dtypes.parse(name, option="--input-dtype")
-    folder = formats.spool_folder(output) if output else None
-    return ReadOptions(dtype, values["shape"], values["follow_external"], folder)
+def run(op: str, values: Values) -> None:
+    """Make the one library call, and show its report."""
+    silent, as_json = values.pop("quiet"), values.pop("as_json")
+    if values["report"] == "-":
+        as_json, values["report"] = True, None
 
-
-def options_of(kind: Any, values: Values, files: Files, *numeric: str) -> Any:
-    """The options tuple `kind` from click's values, in which numbers are still text."""
-    numbers = {
-        name: files.numbers(values.get(name), f"--{name.replace('_', '-')}") for name in numeric
-    }
-    return kind(**{name: values[name] for name in kind._fields if name in values} | numbers)
-
-
-def run(
-    op: str, values: Values, prepare: Callable[[Files, Input], tuple[Selection, Layout]]
-) -> None:
-    names = ("output", "force", "bare", "device", "threads", "expect", "dry_run")
-    request = Request(op, started=perf_counter(), **{name: values[name] for name in names})
-    as_json, report_file = values["as_json"] or values["report"] == "-", values["report"]
-    report_file = None if report_file == "-" else report_file
-    with closing(Files(read_options(values))) as files:
-        source = files.open(values["input"])
-        target = target_of(request, source)
-        if as_json and target == "-" and not request.dry_run:
+    def progress(target: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
+        if as_json and target == "-":
             raise InputError(
                 "--json and the result cannot share standard output: use --report FILE"
             )
-        selection, layout = prepare(files, source)
-        selection = selection._replace(tensors=values["tensor"], skips=values["skip"])
-        if report_file:
-            used = [target, request.expect, values.get("recipe"), *(i.path for i in files.inputs)]
-            check_side_file(report_file, "--report", map(str, filter(None, used)))
-        progress = partial(terminal.progress, label=op, quiet=values["quiet"])
-        report = convert(request, files, source, selection, layout, progress)
+        return terminal.progress(total, op, silent)
 
-    if report_file:
-        write_side_file(report_file, f"{terminal.as_json(report)}\n".encode())
-    silent = values["quiet"]
+    try:
+        with warnings.catch_warnings(action="ignore", category=Notice):
+            report = convert(op, progress=progress, **values)
+    except CheckError as error:
+        report = error.report or {}
     emit(report, as_json, partial(run_blocks, report), None if silent else sys.stderr)
     _say_all("warning", report["warnings"])
     _say_all("failed", report["failures"])

@@ -11,21 +11,25 @@ import click
 from qtool import formats
 from qtool.checks.vectors import Search
 from qtool.commands.common import FILE, debug_option, emit, json_option, quiet_option, stack
-from qtool.commands.quantize import parameter_options, quantize_options
-from qtool.commands.requantize_gemm import PER_COLUMN, gemm_options, stage_options
+from qtool.commands.operation import flags
 from qtool.devices import open_device
 from qtool.errors import InputError
-from qtool.files import Files
 from qtool.formats.base import Output, ReadOptions
 from qtool.plan.gemm import GemmPlanner
-from qtool.plan.job import Job
-from qtool.plan.options import as_reader
+from qtool.plan.job import copy_job
+from qtool.plan.options import GemmOptions, QuantizeOptions
+from qtool.plan.parsing import as_reader
 from qtool.plan.quantize import QuantizePlanner
 from qtool.report.check_text import vectors_blocks
+from qtool.run.files import Files
+from qtool.run.jobs import run_job
 from qtool.run.stream import Stream
 from qtool.types import table as dtypes
 
 INPUT_TYPES = [row for row in dtypes.ELEMENT_TYPES if row.quantized or row in dtypes.SCALE_TYPES]
+PARAMETERS = ("dtype", "scale", "offset", "axis", "input_scale", "input_offset", "narrow_range")
+PER_COLUMN = ("multiplier", "shift", "b_scale", "bias")
+STAGE = (*PER_COLUMN, "dtype", "stage", "a_scale", "scale", "offset", "min", "max")
 
 output_options = stack(
     click.option("-o", "--output", type=FILE, default="vectors.npy", help="Default: vectors.npy."),
@@ -49,7 +53,7 @@ def command() -> None:
 
 
 @command.command("quantize", short_help="Input for quantize.")
-@parameter_options
+@flags(QuantizeOptions, *PARAMETERS)
 @click.option(
     "--input-dtype",
     metavar="TYPE",
@@ -64,7 +68,7 @@ def for_quantize(**values: Any) -> None:
     With --axis, each channel gets values of its own.
     """
     with closing(Files(ReadOptions())) as files:
-        options = quantize_options(values, files)
+        options = files.options_of(QuantizeOptions, {name: values[name] for name in PARAMETERS})
         if options.scale is None:
             raise InputError("vectors quantize needs --scale")
         default = "float32" if options.input_scale is None else "uint8"
@@ -78,7 +82,7 @@ def for_quantize(**values: Any) -> None:
 
 
 @command.command("requantize-gemm", short_help="Accumulators for requantize-gemm.")
-@stage_options
+@flags(GemmOptions, *STAGE)
 @output_options
 def for_gemm(**values: Any) -> None:
     """\b
@@ -88,7 +92,7 @@ def for_gemm(**values: Any) -> None:
     With parameters per column, each column gets values of its own.
     """
     with closing(Files(ReadOptions())) as files:
-        options = gemm_options(values, files)
+        options = files.options_of(GemmOptions, {name: values[name] for name in STAGE})
         given = [getattr(options, name) for name in PER_COLUMN]
         columns = max(as_reader(1 if value is None else value, "").size for value in given)
         axis = -1 if columns > 1 or options.bias is not None else None
@@ -105,7 +109,7 @@ def _write(search: Search, files: Files, values: dict[str, Any]) -> None:
     entry, report = search.run()
     output = Output(values["output"], [entry], inputs=tuple(files.inputs))
     with formats.create_output(output) as writers:
-        Job(entry).run(Stream(search.device), writers[entry.name])
+        run_job(Stream(search.device), copy_job(entry), writers[entry.name])
     report["output"] = output.target
     emit(
         report,

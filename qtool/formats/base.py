@@ -46,10 +46,9 @@ class Input:
     entries: dict[str, Entry[Reader]]
     # What else has a name here, and why it is no tensor: "complex data", "text".
     others: Mapping[str, str] = {}
-    # What the user should hear before these tensors become codes, if anything.
-    codes_warning: str | None = None
     # Tensors that are left alone unless the user names them exactly, each with the reason.
     reserved: Mapping[str, str] = {}
+    unscalable: Mapping[str, str] = {}  # the same, for quantize only
     # Further names of tensors (HDF5 links), each with the name that its tensor has in `entries`.
     aliases: Mapping[str, str] = {}
     # Why a name cannot be read or carried over. Each stops a run, unless another tensor is picked.

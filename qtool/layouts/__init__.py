@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 
 from qtool import formats
-from qtool.arrays import Entry, Writer
+from qtool.arrays import Entry, Header, Writer
 from qtool.formats.base import Input, Output, ReadOptions, Writers
+from qtool.formats.foreign import suffix_of
+from qtool.formats.table import BY_SUFFIX
 
 LAYOUTS = ("compressed-tensors",)
 CONFIG = "config.json"
@@ -19,9 +21,17 @@ class Layout:
         """What is stored for the planned tensors; or a refusal, before anything is written."""
         return output
 
-    def writer(self, name: str, stored: Writers) -> Entry[Writer] | None:
+    def writer(self, entry: Entry[Header], stored: Writers) -> Entry[Writer] | None:
         """A planned tensor's writers, from those of the stored ones; None if it is dropped."""
-        return stored.get(name)
+        return stored.get(entry.name)
+
+    def cautions(self, output: Output) -> list[str]:
+        """Warnings about what the program that reads the output would make of it."""
+        source, suffix = output.source, suffix_of(output.target)
+        if source is None or not formats.is_container(output.target, source):
+            return []
+        own = BY_SUFFIX.get(source.suffix)
+        return source.cautions(output.entries) if BY_SUFFIX.get(suffix, own) is own else []
 
 
 def open_input(spec: str, options: ReadOptions) -> Input:
@@ -46,7 +56,7 @@ def layout_of(source: Input) -> Layout:
     """The layout in which to write what was read from `source`."""
     if not (source.container and source.read_file(CONFIG)):
         return Layout()
-    from qtool.layouts.compressed_tensors.reading import PlainModel
+    from qtool.layouts.plain_model import PlainModel
 
     return PlainModel(source)
 

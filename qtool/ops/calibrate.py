@@ -6,6 +6,7 @@ summed as integers. So every device, thread count and chunk size chooses the sam
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -59,6 +60,32 @@ class Fit(NamedTuple):
         else:
             offset = np.full(scale.shape, encoding.offset, np.float32)
         return Candidates(np.where(infinite, np.float32(np.inf), scale), offset, subnormal)
+
+
+def least_squares_fit(encoding: Encoding) -> Fit:
+    """What `mse` multiplies a block's range by. Every ratio is exact in float32."""
+    dtype = encoding.dtype
+    few = math.prod(encoding.grid.block) <= 256  # few values leave little to gain from clipping
+    if dtype.scaling and dtype.scaling.method == "power-of-two":
+        ratios = [1.0, 2.0, 0.5]
+    elif dtype.is_float:  # a float's grid repeats with each octave
+        ratios = [1 + k / 16 for k in (*range(13), -1, -2, -3)]
+    elif dtype.bits > 8:
+        ratios = [1 - k / 8192 for k in range(16)]
+    elif dtype.bits == 8:
+        ratios = [1 - k / 512 for k in range(16)] if few else [1 - (k / 32) ** 2 for k in range(32)]
+    elif few:
+        ratios = [1 - k / (16 * dtype.bits) for k in range(24)]
+    else:
+        ratios = [(1 - k / 64) ** 2 for k in range(64)]
+    return Fit(tuple(ratios))
+
+
+def global_scale(largest: float, encoding: Encoding) -> float:
+    """The float32 that brings the largest value to the top of both the codes and the scales."""
+    top = np.float32(encoding.scale_dtype.highest * encoding.dtype.highest)
+    with np.errstate(all="ignore"):
+        return float(min(top / np.float32(largest), FLOAT32_MAX)) if largest else 1.0
 
 
 def _scale(encoding: Encoding, low: NDArray, high: NDArray) -> tuple[NDArray, NDArray]:

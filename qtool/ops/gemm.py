@@ -136,6 +136,13 @@ class Product(Op):
         return Tally()
 
 
+def real_multiplier(a_scale: NDArray, b_scale: NDArray, scale: NDArray, wide: bool) -> NDArray:
+    """M from the float32 scales, worked out in float32 or, if `wide`, in float64."""
+    precision = np.float64 if wide else np.float32
+    with np.errstate(all="ignore"):
+        return np.asarray(a_scale.astype(precision) * b_scale / scale, precision)
+
+
 def bias_codes(bias: NDArray, a_scale: NDArray, b_scale: NDArray) -> NDArray:
     """A real bias in the accumulators' steps, `even(bias / (a_scale * b_scale))`, as float64."""
     with np.errstate(all="ignore"):

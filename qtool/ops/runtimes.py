@@ -3,17 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from qtool.errors import InputError
 from qtool.ops.gemm import Variant
+from qtool.ops.requantize import (
+    ACL_20_08,
+    ACL_CL,
+    ACL_NEON,
+    DOUBLE,
+    DOUBLE_UP,
+    THROUGH_FLOAT,
+    XNNPACK,
+    Requantize,
+)
 from qtool.ops.rule import Rule
 from qtool.types.dtype import DType
-from qtool.types.table import E4M3, E5M2, INT4, INT8, INT16, INT32, UINT4, UINT8, UINT16
-
-Requantize = Literal["float", "acl-cl", "acl-neon", "acl-20.08", "double", "double-up", "xnnpack"]
+from qtool.types.table import (
+    E2M1,
+    E4M3,
+    E4M3FNUZ,
+    E5M2,
+    E5M2FNUZ,
+    INT2,
+    INT4,
+    INT8,
+    INT16,
+    INT32,
+    UINT2,
+    UINT4,
+    UINT8,
+    UINT16,
+)
 
 BYTES = (UINT8, INT8)
+ONNX_TYPES = (*BYTES, UINT16, INT16, INT4, UINT4, INT2, UINT2, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, E2M1)
 EVEN, AWAY, EVEN_RECIPROCAL = Rule(), Rule(rounding="half-away"), Rule(reciprocal=True)
 EVEN_BEFORE = Rule(reciprocal=True, offset="before")
 
@@ -30,41 +54,48 @@ class Runtime(NamedTuple):
     stages: tuple[Variant, ...] = ()  # the first is its default
     stage_types: tuple[DType, ...] = (*BYTES, INT16)
     float64_multiplier: bool = False
+    onnx_cast: bool = False  # whether it defines cast, which is then ONNX's
     lanes: int | None = None  # the last `length mod lanes` values of a row take a scalar path
     not_copied: str = ""
+
+    @property
+    def label(self) -> str | None:
+        """What reports give as `match`."""
+        return self.name if self.checked else None
 
 
 # fmt: off
 DEFAULT = Runtime(
-    "default", "", EVEN, EVEN, blocks=True, requantize="float",
+    "default", "", EVEN, EVEN, blocks=True, requantize=THROUGH_FLOAT,
     stages=("float", "double", "integer"), stage_types=(*BYTES, INT16, UINT16))
 
 RUNTIMES = {row.name: row for row in [
-    Runtime("armnn", "Arm NN 23.08, CpuRef", AWAY, AWAY, (*BYTES, INT16), requantize="float"),
+    Runtime("armnn", "Arm NN 23.08, CpuRef", AWAY, AWAY, (*BYTES, INT16),
+            requantize=THROUGH_FLOAT),
     Runtime("acl-cl", "Compute Library 24.11, its OpenCL kernels run on PoCL", EVEN,
-            types=(*BYTES, UINT16), requantize="acl-cl", stages=("double", "integer", "float"),
+            types=(*BYTES, UINT16), requantize=ACL_CL, stages=("double", "integer", "float"),
             not_copied="a Mali GPU's inexact division"),
     Runtime("acl-neon", "Compute Library 24.11, aarch64", EVEN_RECIPROCAL,
-            types=(*BYTES, UINT16), requantize="acl-neon", stages=("double", "integer"), lanes=16,
+            types=(*BYTES, UINT16), requantize=ACL_NEON, stages=("double", "integer"), lanes=16,
             not_copied="scalar tails"),
     Runtime("acl-neon-20.08", "Compute Library 20.08, aarch64", EVEN_BEFORE,
-            types=(*BYTES, UINT16), requantize="acl-20.08", stages=("double", "integer"), lanes=16,
+            types=(*BYTES, UINT16), requantize=ACL_20_08, stages=("double", "integer"), lanes=16,
             not_copied="scalar tails; its zero for M < 1e-5"),
     Runtime("onnxruntime", "ONNX Runtime 1.32.0", EVEN, EVEN,
-            (*BYTES, UINT16, INT16, INT4, UINT4, E4M3, E5M2), blocks=True, requantize="float",
-            stages=("float-even",), stage_types=BYTES,
+            ONNX_TYPES, blocks=True, requantize=THROUGH_FLOAT,
+            stages=("float-even",), stage_types=BYTES, onnx_cast=True,
             not_copied="its product's 16-bit saturation on CPUs without VNNI"),
     Runtime("tflite", "LiteRT 2.4.1 reference kernels; TFLite Micro 90b983c2", AWAY, AWAY,
-            (*BYTES, INT16), requantize="double", stages=("double",), float64_multiplier=True),
+            (*BYTES, INT16), requantize=DOUBLE, stages=("double",), float64_multiplier=True),
     Runtime("tflite-single", "TFLite Micro 90b983c2, single rounding", AWAY, AWAY,
             (*BYTES, INT16), stages=("single",), float64_multiplier=True),
     Runtime("litert-ref", "LiteRT 2.4.1, reference fully-connected", AWAY, AWAY,
-            (*BYTES, INT16), requantize="double", stages=("float64",), float64_multiplier=True),
+            (*BYTES, INT16), requantize=DOUBLE, stages=("float64",), float64_multiplier=True),
     Runtime("litert-opt", "LiteRT 2.4.1 on x86, fitted to its outputs", EVEN_RECIPROCAL, AWAY,
-            (*BYTES, INT16), requantize="double-up", distribute=True, stages=("double-up",),
+            (*BYTES, INT16), requantize=DOUBLE_UP, distribute=True, stages=("double-up",),
             float64_multiplier=True, not_copied="scalar tails"),
     Runtime("xnnpack", "XNNPACK in LiteRT 2.4.1, fitted to its outputs", EVEN_RECIPROCAL,
-            requantize="xnnpack", stages=("float-even",), stage_types=BYTES),
+            requantize=XNNPACK, stages=("float-even",), stage_types=BYTES),
     Runtime("torch", "PyTorch 2.13.0 on x86, fitted to its outputs",
             Rule(reciprocal=True, offset="fused"), EVEN_BEFORE, (*BYTES, INT32)),
     Runtime("gemmlowp", "gemmlowp e844ffd", stages=("double", "integer-away")),

@@ -1,1 +1,4 @@
-"""From headers and options to one checked job per tensor. Planning reads no tensor's values."""
+"""Turns headers and options into a frozen plan.
+
+It checks given scales and offsets, but reads no tensor's values and starts no thread.
+"""

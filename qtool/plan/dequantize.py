@@ -2,38 +2,36 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
-from qtool.arrays import Entry, Header, Reader, Writer
+from qtool.arrays import Entry, Header, Reader
 from qtool.errors import InputError
 from qtool.ops import runtimes
-from qtool.ops.base import Chunk, Encoding, Tally
+from qtool.ops.base import Encoding
 from qtool.ops.dequantize import Dequantize
 from qtool.plan import parameters
 from qtool.plan.job import Job, Planner
-from qtool.plan.options import BlockSize, Numbers, as_reader, granularity
-from qtool.run.stream import Computed, Stream
+from qtool.plan.options import DequantizeOptions
+from qtool.plan.parsing import as_reader, granularity
 from qtool.types import table as dtypes
-from qtool.types.dtype import DType, Shape
+from qtool.types.dtype import Shape
 from qtool.types.grid import Granularity
 from qtool.types.table import FLOAT32
 
 
-class DequantizeOptions(NamedTuple):
-    dtype: object = None
-    scale: Numbers | None = None
-    offset: Numbers | None = None
-    axis: int | None = None
-    block_size: BlockSize | None = None
-    block_axis: int | None = None
-    match: str | None = None
+@dataclass(frozen=True, kw_only=True, slots=True, eq=False, repr=False)
+class DequantizeJob(Job):
+    """Its `given` parameters are the stored ones, or the user's in their place."""
+
+    op: Dequantize
 
 
 class DequantizePlanner(Planner):
-    def __init__(self, options: DequantizeOptions, prefix: str = "--") -> None:
-        self.options, self.prefix = options, prefix  # quantize's flags begin with --input-
+    def __init__(self, options: DequantizeOptions, for_quantize: bool = False) -> None:
+        self.options, self.for_quantize = options, for_quantize
+        self.prefix = "--input-" if for_quantize else "--"
         self.dtype = dtypes.parse(options.dtype or FLOAT32, dtypes.SCALE_TYPES)
         self.runtime = runtimes.lookup(options.match)
         self.granularity = granularity(options.axis, options.block_size, options.block_axis)
@@ -41,9 +39,6 @@ class DequantizePlanner(Planner):
     def accepts(self, entry: Entry[Reader]) -> bool:
         given = self.options.scale is not None and entry.values.dtype.quantized
         return given or bool(entry.parameters)
-
-    def matching(self, runtime: str | None) -> Planner:
-        return DequantizePlanner(self.options._replace(match=runtime))
 
     def plan(self, entry: Entry[Reader]) -> DequantizeJob:
         codes, shape, stored = entry.values.dtype, entry.values.shape, entry.parameters
@@ -61,18 +56,26 @@ class DequantizePlanner(Planner):
 
         scale, offset = self._parameters(entry, grain.scale_shape(shape))
         encoding = Encoding(codes, grain.grid(shape), scale.dtype, parameters.constant(offset))
-        if "global_scale" in stored and self.options.scale is None:
+        if codes.has_global_scale and self.options.scale is None:
             divisor = parameters.scales(stored["global_scale"], (), "the stored global scale")
             encoding = encoding._replace(global_scale=float(divisor.values()))
         op = Dequantize(encoding, self.dtype, self.runtime.distribute and grain.per_tensor)
-        job = DequantizeJob(entry, op, scale, offset)
-        job.granularity = grain
+        given, warnings = {"scale": scale, "offset": offset}, []
         if stored and grain != entry.granularity:
-            job.warnings.append(f"the stored parameters are {entry.granularity}; using {grain}")
-        for name, used in (("scale", scale), ("offset", offset)):
+            warnings.append(f"the stored parameters are {entry.granularity}; using {grain}")
+        for name, used in given.items():
             if getattr(self.options, name) is not None and not _same(used, stored.get(name)):
-                job.warnings.append(f"{self.prefix}{name} overrides a different stored {name}")
-        return job
+                warnings.append(f"{self.prefix}{name} overrides a different stored {name}")
+        return DequantizeJob(
+            source=entry,
+            result=Entry(entry.name, Header(self.dtype, shape)),
+            given=given,
+            granularity=grain,
+            op=op,
+            ops=(op,),
+            match=self.runtime.label,
+            warnings=tuple(warnings),
+        )
 
     def _granularity(self, entry: Entry[Reader]) -> Granularity:
         given = self.options.scale
@@ -84,40 +87,18 @@ class DequantizePlanner(Planner):
     def _parameters(self, entry: Entry[Reader], shape: Shape) -> tuple[Reader, Reader]:
         options, stored, codes = self.options, entry.parameters, entry.values.dtype
         if options.scale is not None:
-            scale = parameters.scales(options.scale, shape, self.prefix + "scale")
+            scale = parameters.scales(
+                options.scale, shape, self.prefix + "scale", positive=self.for_quantize
+            )
         else:
             kept = stored["scale"].dtype
             kept = kept if kept in (*dtypes.SCALE_TYPES, codes.scale_dtype) else FLOAT32
-            scale = parameters.scales(stored["scale"], shape, "the stored scale", kept)
+            scale = parameters.scales(
+                stored["scale"], shape, "the stored scale", kept, positive=False
+            )
         if options.offset is not None:
             return scale, parameters.offsets(options.offset, shape, self.prefix + "offset", codes)
         return scale, parameters.offsets(stored.get("offset", 0), shape, "the stored offset", codes)
-
-
-class DequantizeJob(Job):
-    def __init__(
-        self, source: Entry[Reader], op: Dequantize, scale: Reader, offset: Reader
-    ) -> None:
-        super().__init__(source, Entry(source.name, Header(op.target, source.values.shape)))
-        self.op, self.scale, self.offset = op, scale, offset
-        self.ops = [op]
-        self.applied = {"scale": scale, "offset": offset}
-
-    def reader(self, stream: Stream, counted: bool = False) -> Reader:
-        def compute(chunk: Chunk) -> None:
-            chunk = parameters.attach(chunk, self.op.encoding, self.scale, self.offset)
-            stream.call(self.op, chunk, counted)
-
-        return Computed(stream, self.source.values, self.op.target, compute)
-
-    def run(self, stream: Stream, out: Entry[Writer]) -> Tally:
-        tally = stream.map(self.reader(stream, counted=True), out.values)
-        self.warnings += overflow_warnings(tally.saturated, self.op.target)
-        return tally
-
-
-def overflow_warnings(count: int, dtype: DType) -> list[str]:
-    return [f"{count} values are too large for {dtype}, and became infinite"] if count else []
 
 
 def _same(used: Reader, stored: Reader | None) -> bool:

@@ -2,33 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from qtool.arrays import Entry, Header, Memory, Reader, Writer
+from qtool.arrays import Entry, Header, Memory, Reader, Shifted
 from qtool.errors import InputError
 from qtool.ops import runtimes
-from qtool.ops.base import Tally
 from qtool.ops.gemm import Product, Stage
 from qtool.plan import parameters
-from qtool.plan.job import Job, Planner, copy
-from qtool.plan.options import Numbers, as_reader, refuse_unused
-from qtool.plan.stage import GemmOptions, Operands, plan_stage
-from qtool.run.stream import Computed, Stream, cut
+from qtool.plan.job import Job, Planner
+from qtool.plan.options import GEMM_TYPES, GemmOptions
+from qtool.plan.parsing import Numbers, as_reader, refuse_unused
+from qtool.plan.stage import Operands, plan_stage
 from qtool.types import table as dtypes
 from qtool.types.dtype import DType, NDArray, Shape
-from qtool.types.grid import PER_TENSOR, Granularity, ceil_div
+from qtool.types.grid import PER_TENSOR, Granularity
 from qtool.types.table import FLOAT32, INT32, UINT8
 
-OUTPUT_TYPES = [*runtimes.DEFAULT.stage_types, INT32]
-PRODUCT_CHUNK = 1 << 24  # the most values of A, or of the result, in a chunk of several rows
+LEFT_SHIFT = "a negative --shift is to the left here; TFLite's sign is the opposite"
+
+
+@dataclass(frozen=True, kw_only=True, slots=True, eq=False, repr=False)
+class GemmJob(Job):
+    """A batch of products has one `op`, which holds the first of B's matrices."""
+
+    op: Stage | Product
+    b: Reader | None = None
+    rows: int = 0  # of the result, for each of B's matrices in turn
+    # Which matrix of A and of B each matrix of the result takes. A plain B makes one batch.
+    a_matrices: NDArray | None = None
+    b_matrices: NDArray | None = None
+
+    def rule(self) -> object:
+        stage = self.op.stage if isinstance(self.op, Product) else self.op
+        return stage and (stage.variant, stage.multiplier.tobytes(), stage.shift.tobytes())
+
+    @property
+    def repeats_a(self) -> bool:
+        return self.a_matrices is not None and bool((np.diff(self.a_matrices) < 1).any())
+
+    def operands_of(self, row: int) -> tuple[int, int]:
+        """The row of A, and the matrix of B, that make this row of the result."""
+        assert self.a_matrices is not None and self.b_matrices is not None
+        batch, within = divmod(row, self.rows)
+        return int(self.a_matrices[batch]) * self.rows + within, int(self.b_matrices[batch])
+
+    def b_matrix(self, index: int) -> Reader:
+        assert self.b
+        return _matrix(self.b, index)
 
 
 class GemmPlanner(Planner):
     def __init__(self, options: GemmOptions) -> None:
-        self.options = options
-        self.dtype = None if options.dtype is None else dtypes.parse(options.dtype, OUTPUT_TYPES)
+        self.options, self.runtime = options, runtimes.lookup(options.match)
+        self.dtype = None if options.dtype is None else dtypes.parse(options.dtype, GEMM_TYPES)
         if dtypes.named_symmetry(options.dtype) and options.offset is not None:
             parameters.integers(options.offset, (), "--offset", 0, 0)
         if all(
@@ -48,13 +77,10 @@ class GemmPlanner(Planner):
             names = ("stage", "multiplier", "shift", "scale", "bias", "offset", "min", "max")
             reason = "belongs to the output stage, which --dtype int32 leaves to a second step"
             refuse_unused(reason, **{name: getattr(options, name) for name in names})
-            runtimes.require(runtimes.lookup(options.match), "product", lambda r: r.stages)
+            runtimes.require(self.runtime, "product", lambda r: r.stages)
 
     def accepts(self, entry: Entry[Reader]) -> bool:
         return entry.values.dtype in (runtimes.BYTES if self.options.b else (INT32,))
-
-    def matching(self, runtime: str | None) -> Planner:
-        return GemmPlanner(self.options._replace(match=runtime))
 
     def plan(self, entry: Entry[Reader]) -> Job:
         if not self.accepts(entry):
@@ -69,39 +95,55 @@ class GemmPlanner(Planner):
             stored = {"a_scale": Memory.of(1, FLOAT32), "b_scale": stored["scale"]}
         columns = shape[-1] if shape else 1
         operands = self._operands(stored.get("a_scale"), stored.get("b_scale"), columns)
-        warnings: list[str] = []
-        stage = plan_stage(self.options, self.dtype or UINT8, columns, operands, warnings)
-        return self._job(entry, shape, stage, stage, operands, warnings)
+        stage = plan_stage(self.options, self.dtype or UINT8, columns, operands)
+        return self._job(entry, shape, stage, stage, operands)
 
     def _product(self, a: Entry[Reader], b: Entry[Reader]) -> Job:
-        options = self.options
-        if b.values.dtype not in runtimes.BYTES or len(b.values.shape) != 2:
-            found = f"{b.values.dtype} {list(b.values.shape)}"
-            raise InputError(f"B must be an int8 or uint8 matrix, not {found}")
-        depth, columns = b.values.shape[:: -1 if options.transpose_b else 1]
-        if a.values.shape[-1:] != (depth,):
+        options, a_shape, b_shape = self.options, a.values.shape, b.values.shape
+        if b.values.dtype not in runtimes.BYTES or len(b_shape) < 2:
+            raise InputError(
+                f"B must be an int8 or uint8 matrix, not {b.values.dtype} {list(b_shape)}"
+            )
+        depth, columns = b_shape[-2:][:: -1 if options.transpose_b else 1]
+        # A plain B meets all rows of A alike. Otherwise batches broadcast, as in numpy.matmul.
+        a_batch = a_shape[:-2] if b_shape[:-2] else ()
+        fits = all(
+            1 in pair or pair[0] == pair[1]
+            for pair in zip(a_batch[::-1], b_shape[-3::-1], strict=False)
+        )
+        if a_shape[-1:] != (depth,) or not fits:
             layout = "[N, K]" if options.transpose_b else "[K, N] (--transpose-b takes [N, K])"
             raise InputError(
-                f"A is {list(a.values.shape)} and B is {list(b.values.shape)}, but they must be "
-                f"[..., M, K] and {layout}"
+                f"A is {list(a_shape)} and B is {list(b_shape)}, but they must be [..., M, K] and "
+                f"{layout}, or a batch of those that broadcasts with A's"
             )
         _require_granularity(a, "A", None)
-        _require_granularity(b, "B", 0 if options.transpose_b else 1)
+        _require_granularity(b, "B", len(b_shape) - (2 if options.transpose_b else 1))
         operands = self._operands(a.parameters.get("scale"), b.parameters.get("scale"), columns)
         a_offset = _offsets(options.a_offset, a, (), "--a-offset")
         b_offset = np.broadcast_to(_offsets(options.b_offset, b, (columns,), "--b-offset"), columns)
         dtype = self.dtype or a.values.dtype
-        warnings: list[str] = []
-        stage = None if dtype is INT32 else plan_stage(options, dtype, columns, operands, warnings)
+        stage = None if dtype is INT32 else plan_stage(options, dtype, columns, operands)
+        first = _matrix(b.values, 0)
         op = Product(
             a.values.dtype,
             int(a_offset),
-            b.values,
+            first,
             options.transpose_b,
             b_offset.astype(np.int32),
             stage,
         )
-        return self._job(a, (*a.values.shape[:-1], columns), op, stage, operands, warnings)
+        numbered = (np.arange(math.prod(batch)).reshape(batch) for batch in (a_batch, b_shape[:-2]))
+        a_matrices, b_matrices = np.broadcast_arrays(*numbered)
+        rows = a_shape[len(a_batch) : -1]
+        job = self._job(a, (*a_matrices.shape, *rows, columns), op, stage, operands)
+        return replace(
+            job,
+            b=b.values,
+            rows=math.prod(rows),
+            a_matrices=a_matrices.ravel(),
+            b_matrices=b_matrices.ravel(),
+        )
 
     def _operands(self, a: Numbers | None, b: Numbers | None, columns: int) -> Operands:
         a = a if self.options.a_scale is None else self.options.a_scale
@@ -119,57 +161,29 @@ class GemmPlanner(Planner):
         op: Stage | Product,
         stage: Stage | None,
         operands: Operands,
-        warnings: list[str],
-    ) -> Job:
+    ) -> GemmJob:
         shape = _reshaped(shape, self.options.output_3d_depth)
         stored = self._stage_parameters(stage) if stage else _accumulator_parameters(operands)
+        shifts_left = stage and self.options.shift is not None and (stage.shift < 0).any()
         per_column = "scale" in stored and stored["scale"].shape != ()
         grain = Granularity(axis=len(shape) - 1) if per_column else PER_TENSOR
         result = Entry(source.name, Header(stage.target if stage else INT32, shape), grain, stored)
-        job = GemmJob(source, result, op, stored)
-        job.warnings += warnings
-        return job
+        return GemmJob(
+            source=source,
+            result=result,
+            given=stored,
+            granularity=grain,
+            op=op,
+            ops=(op,) if result.values.size else (),
+            match=self.runtime.label,
+            warnings=(LEFT_SHIFT,) if shifts_left and self.runtime.float64_multiplier else (),
+        )
 
     def _stage_parameters(self, stage: Stage) -> dict[str, Reader]:
         if self.options.scale is None:
             return {}
         scale = parameters.scales(self.options.scale, (), "--scale")
         return {"scale": scale, "offset": Memory.of(stage.offset, stage.target)}
-
-
-class GemmJob(Job):
-    def __init__(
-        self,
-        source: Entry[Reader],
-        result: Entry[Header],
-        op: Stage | Product,
-        stored: Mapping[str, Reader],
-    ) -> None:
-        super().__init__(source, result)
-        self.op, self.stored = op, stored
-        self.ops = [op] if result.values.size else []
-
-    def rule(self) -> object:
-        stage = self.op.stage if isinstance(self.op, Product) else self.op
-        return stage and (stage.variant, stage.multiplier.tobytes(), stage.shift.tobytes())
-
-    def run(self, stream: Stream, out: Entry[Writer]) -> Tally:
-        for name, reader in self.stored.items():
-            copy(reader, out.parameters.get(name))
-        op, result, runs = self.op, self.result.values, None
-        if isinstance(op, Product) and result.size:
-            depth, columns = op.depth, op.columns
-            rows = min(
-                stream.device.product_rows,
-                ceil_div(result.size // columns, stream.threads),
-                ceil_div(stream.forced_chunk or PRODUCT_CHUNK, max(depth, columns)),
-            )
-            runs = cut(range(result.size), rows * columns)
-        values = self.source.values
-        computed = Computed(
-            stream, values, result.dtype, lambda c: stream.call(op, c), result.shape
-        )
-        return stream.map(computed, out.values, runs)
 
 
 def _accumulator_parameters(operands: Operands) -> dict[str, Reader]:
@@ -181,6 +195,10 @@ def _accumulator_parameters(operands: Operands) -> dict[str, Reader]:
         scale = parameters.scales(a * b, b.shape, "a_scale * b_scale")
     given = {"a_scale": Memory.of(a, FLOAT32), "b_scale": Memory.of(b, FLOAT32)}
     return {"scale": scale, "offset": Memory.of(0, INT32), **given}
+
+
+def _matrix(b: Reader, index: int) -> Reader:
+    return Shifted(b, b.shape[-2:], index * math.prod(b.shape[-2:])) if b.shape[:-2] else b
 
 
 def _offsets(given: Numbers | None, entry: Entry[Reader], shape: Shape, option: str) -> NDArray:

@@ -1,59 +1,64 @@
-"""A job is one tensor's work; a planner makes the jobs of one operation."""
+"""A job is one tensor's work. A planner makes the jobs of one operation, and a plan holds them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from qtool.arrays import Entry, Header, Reader, Writer
-from qtool.errors import Error
-from qtool.ops.base import Op, Tally
-from qtool.run.stream import Stream
-from qtool.types.dtype import Shape
-from qtool.types.grid import PER_TENSOR
+from qtool.arrays import NO_PARAMETERS, Entry, Header, Reader
+from qtool.ops.base import Op
+from qtool.types.grid import PER_TENSOR, Granularity
 
 
+@dataclass(frozen=True, kw_only=True, slots=True, eq=False, repr=False)
 class Job:
-    """Copies a tensor unchanged. Subclasses convert it."""
+    """Its subclasses add what their operation needs, and run/jobs.py carries each kind out."""
 
-    chooses_scales = False
-    measures_error = False
+    source: Entry[Reader]
+    result: Entry[Header]
+    # The parameters that the job works with. The result stores those that it names.
+    given: Mapping[str, Reader] = field(default_factory=lambda: NO_PARAMETERS)  # known by now
+    chosen: Mapping[str, Header] = field(default_factory=lambda: NO_PARAMETERS)  # from the data
+    granularity: Granularity = PER_TENSOR
+    ops: tuple[Op, ...] = ()  # all that the device must support, the main one first
+    match: str | None = None
+    warnings: tuple[str, ...] = ()
+    measures_error: bool = False
     min_sqnr: float | None = None
 
-    def __init__(self, source: Entry[Reader], result: Entry[Header] | None = None) -> None:
-        self.source = source
-        self.result = result or source
-        self.ops: list[Op] = []  # all that the device must support
-        self.warnings: list[str] = []  # running the job may add more
-        # Parameters to report that the result does not store.
-        self.applied: Mapping[str, Header] = {}
-        self.granularity = PER_TENSOR
+    @property
+    def is_copy(self) -> bool:
+        return self.result is self.source
 
     def rule(self) -> object:
         """Equal for two jobs on the same tensor and parameters if their arithmetic is the same."""
-        return self.ops
+        return self.ops[:1]
 
-    def rereads(self, stream: Stream) -> bool:
-        """Whether the values are read more than once."""
-        return False
 
-    def shortfall(self, tally: Tally) -> str | None:
-        """Why the result fails `--min-sqnr`, if it does."""
-        sqnr = tally.sqnr_db
-        if self.min_sqnr is None or sqnr is None or sqnr >= self.min_sqnr:
-            return None
-        return f"SQNR {sqnr:.2f} dB is below --min-sqnr {self.min_sqnr:g}"
+def copy_job(entry: Entry[Reader]) -> Job:
+    return Job(source=entry, result=entry, given=entry.parameters)
 
-    def run(self, stream: Stream, out: Entry[Writer]) -> Tally:
-        for name, reader in self.source.parameters.items():
-            copy(reader, out.parameters.get(name))
-        return stream.map(self.source.values, out.values)
+
+class Plan(NamedTuple):
+    """The jobs of one run, in the input's order."""
+
+    jobs: tuple[Job, ...]
+    label: str | None = None  # what messages call the input; None for an array
+    named: bool = False  # whether messages also name the tensor
+
+    def subject(self, name: str) -> str | None:
+        return f"{self.label}: tensor {name!r}" if self.named else self.label
 
 
 class Planner:
-    """An operation with its options."""
+    """An operation with its options, which are checked against each other as it is made."""
+
+    options: Any
+    scales = False  # whether it turns values into codes
+
+    def __init__(self, options: Any) -> None:
+        raise NotImplementedError
 
     def by_default(self, entry: Entry[Reader]) -> bool:
         """Whether this tensor of a container is converted when the user names none."""
@@ -66,29 +71,6 @@ class Planner:
     def plan(self, entry: Entry[Reader]) -> Job:
         raise NotImplementedError
 
-    def matching(self, runtime: str | None) -> Planner | None:
-        """The same operation under another runtime's rule, if it takes `--match`."""
-        return None
-
-
-def copy(reader: Reader, writer: Writer | None, step: int = 1 << 18) -> None:
-    """Copy on this thread. An output that keeps no parameters has no writer for them."""
-    if writer:
-        for start in range(0, reader.size, step):
-            writer.write(start, reader.chunk(start, min(step, reader.size - start)))
-
-
-def position(index: int, shape: Shape) -> list[int]:
-    """The coordinates of a flat index."""
-    return [int(i) for i in np.unravel_index(index, shape)]
-
-
-@contextmanager
-def about(subject: str) -> Iterator[None]:
-    """Put the file or tensor in front of an error's message, unless it is named there."""
-    try:
-        yield
-    except Error as error:
-        if not str(error).startswith(subject.partition(": ")[0]):
-            error.args = (f"{subject}: {error}",)
-        raise
+    def matching(self, runtime: str) -> Planner:
+        """The same operation under another runtime's rule; InputError if that has none."""
+        return type(self)(replace(self.options, match=runtime))

@@ -1,68 +1,173 @@
-"""Option values as people give them, on the command line, in a recipe or from Python."""
+"""Each operation's options, stated once. Flags, recipe keys and API keywords all derive from here.
+
+A field's name is the keyword; with dashes, it is the flag and the recipe's key.
+"""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Iterable
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, Literal, NamedTuple, get_args
 
-import numpy as np
-
-from qtool.arrays import Memory, Reader
+from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
-from qtool.types import table as dtypes
-from qtool.types.dtype import NDArray
-from qtool.types.grid import Granularity
+from qtool.ops import runtimes
+from qtool.ops.base import Rounding
+from qtool.ops.gemm import FAMILIES
+from qtool.plan.parsing import BlockSize, Numbers, flag_of, integer
+from qtool.types.table import ELEMENT_TYPES, INT32, QUANTIZED_TYPES, SCALE_TYPES
 
-Numbers = float | Sequence[float] | NDArray | np.generic | Reader
-BlockSize = int | str | Sequence[int]
-Choice = TypeVar("Choice", bound=str)
+CALIBRATIONS = ("minmax", "mse", "percentile")
+NAN_POLICIES = ("error", "zero")
+OVERFLOWS = ("saturate", "wrap", "error")
+GEMM_TYPES = [*runtimes.DEFAULT.stage_types, INT32]
 
-
-def parse_numbers(text: str) -> NDArray | None:
-    """A number, a fraction such as 1/255, or a list of them; None if the text is none of these."""
-    words = re.split(r"\s*,\s*|\s+", re.sub(r"\s*/\s*", "/", text).strip("[]() \t\r\n").rstrip(","))
-    try:
-        pairs = [(word.split("/", 1) if "/" in word else (word, 1)) for word in words]
-        values = np.array([float(top) / float(bottom) for top, bottom in pairs])
-    except (ValueError, ZeroDivisionError):
-        return None
-    if all(word.lstrip("+-").isdecimal() for word in words) and np.abs(values).max() < 2**53:
-        values = values.astype(np.int64)  # a bias of integers is not quantized
-    return values if len(words) > 1 else values.reshape(())
+# "numbers" is a number, a list or a tensor file, and "block" is N or RxC.
+Kind = Literal["word", "integer", "real", "numbers", "block", "switch"]
 
 
-def as_reader(values: Numbers, option: str) -> Reader:
-    if isinstance(values, Reader):
-        return values
-    try:
-        array = np.asarray(values, order="C")
-        dtype = dtypes.parse(array.dtype, dtypes.ELEMENT_TYPES)
-    except (ValueError, InputError):
-        raise InputError(f"{option} takes numbers, not {values!r}") from None
-    native = array.astype(array.dtype.newbyteorder("="), copy=False)
-    return Memory(dtype, array.shape, native.reshape(-1).view(dtype.storage))
+class Flag(NamedTuple):
+    kind: Kind
+    metavar: str
+    help: str  # "{}" stands for the choices
+    choices: Iterable[object] = ()
+    alias: str | None = None
+    opposite: str | None = None  # the flag that turns a switch off
+
+    def option(self, default: object = None) -> Any:
+        return field(default=default, metadata={"flag": self})
 
 
-def choice(value: object, choices: Sequence[Choice], option: str) -> Choice:
-    for candidate in choices:
-        if str(value).strip().lower() == candidate:
-            return candidate
-    raise InputError(f"{option} cannot be {value!r}: choose from {', '.join(choices)}")
+AXIS = Flag("integer", "N", "One scale per index of this axis.")
+BLOCK_SIZE = Flag("block", "N|RxC", "One scale per N values, or per tile of a matrix.")
+BLOCK_AXIS = Flag("integer", "N", "The axis along which blocks run. Default: the last.")
+MATCH = Flag("word", "RUNTIME", "Use that runtime's arithmetic: {}.", runtimes.RUNTIMES)
 
 
-def granularity(axis: int | None, block_size: BlockSize | None, along: int | None) -> Granularity:
-    if block_size is None:
-        return Granularity(axis, None, along)
-    sizes = re.fullmatch(r"[(\[]?(\d+)(?:\s*[xX,]\s*(\d+))?[)\]]?", str(block_size).strip())
-    if not sizes:
-        raise InputError(f"--block-size is a length or RxC, like 32 or 128x128, not {block_size!r}")
-    size = (int(sizes[1]), int(sizes[2])) if sizes[2] else int(sizes[1])
-    return Granularity(axis, size, along)
+def _option(kind: Kind, metavar: str, help: str, default: object = None, **more: Any) -> Any:
+    return Flag(kind, metavar, help, **more).option(default)
 
 
-def refuse_unused(reason: str, **options: object) -> None:
-    """Refuse the first of these options that was given."""
-    for name, value in options.items():
-        if value is not None:
-            raise InputError(f"--{name.replace('_', '-')} {reason}")
+class Options:
+    def __post_init__(self) -> None:
+        for name, flag in flags_of(type(self)).items():
+            value = getattr(self, name)
+            if isinstance(value, str) and not value:
+                raise InputError(f"{flag_of(name)} is empty: give it a value, or leave it out")
+            if flag.kind == "integer" and value is not None:
+                vars(self)[name] = integer(value, flag_of(name))
+
+
+def flags_of(kind: type[Any]) -> dict[str, Flag]:
+    return {item.name: item.metadata["flag"] for item in fields(kind) if item.metadata}
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class QuantizeOptions(Options):
+    """Without `scale`, the scales and offsets are chosen from the data."""
+
+    dtype: object = _option(
+        "word", "TYPE", "{}, or Arm's name of one. Default: uint8.", choices=QUANTIZED_TYPES)
+    scale: Numbers | None = _option(
+        "numbers", "VALUES", "A number (or a fraction, like 1/255), a list or a tensor file.")
+    offset: Numbers | None = _option(
+        "numbers", "VALUES", "The code of 0.0. Default: 0.", alias="zero-point")
+    axis: int | None = AXIS.option()
+    input_scale: Numbers | None = _option(
+        "numbers", "NUMBER", "The scale of quantized input. Default: the stored one.")
+    input_offset: Numbers | None = _option("numbers", "NUMBER", "The offset of quantized input.")
+    block_size: BlockSize | None = BLOCK_SIZE.option()
+    block_axis: int | None = BLOCK_AXIS.option()
+    symmetric: bool | None = _option(
+        "switch", "", "For scales from the data. Default: symmetric for signed types.",
+        opposite="asymmetric")
+    narrow_range: bool = _option(
+        "switch", "", "Leave out the lowest signed code: int8 runs from -127 to 127.", False)
+    calibrate: str | None = _option(
+        "word", "METHOD", "How scales come from the data: {}. Default: minmax.",
+        choices=CALIBRATIONS)
+    percentile: float | None = _option("real", "P", "For --calibrate percentile. Default: 99.99.")
+    scale_dtype: object = _option(
+        "word", "TYPE", "How scales are stored: {}. Default: float32.", choices=SCALE_TYPES)
+    rounding: str | None = _option(
+        "word", "RULE", "{}. Default: half-even, or that of --match.", choices=get_args(Rounding))
+    nan: str = _option(
+        "word", "POLICY", "error (the default), or zero for the code of 0.0.", "error",
+        choices=NAN_POLICIES)
+    fake: bool = _option("switch", "", "Write the dequantized result, in the input's type.", False)
+    stats: bool | None = _option(
+        "switch", "", "Measure the error. Default: where qtool chooses the scales.",
+        opposite="no-stats")
+    min_sqnr: float | None = _option(
+        "real", "DB", "Exit 1, and keep no output, if a tensor is below this.")
+    match: str | None = MATCH.option()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class DequantizeOptions(Options):
+    """Parameters that are given replace the stored ones."""
+
+    dtype: object = _option(
+        "word", "TYPE", "{}. Default: float32, or a compressed-tensors model's type.",
+        choices=SCALE_TYPES)
+    scale: Numbers | None = _option(
+        "numbers", "VALUES", "A number, a list or a tensor file. Default: the stored scale.")
+    offset: Numbers | None = _option(
+        "numbers", "VALUES", "Default: the stored offset, or 0.", alias="zero-point")
+    axis: int | None = AXIS.option()
+    block_size: BlockSize | None = BLOCK_SIZE.option()
+    block_axis: int | None = BLOCK_AXIS.option()
+    match: str | None = MATCH.option()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class CastOptions(Options):
+    """Only `dtype` is required."""
+
+    dtype: object = _option("word", "TYPE", "{}.", MISSING, choices=ELEMENT_TYPES)
+    overflow: str = _option(
+        "word", "POLICY", "{}. Default: saturate.", "saturate", choices=OVERFLOWS)
+    rounding: str | None = _option(
+        "word", "RULE", "From float to integer: {}. Default: toward-zero.",
+        choices=get_args(Rounding))
+    match: str | None = _option(
+        "word", "RUNTIME", "{}: ONNX's Cast, in which only floats of 8 bits or fewer saturate.",
+        choices=[name for name, row in runtimes.RUNTIMES.items() if row.onnx_cast])
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class GemmOptions(Options):
+    """With `b`, the input is the matrix A. Without, it holds the accumulators."""
+
+    b: Entry[Reader] | None = None
+    dtype: object = _option(
+        "word", "TYPE", "{} (the accumulators of A and B). Default: A's type, or uint8.",
+        choices=GEMM_TYPES)
+    stage: str | None = _option(
+        "word", "FAMILY", "{}. Default: float, or that of --match or --shift.", choices=FAMILIES)
+    multiplier: Numbers | None = _option(
+        "numbers", "VALUES", "One value or one per column: real, or with --shift an integer.")
+    shift: Numbers | None = _option(
+        "numbers", "VALUES", "One value or one per column; positive is to the right.")
+    a_scale: Numbers | None = _option("numbers", "NUMBER", "Default: the stored scale of A.")
+    b_scale: Numbers | None = _option(
+        "numbers", "VALUES", "One value or one per column. Default: the stored scale of B.")
+    scale: Numbers | None = _option(
+        "numbers", "NUMBER", "The output's scale: the multiplier is a_scale * b_scale / scale.")
+    bias: Numbers | None = _option(
+        "numbers", "FILE",
+        "One per column: int32, or float, which is quantized with a_scale * b_scale.")
+    offset: Numbers | None = _option(
+        "numbers", "NUMBER", "The output's offset. Default: 0.", alias="zero-point")
+    min: int | None = _option("integer", "CODE", "Clamp from below.")
+    max: int | None = _option(
+        "integer", "CODE", "Clamp from above; --min 0 --max 0 means no clamp.")
+    a_offset: Numbers | None = _option(
+        "numbers", "NUMBER", "Subtracted from A. Default: the stored offset, or 0.")
+    b_offset: Numbers | None = _option(
+        "numbers", "VALUES", "Subtracted from B; one value or one per column.")
+    transpose_b: bool = _option("switch", "", "B is [..., N, K].", False)
+    output_3d_depth: int = _option("integer", "D", "Reshape [..., M, N] to [..., D, M/D, N].", 1)
+    match: str | None = MATCH.option()
+# fmt: on

@@ -6,13 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from qtool.arrays import Memory, Reader
+from qtool.arrays import Memory, Reader, position
 from qtool.errors import InputError
-from qtool.ops.base import Chunk, Encoding, Parameters
-from qtool.plan.job import position
-from qtool.plan.options import Numbers, as_reader
+from qtool.plan.parsing import Numbers, as_reader
 from qtool.types.dtype import DType, NDArray, Shape
-from qtool.types.table import E8M0, FLOAT32, INT32, offset_dtype
+from qtool.types.table import E8M0, FLOAT32, INT32, TYPES, offset_dtype
 
 HELD = 1 << 16  # up to this many values are checked at once and kept; more are checked as they pass
 
@@ -33,9 +31,11 @@ class _Checked(Reader):
         )
 
 
-def scales(values: Numbers, shape: Shape, option: str, dtype: DType = FLOAT32) -> Reader:
-    """`values` in `shape`, rounded to float32 and then to `dtype`, where each must be positive."""
-    given = _fitted(as_reader(values, option), shape, option)
+def scales(
+    values: Numbers, shape: Shape, option: str, dtype: DType = FLOAT32, positive: bool = True
+) -> Reader:
+    """`values` in `shape`, rounded to float32 and then to `dtype`, where each must be finite."""
+    given = _fitted(_unpacked(as_reader(values, option)), shape, option)
 
     def check(data: NDArray, start: int) -> NDArray:
         stored = data if given.dtype is dtype else _rounded(data, given.dtype, dtype)
@@ -43,9 +43,12 @@ def scales(values: Numbers, shape: Shape, option: str, dtype: DType = FLOAT32) -
         bits = stored.view(f"u{stored.itemsize}")
         least, greatest = (0, 254) if dtype is E8M0 else (1, dtype.as_float.highest_code)
         if bits.min() < least or bits.max() > greatest:
-            at = int(np.argmax((bits < least) | (bits > greatest)))
-            found = _found(given, data, at, start)
-            raise InputError(f"{option} must be positive and finite as a {dtype}, and {found}")
+            numbers = dtype.decode(stored, stored.size)
+            good = np.isfinite(numbers) & ((numbers > 0) | (not positive))
+            if not good.all():
+                found = _found(given, data, int(np.argmin(good)), start)
+                wanted = "positive and finite" if positive else "finite"
+                raise InputError(f"{option} must be {wanted} as a {dtype}, and {found}")
         return stored
 
     return _Checked(given, dtype, shape, check).held()
@@ -55,7 +58,7 @@ def integers(
     values: Numbers, shape: Shape, option: str, lowest: float, highest: float, dtype: DType = INT32
 ) -> Reader:
     """Whole numbers within limits, in `shape`, or 0-d if one serves all."""
-    given = as_reader(values, option)
+    given = _unpacked(as_reader(values, option))
     shape = () if given.size == 1 else shape
     _fitted(given, shape, option)
 
@@ -74,12 +77,21 @@ def integers(
     return _Checked(given, dtype, shape, check).held()
 
 
-def offsets(values: Numbers, shape: Shape, option: str, codes: DType, zero: bool = False) -> Reader:
+def offsets(
+    values: Numbers,
+    shape: Shape,
+    option: str,
+    codes: DType,
+    zero: bool = False,
+    narrow: bool = False,
+) -> Reader:
     """Offsets for these codes. Those of int32, of floats and, with `zero`, of any type are 0."""
     if zero or codes.is_float or codes is INT32:
         integers(values, shape, option, 0, 0).values()
-        return Memory.of(0, INT32 if codes.is_float else offset_dtype(codes))
-    return integers(values, shape, option, codes.lowest, codes.highest, offset_dtype(codes))
+        return Memory.of(0, offset_dtype(codes))
+    return integers(
+        values, shape, option, codes.lowest + narrow, codes.highest, offset_dtype(codes)
+    )
 
 
 def reals(values: Numbers, shape: Shape, option: str) -> NDArray:
@@ -94,18 +106,16 @@ def constant(offset: Reader) -> int | None:
     return int(offset.values()) if offset.shape == () else None
 
 
-def attach(chunk: Chunk, encoding: Encoding, scale: Reader, offset: Reader | None) -> Chunk:
-    """The chunk with its window of parameters."""
-    window = encoding.grid.window(chunk.start, chunk.count)
-    scales = scale.chunk(window.start, len(window))
-    if encoding.offset is not None or offset is None:
-        return chunk._replace(given=Parameters(scales))
-    return chunk._replace(given=Parameters(scales, offset.chunk(window.start, len(window))))
+def _unpacked(given: Reader) -> Reader:
+    """ONNX keeps the offsets of packed codes in the codes' own type."""
+    if not given.dtype.packed:
+        return given
+    return Memory.of(given.values(), TYPES[given.dtype.widened.name])
 
 
 def _fitted(given: Reader, shape: Shape, option: str) -> Reader:
     """Accept `shape` itself, with or without axes of length 1, or a flat list as long."""
-    if given.dtype.packed or given.dtype.is_bool:
+    if given.dtype.is_bool:
         raise InputError(f"{option} cannot be of type {given.dtype}")
     have, want = ([n for n in lengths if n != 1] for lengths in (given.shape, shape))
     if have == want or have == [int(np.prod(shape))]:

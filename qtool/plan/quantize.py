@@ -2,50 +2,65 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple, get_args
 
-from qtool.arrays import Entry, Reader
+from qtool.arrays import Entry, Header, Memory, Reader
 from qtool.errors import InputError
 from qtool.ops import runtimes
-from qtool.ops.base import Encoding, Rounding
+from qtool.ops.base import Encoding, Loading, Op, Rounding
+from qtool.ops.calibrate import Costs, Fit, Histogram, Ranges, least_squares_fit
+from qtool.ops.cast import Cast
+from qtool.ops.dequantize import Dequantize
 from qtool.ops.quantize import Quantize
+from qtool.ops.requantize import Shortcut
 from qtool.ops.rule import Rule
 from qtool.plan import parameters
-from qtool.plan.dequantize import DequantizeOptions, DequantizePlanner
-from qtool.plan.fitting import CALIBRATIONS, FittedJob, fitting_op
-from qtool.plan.job import Planner
-from qtool.plan.options import BlockSize, Numbers, choice, granularity, refuse_unused
-from qtool.plan.quantize_job import Feed, QuantizeJob, Settings
+from qtool.plan.dequantize import DequantizeJob, DequantizePlanner
+from qtool.plan.job import Job, Planner
+from qtool.plan.options import CALIBRATIONS, NAN_POLICIES, DequantizeOptions, QuantizeOptions
+from qtool.plan.parsing import choice, granularity, refuse_unused
 from qtool.types import table as dtypes
-from qtool.types.dtype import DType
+from qtool.types.dtype import DType, Shape
 from qtool.types.grid import Granularity
-from qtool.types.table import FLOAT32, INT32, UINT8
+from qtool.types.table import FLOAT32, FLOAT64, INT32, UINT8, offset_dtype
 
-NAN_POLICIES = ("error", "zero")
+WIDEN = Cast(FLOAT32, FLOAT64)
 
 
-class QuantizeOptions(NamedTuple):
-    dtype: object = None
-    scale: Numbers | None = None
-    offset: Numbers | None = None
-    axis: int | None = None
-    block_size: BlockSize | None = None
-    block_axis: int | None = None
-    symmetric: bool | None = None
-    calibrate: str | None = None
-    percentile: float | None = None
-    scale_dtype: object = None
-    rounding: str | None = None
-    nan: str = "error"
-    fake: bool = False
-    stats: bool | None = None
-    min_sqnr: float | None = None
-    input_scale: Numbers | None = None
-    input_offset: Numbers | None = None
-    match: str | None = None
+class Feed(NamedTuple):
+    """A tensor as a quantize kernel reads it. Codes with many scales pass a `decoder` first."""
+
+    entry: Entry[Reader]
+    loading: Loading
+    decoder: DequantizeJob | None = None
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True, eq=False, repr=False)
+class QuantizeJob(Job):
+    """If it has `chosen` parameters, `op.fit` says how they are chosen."""
+
+    feed: Feed
+    op: Quantize
+    shortcut: Shortcut | None  # a runtime's own way from codes to codes, which replaces `op`
+    peers: tuple[Feed, ...]  # the tensors that share one global scale, if there are several
+    percentile: float | None
+    zero_nan: bool
+    fake: bool
+
+    @property
+    def group(self) -> int:
+        """Its chunks start at multiples of this."""
+        return math.lcm(self.source.values.group, self.op.encoding.dtype.group)
 
 
 class QuantizePlanner(Planner):
+    scales = True
+
     def __init__(self, options: QuantizeOptions) -> None:
         self.options = options
         self.dtype = dtype = dtypes.parse(options.dtype or UINT8, dtypes.QUANTIZED_TYPES)
@@ -65,10 +80,11 @@ class QuantizePlanner(Planner):
             raise InputError("--min-sqnr needs the error measured: leave out --no-stats")
         wanted = options.scale is None if options.stats is None else options.stats
         self.stats = wanted or options.min_sqnr is not None
-        zero_nan = choice(options.nan, NAN_POLICIES, "--nan") == "zero"
-        self.settings = Settings(zero_nan, options.fake, options.min_sqnr)
+        self.zero_nan = choice(options.nan, NAN_POLICIES, "--nan") == "zero"
+        if options.narrow_range and not (dtype.is_integer and dtype.lowest < 0):
+            raise InputError(f"--narrow-range is for signed integers, such as int8, not {dtype}")
         given = DequantizeOptions(scale=options.input_scale, offset=options.input_offset)
-        self.decoder = DequantizePlanner(given, "--input-")
+        self.decoder = DequantizePlanner(given, for_quantize=True)
 
     def by_default(self, entry: Entry[Reader]) -> bool:
         dtype, rank = entry.values.dtype, len(entry.values.shape)
@@ -79,32 +95,79 @@ class QuantizePlanner(Planner):
         readable = entry.values.dtype.is_wide_float or self.decoder.accepts(entry)
         return readable and (self.granularity.per_tensor or bool(entry.values.shape))
 
-    def matching(self, runtime: str | None) -> Planner:
-        changes = self.options._replace(match=runtime, rounding=None, stats=False, min_sqnr=None)
-        return QuantizePlanner(changes)
+    def matching(self, runtime: str) -> Planner:
+        changed = replace(self.options, match=runtime, rounding=None, stats=False, min_sqnr=None)
+        return QuantizePlanner(changed)
 
-    def plan(self, entry: Entry[Reader]) -> QuantizeJob:
+    def plan(self, entry: Entry[Reader], peers: Sequence[Entry[Reader]] = ()) -> QuantizeJob:
         options, shape, feed = self.options, entry.values.shape, self._feed(entry)
         grain = self.granularity.resolve(shape)
-        encoding = Encoding(self.dtype, grain.grid(shape), self.scale_dtype)
-        if options.scale is None:
-            middle = (self.dtype.highest + 1) // 2 if self.dtype.is_unsigned else 0
-            encoding = encoding._replace(offset=middle if self.symmetric else None)
-            op = fitting_op(feed.source, encoding, self.rule, self.calibrate, self.stats)
-            return FittedJob(entry, grain, feed, op, self.settings, self.percentile)
-
-        shape = grain.scale_shape(shape)
-        scale = parameters.scales(options.scale, shape, "--scale", self.scale_dtype)
-        given = 0 if options.offset is None else options.offset
-        offset = parameters.offsets(
-            given, shape, "--offset", self.dtype, bool(self.named_symmetric)
+        given, chosen = self._parameters(grain.scale_shape(shape))
+        offset = parameters.constant(given["offset"]) if "offset" in given else None
+        encoding = Encoding(
+            self.dtype, grain.grid(shape), self.scale_dtype, offset, narrow=options.narrow_range
         )
-        encoding = encoding._replace(offset=parameters.constant(offset))
-        op = Quantize(feed.source, encoding, self.rule, None, self.stats)
-        job = QuantizeJob(entry, grain, feed, op, self.settings, scale, offset)
-        if entry.values.dtype.quantized and self.runtime.requantize not in (None, "float"):
-            job.requantize_as(self.runtime.requantize)
-        return job
+        if self.dtype.is_float:  # its offset is 0, and is not stored
+            del given["offset"]
+        calibrate = self.calibrate if chosen else None
+        op, *ops = _ops(feed.loading, encoding, self.rule, calibrate, self.stats)
+        assert isinstance(op, Quantize)
+        requantize, shortcut = self.runtime.requantize, None
+        if entry.values.dtype.quantized and requantize and requantize.shortcut:
+            shortcut = requantize.shortcut(op, float(given["scale"].values()))
+
+        stored = {
+            name: part
+            for name in ("scale", "offset", "global_scale")
+            if (part := chosen.get(name) or given.get(name))
+        }
+        result = Entry(entry.name, Header(self.dtype, shape), grain, stored)
+        if options.fake:
+            restored = entry.values.dtype if entry.values.dtype.is_wide_float else FLOAT32
+            result = Entry(entry.name, Header(restored, shape))
+            wide = restored is FLOAT64
+            ops += (
+                [Dequantize(encoding, FLOAT32), WIDEN] if wide else [Dequantize(encoding, restored)]
+            )
+        return QuantizeJob(
+            source=entry,
+            result=result,
+            given=given,
+            chosen=chosen,
+            granularity=grain,
+            ops=(
+                shortcut.op if shortcut else op,
+                *ops,
+                *(feed.decoder.ops if feed.decoder else ()),
+            ),
+            match=self.runtime.label,
+            warnings=feed.warnings,
+            measures_error=self.stats,
+            min_sqnr=options.min_sqnr,
+            feed=feed,
+            op=op,
+            shortcut=shortcut,
+            peers=tuple(map(self._feed, peers)) if self.dtype.has_global_scale else (),
+            percentile=self.percentile,
+            zero_nan=self.zero_nan,
+            fake=options.fake,
+        )
+
+    def _parameters(self, shape: Shape) -> tuple[dict[str, Reader], dict[str, Header]]:
+        """Those that are known now, and those that will be chosen from the data."""
+        options, dtype = self.options, self.dtype
+        if options.scale is not None:
+            scale = parameters.scales(options.scale, shape, "--scale", self.scale_dtype)
+            given = 0 if options.offset is None else options.offset
+            zero = bool(self.named_symmetric)
+            offset = parameters.offsets(given, shape, "--offset", dtype, zero, options.narrow_range)
+            return {"scale": scale, "offset": offset}, {}
+        chosen = {"scale": Header(self.scale_dtype, shape)}
+        if dtype.has_global_scale:
+            chosen["global_scale"] = Header(FLOAT32, ())
+        if self.symmetric:
+            return {"offset": _middle_code(dtype)}, chosen
+        return {}, chosen | {"offset": Header(offset_dtype(dtype), shape)}
 
     def _feed(self, entry: Entry[Reader]) -> Feed:
         options, source = self.options, entry.values.dtype
@@ -113,24 +176,29 @@ class QuantizePlanner(Planner):
             refuse_unused(
                 reason, input_scale=options.input_scale, input_offset=options.input_offset
             )
-            return Feed(entry)
+            return Feed(entry, Loading(source))
         if not source.quantized:
             raise InputError(
                 f"{source} is neither float nor quantized: qtool cast makes it float32"
             )
-        feed = Feed(entry, self.decoder.plan(entry))
+        decoder = self.decoder.plan(entry)
+        feed = Feed(entry, Loading(FLOAT32), decoder, decoder.warnings)
+        if decoder.given["scale"].shape == () and not source.block_size:
+            scale, offset = (reader.values().item() for reader in decoder.given.values())
+            feed = feed._replace(loading=Loading(source, scale, offset), decoder=None)
         runtimes.require(self.runtime, "quantize of quantized input", lambda r: r.requantize)
-        if self.runtime.requantize != "float":
-            simple = feed.source.dtype in self.runtime.types and self.granularity.per_tensor
-            if not simple or options.scale is None or self.scale_dtype is not FLOAT32:
+        if self.runtime.requantize and self.runtime.requantize.shortcut:
+            simple = feed.loading.dtype in self.runtime.types and feed.loading.scale > 0
+            one_scale = self.granularity.per_tensor and options.scale is not None
+            if not (simple and one_scale and self.scale_dtype is FLOAT32):
                 types = ", ".join(map(str, self.runtime.types))
                 raise InputError(
-                    f"--match {self.runtime.name} requantizes {types} codes that have one scale, "
-                    "to one given float32 --scale"
+                    f"--match {self.runtime.name} requantizes {types} codes that have one positive "
+                    "scale, to one given float32 --scale"
                 )
             if self.stats:
                 raise InputError("the error is not measured under this rule: use qtool compare")
-            if not self.runtime.name.startswith("acl"):
+            if not self.runtime.requantize.takes_rounding:
                 refuse_unused("does not apply to a fixed-point rule", rounding=options.rounding)
         return feed
 
@@ -194,3 +262,26 @@ class QuantizePlanner(Planner):
         if dtype.is_float and rounding != "half-even":
             raise InputError(f"--rounding is for integer codes: {dtype} rounds half-even")
         return rule._replace(rounding=rounding)
+
+
+@lru_cache
+def _middle_code(dtype: DType) -> Reader:
+    """The offset of symmetric codes."""
+    return Memory.of((dtype.highest + 1) // 2 if dtype.is_unsigned else 0, offset_dtype(dtype))
+
+
+@lru_cache  # a model has many tensors and few shapes, so their jobs share ops
+def _ops(
+    loading: Loading, encoding: Encoding, rule: Rule, calibrate: str | None, stats: bool
+) -> tuple[Op, ...]:
+    """The main op, and those that share its work where a block is larger than a chunk."""
+    given = Quantize(loading, encoding, rule, None, stats)
+    if calibrate is None:
+        return (given,)
+    fit = least_squares_fit(encoding) if calibrate == "mse" else Fit()
+    ops = [replace(given, fit=fit), given, Ranges(loading, encoding)]
+    if calibrate == "mse":
+        ops.append(Costs(loading, encoding, rule, len(fit.ratios)))
+    if calibrate == "percentile":
+        ops.append(Histogram(loading, 0, (0, 0)))
+    return tuple(ops)

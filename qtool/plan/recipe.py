@@ -6,34 +6,42 @@ import re
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from qtool.errors import InputError
-from qtool.plan.job import Planner, about
-from qtool.plan.options import Numbers
-from qtool.plan.quantize import QuantizeOptions
-from qtool.plan.select import RecipeRule
+from qtool.errors import InputError, about
+from qtool.plan.options import Kind, QuantizeOptions, flags_of
+from qtool.plan.parsing import Numbers
 
-NUMBERS = (int, float, list, str)
-KEYS: dict[str, tuple[type, ...]] = {
-    "tensor": (str,),
-    "block-size": (int, str, list),
-    **dict.fromkeys(("skip", "symmetric", "asymmetric", "fake", "stats"), (bool,)),
-    **dict.fromkeys(("dtype", "calibrate", "scale-dtype", "rounding", "nan", "match"), (str,)),
-    **dict.fromkeys(("axis", "block-axis"), (int,)),
-    **dict.fromkeys(("percentile", "min-sqnr"), (int, float)),
-    **dict.fromkeys(("scale", "offset", "zero-point", "input-scale", "input-offset"), NUMBERS),
+INHERITED = ("nan", "fake", "stats", "min_sqnr")  # the flags that concern the run as a whole
+TOML_TYPES: dict[Kind, tuple[type, ...]] = {
+    "word": (str,),
+    "integer": (int,),
+    "real": (int, float),
+    "numbers": (int, float, list, str),
+    "block": (int, str, list),
+    "switch": (bool,),
 }
 KINDS = {bool: "true or false", int: "an integer", float: "a number", str: "text", list: "a list"}
+# Each key's keyword and kind. `asymmetric` is the opposite of its keyword.
+KEYS: dict[str, tuple[str, Kind]] = {"tensor": ("tensor", "word"), "skip": ("skip", "switch")}
+KEYS |= {
+    key: (name, flag.kind)
+    for name, flag in flags_of(QuantizeOptions).items()
+    for key in filter(None, (name.replace("_", "-"), flag.alias))
+}
+KEYS["asymmetric"] = KEYS["symmetric"]
+
+
+class RecipeTable(NamedTuple):
+    label: str  # for messages
+    glob: str
+    options: QuantizeOptions | None  # None skips the tensors
 
 
 def read_recipe(
-    path: str,
-    flags: QuantizeOptions,
-    make_planner: Callable[[QuantizeOptions], Planner],
-    numbers: Callable[[str, str, Path], Numbers | None],
-) -> list[RecipeRule]:
-    """A rule takes from the command's `flags` only what concerns the run as a whole."""
+    path: str, flags: QuantizeOptions, numbers: Callable[[str, str, Path], Numbers | None]
+) -> list[RecipeTable]:
+    """`numbers` reads a value that is text, which may name a file beside the recipe."""
     document = _parsed(path)
     tables = document.pop("rule", None)
     if document:
@@ -43,21 +51,18 @@ def read_recipe(
     if not (isinstance(tables, list) and tables and all(isinstance(t, dict) for t in tables)):
         raise InputError(f"{path} has no [[rule]] tables (with two brackets)")
 
-    shared = QuantizeOptions(
-        nan=flags.nan, fake=flags.fake, stats=flags.stats, min_sqnr=flags.min_sqnr
-    )
-    rules = []
+    rules, inherited = [], {name: getattr(flags, name) for name in INHERITED}
     for number, table in enumerate(tables, 1):
-        with about(f"{path}, rule {number}"):
+        with about(label := f"{path}, rule {number}"):
             values = _checked(table)
             glob, skip = values.pop("tensor"), values.pop("skip", False)
             if skip and values:
                 raise InputError(f"skip = true leaves no use for {next(iter(values))!r}")
             for name, value in values.items():
-                if isinstance(value, str) and KEYS[name.replace("_", "-")] is NUMBERS:
+                if isinstance(value, str) and flags_of(QuantizeOptions)[name].kind == "numbers":
                     values[name] = numbers(value, name, Path(path).parent)
             rules.append(
-                RecipeRule(glob, None if skip else make_planner(shared._replace(**values)))
+                RecipeTable(label, glob, None if skip else QuantizeOptions(**inherited | values))
             )
     return rules
 
@@ -82,10 +87,10 @@ def _checked(table: dict[str, Any]) -> dict[str, Any]:
         key = typed.replace("_", "-")
         if key not in KEYS:
             raise InputError(f"unknown key {typed!r}; the keys are {', '.join(KEYS)}")
-        if type(value) not in KEYS[key]:
-            wanted = " or ".join(KINDS[kind] for kind in KEYS[key])
+        name, kind = KEYS[key]
+        if type(value) not in TOML_TYPES[kind]:
+            wanted = " or ".join(map(KINDS.__getitem__, TOML_TYPES[kind]))
             raise InputError(f"{typed} must be {wanted}, not {value!r}")
-        name = {"zero-point": "offset", "asymmetric": "symmetric"}.get(key, key).replace("-", "_")
         if name in values:
             raise InputError(f"{typed} repeats an option of this rule")
         values[name] = not value if key == "asymmetric" else value

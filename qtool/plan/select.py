@@ -22,8 +22,9 @@ class Selection(NamedTuple):
     skips: Sequence[str] = ()
     rules: Sequence[RecipeRule] = ()
 
-    def assign(self, source: Input, warnings: list[str]) -> dict[str, Planner]:
-        """The planner of each tensor that is to be converted, in the input's order."""
+    def assign(self, source: Input) -> tuple[dict[str, Planner], list[str]]:
+        """The planner of each tensor that is to be converted, and the warnings."""
+        warnings: list[str] = []
         entries = source.entries
         planners: dict[str, Planner | None] = {}
         named: set[str] = set()  # selected by a glob, whatever the default would be
@@ -58,17 +59,7 @@ class Selection(NamedTuple):
             return not self.tensors and planner.by_default(entries[name])
 
         chosen = {n: planner for n, planner in planners.items() if planner and wanted(n, planner)}
-        globs = [*self.tensors, *(rule.glob for rule in self.rules)]
-        exact = {source.aliases.get(n, n) for n in (glob.removeprefix("/") for glob in globs)}
-        reserved: dict[str, list[str]] = {}
-        for name in filter(source.reserved.__contains__, list(chosen)):
-            if name in exact or not source.container:
-                warnings.append(f"{name!r} is converted as asked, but {source.reserved[name]}")
-            else:
-                reserved.setdefault(source.reserved[name], []).append(name)
-                del chosen[name]
-        notes = [f"left alone: {listed(names)}: {why}" for why, names in reserved.items()]
-        warnings += notes
+        notes = self._leave_reserved(source, chosen, warnings)
         if not chosen and notes:
             raise InputError(f"{source.label}: {'; '.join(notes)}. Name one with --tensor")
         if not chosen:
@@ -77,7 +68,23 @@ class Selection(NamedTuple):
                 f"{source.label}: no tensor is selected for this operation. It has "
                 f"{listed(entries)}{f' ({kinds})' if kinds else ''}; name one with --tensor"
             )
-        return chosen
+        return chosen, warnings + notes
+
+    def _leave_reserved(
+        self, source: Input, chosen: dict[str, Planner], warnings: list[str]
+    ) -> list[str]:
+        """Take out what the file's own program needs as it is, unless the user named it exactly."""
+        reasons = {**(source.unscalable if self.planner.scales else {}), **source.reserved}
+        globs = [*self.tensors, *(rule.glob for rule in self.rules)]
+        exact = {source.aliases.get(n, n) for n in (glob.removeprefix("/") for glob in globs)}
+        left: dict[str, list[str]] = {}
+        for name in [name for name in chosen if name in reasons]:
+            if name in exact or not source.container:
+                warnings.append(f"{name!r} is converted as asked, but {reasons[name]}")
+            else:
+                left.setdefault(reasons[name], []).append(name)
+                del chosen[name]
+        return [f"left alone: {listed(names)}: {why}" for why, names in left.items()]
 
 
 def _matches(source: Input, glob: str, option: str | None) -> list[str]:

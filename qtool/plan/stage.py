@@ -6,35 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
 from qtool.ops import runtimes
-from qtool.ops.base import round_to_integer
-from qtool.ops.gemm import FAMILIES, Stage, Variant, fixed_point
+from qtool.ops.gemm import FAMILIES, Stage, Variant, bias_codes, fixed_point, real_multiplier
 from qtool.plan import parameters
-from qtool.plan.options import Numbers, as_reader, choice, refuse_unused
+from qtool.plan.options import GemmOptions
+from qtool.plan.parsing import as_reader, choice, flag_of, refuse_unused
 from qtool.types.dtype import DType, NDArray, Shape
 from qtool.types.table import INT32
-
-
-class GemmOptions(NamedTuple):
-    b: Entry[Reader] | None = None
-    dtype: object = None
-    stage: str | None = None
-    multiplier: Numbers | None = None
-    shift: Numbers | None = None
-    a_scale: Numbers | None = None
-    b_scale: Numbers | None = None
-    scale: Numbers | None = None
-    a_offset: Numbers | None = None
-    b_offset: Numbers | None = None
-    bias: Numbers | None = None
-    offset: Numbers | None = None
-    min: int | None = None
-    max: int | None = None
-    transpose_b: bool = False
-    output_3d_depth: int = 1
-    match: str | None = None
 
 
 class Operands(NamedTuple):
@@ -45,16 +24,12 @@ class Operands(NamedTuple):
 
     def require(self, purpose: str) -> tuple[NDArray, NDArray]:
         if self.a_scale is None or self.b_scale is None:
-            missing = [
-                f"--{name.replace('_', '-')}" for name, v in self._asdict().items() if v is None
-            ]
+            missing = [flag_of(name) for name, v in self._asdict().items() if v is None]
             raise InputError(f"{purpose} needs {' and '.join(missing)}: the input stores none")
         return self.a_scale, self.b_scale
 
 
-def plan_stage(
-    options: GemmOptions, dtype: DType, columns: int, operands: Operands, warnings: list[str]
-) -> Stage:
+def plan_stage(options: GemmOptions, dtype: DType, columns: int, operands: Operands) -> Stage:
     runtime, shape = runtimes.lookup(options.match), (columns,)
     variant = _variant(options, runtime)
     runtimes.require(
@@ -63,8 +38,6 @@ def plan_stage(
     adds_first = variant in FAMILIES["integer"]  # its offset goes to the accumulator
     if options.shift is not None or adds_first:
         multiplier, shift = _given_fixed_point(options, shape, adds_first)
-        if (shift < 0).any() and runtime.float64_multiplier:
-            warnings.append("a negative --shift is to the left here; TFLite's sign is the opposite")
     else:
         real = _real_multiplier(options, shape, operands, runtime.float64_multiplier)
         multiplier, shift = real, np.zeros((), np.int32)
@@ -113,17 +86,16 @@ def _given_fixed_point(
 def _real_multiplier(options: GemmOptions, shape: Shape, operands: Operands, wide: bool) -> NDArray:
     precision = np.float64 if wide else np.float32
     real: NDArray
-    with np.errstate(all="ignore"):
-        if options.multiplier is not None:
+    if options.multiplier is not None:
+        with np.errstate(all="ignore"):
             real = parameters.reals(options.multiplier, shape, "--multiplier").astype(precision)
-            if not (real > 0).all():
-                raise InputError(f"--multiplier must be positive, and it has {real.min():g}")
-        elif options.scale is None:
-            raise InputError("the stage needs --multiplier, or the output's --scale")
-        else:
-            a, b = operands.require("--scale without --multiplier")
-            scale = parameters.scales(options.scale, (), "--scale").values()
-            real = np.asarray(a.astype(precision) * b.astype(precision) / scale.astype(precision))
+        if not (real > 0).all():
+            raise InputError(f"--multiplier must be positive, and it has {real.min():g}")
+    elif options.scale is None:
+        raise InputError("the stage needs --multiplier, or the output's --scale")
+    else:
+        a, b = operands.require("--scale without --multiplier")
+        real = real_multiplier(a, b, parameters.scales(options.scale, (), "--scale").values(), wide)
     if (real >= 2**30).any():
         hint = "; an integer multiplier needs its --shift" * (options.multiplier is not None)
         raise InputError(f"the multiplier {real.max():.10g} is 2^30 or more{hint}")
@@ -139,9 +111,8 @@ def _bias(options: GemmOptions, shape: Shape, operands: Operands) -> NDArray:
     if not given.dtype.is_float:
         return parameters.integers(given, shape, "--bias", INT32.lowest, INT32.highest).values()
     a, b = operands.require("a float --bias")
-    with np.errstate(all="ignore"):
-        values = parameters.reals(given, shape, "--bias").astype(np.float32).reshape(-1)
-        codes = round_to_integer(values / (a * b), "half-even").astype(np.float64)
+    values = parameters.reals(given, shape, "--bias").reshape(-1)
+    codes = bias_codes(values, a, b)
     fits = (codes >= INT32.lowest) & (codes <= INT32.highest)
     if not fits.all():
         column = int(np.argmin(fits))

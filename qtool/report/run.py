@@ -9,10 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from qtool.arrays import Entry, Header, Reader, Writer
-from qtool.formats.base import Output, listed
+from qtool.arrays import Entry, Header, Reader, Writer, copy
+from qtool.formats.base import listed
 from qtool.ops.base import Tally
-from qtool.plan.job import Job, copy
+from qtool.ops.runtimes import lookup
+from qtool.plan.files import FilePlan
+from qtool.plan.job import Job
+from qtool.run.jobs import Outcome
 from qtool.run.stream import Stream
 from qtool.types.dtype import NDArray
 
@@ -31,19 +34,19 @@ class Watched(Writer):
     def write(self, start: int, data: NDArray) -> None:
         if self.writer:
             self.writer.write(start, data)
-        # Scales are positive, so their bits order as their values do, and compare faster.
+        # The bits of positive floats order as their values do, and compare faster.
         order = data.view(f"u{data.itemsize}") if self.dtype.is_float else data
-        ends = [order[0]] if data.size == 1 else [order.min(), order.max()]
+        ends = np.array([order.min(), order.max()] if data.size > 1 else [order[0]] * 2)
+        values = self.dtype.decode(ends.view(self.dtype.storage), 2)
+        if self.dtype.is_float and np.signbit(values).any():
+            values = self.dtype.decode(data, data.size)
         with self._lock:
-            ends += self.ends
-            self.ends = [min(ends), max(ends)]
+            seen = [values.min().item(), values.max().item(), *self.ends]
+            self.ends = [min(seen), max(seen)]
 
     def summary(self) -> Any:
         """A number, or for an array its shape and range; None where it is yet to be chosen."""
-        low = high = None
-        if self.ends:
-            stored = np.array(self.ends).view(self.dtype.storage)
-            low, high = self.dtype.decode(stored, 2).tolist()
+        low, high = self.ends or (None, None)
         return {"shape": list(self.shape), "min": low, "max": high} if self.shape else low
 
 
@@ -54,91 +57,99 @@ def summarize(part: Header) -> Any:
     return watched.summary()
 
 
-class Outcome:
-    """A job, and what became of it."""
+class RunReport:
+    """Gathers a run's facts as it goes."""
 
-    def __init__(self, job: Job, copied: bool = False) -> None:
-        self.job, self.copied = job, copied
-        self.tally = Tally()
-        self.seconds = 0.0
-        self.failure: str | None = None
-        self._summaries: dict[str, Any] = {}  # of the parameters that were written
+    def __init__(
+        self,
+        op: str,
+        match: str | None,
+        stream: Stream,
+        planned: FilePlan,
+        notice: str | None,
+        dry_run: bool,
+        started: float,
+    ) -> None:
+        self.op, self.match, self.stream, self.planned = op, match, stream, planned
+        self.notice, self.dry_run, self.started = notice, dry_run, started
+        self.outcomes = [Outcome(job, Tally()) for job in planned.plan.jobs]
+        self.expect: dict[str, Any] | None = None
+        self._setup = 0.0
+        self._watched: dict[Job, dict[str, Watched]] = {}
 
-    def run(self, stream: Stream, out: Entry[Writer]) -> None:
-        watched = {}
-        if not self.copied:
-            parts = {**self.job.applied, **self.job.result.parameters}
-            watched = {k: Watched(v, out.parameters.get(k)) for k, v in parts.items()}
-            out = Entry(out.name, out.values, out.granularity, watched)
-        started = perf_counter()
-        self.tally = self.job.run(stream, out)
-        self.seconds = perf_counter() - started
-        self.failure = self.job.shortfall(self.tally)
-        self._summaries = {name: part.summary() for name, part in watched.items() if part.ends}
+    def end_setup(self) -> None:
+        self._setup = perf_counter() - self.started
 
-    def report(self, dry_run: bool) -> dict[str, Any]:
-        job, tally = self.job, self.tally
-        source, result = job.source, job.result
-        grain = result.granularity if result.parameters else job.granularity
+    def watch(self, job: Job, out: Entry[Writer] | None) -> Entry[Writer] | None:
+        """The job's writers, with one for each of its parameters that notes their range."""
+        if out is None or job.is_copy:
+            return out
+        parts = {**job.given, **job.chosen}
+        self._watched[job] = {k: Watched(v, out.parameters.get(k)) for k, v in parts.items()}
+        return Entry(out.name, out.values, out.granularity, self._watched[job])
+
+    def as_dict(self) -> dict[str, Any]:
+        stream, output, named = self.stream, self.planned.output, self.planned.plan.named
+        total = Tally()
+        by_warning: dict[str, list[str]] = {}
+        for outcome in self.outcomes:
+            total.add(outcome.tally)
+            for warning in (*outcome.job.warnings, *outcome.warnings):
+                by_warning.setdefault(warning, []).append(outcome.job.source.name)
+        warnings = [*filter(None, [self.notice]), *self.planned.warnings]
+        warnings += [f"{listed(names, 3)}: " * named + text for text, names in by_warning.items()]
+        failed = sorted((o for o in self.outcomes if o.failure), key=lambda o: o.tally.sqnr_db or 0)
+        tensors = [self._tensor(outcome) for outcome in self.outcomes if not outcome.job.is_copy]
+        return {
+            "op": self.op,
+            "device": stream.device.name,
+            "device_name": stream.device.description,
+            "threads": stream.threads,
+            "match": lookup(self.match).label,
+            "dry_run": self.dry_run,
+            "output": None if failed or output.target == os.devnull else output.target,
+            "bytes_before": sum(outcome.job.source.nbytes for outcome in self.outcomes),
+            "bytes_after": sum(entry.nbytes for entry in output.entries),
+            "seconds": {
+                "setup": self._setup,
+                **_phases(total),
+                "total": perf_counter() - self.started,
+            },
+            "tensors": sorted(tensors, key=badness),
+            "copied": [o.job.source.name for o in self.outcomes if o.job.is_copy],
+            "warnings": warnings,
+            "failures": [f"{o.job.source.name!r}: " * named + str(o.failure) for o in failed],
+            **({"expect": self.expect} if self.expect else {}),
+        }
+
+    def _tensor(self, outcome: Outcome) -> dict[str, Any]:
+        job, tally = outcome.job, outcome.tally
+        source, result, watched = job.source, job.result, self._watched.get(job, {})
         report: dict[str, Any] = {
             "name": source.name,
             "shape": list(result.values.shape),
             "from": source.values.dtype.name,
             "to": result.values.dtype.name,
+            "match": job.match,
             "scale": None,
             "offset": None,
-            **grain._asdict(),
+            **job.granularity._asdict(),
             "bytes_before": source.nbytes,
             "bytes_after": result.nbytes,
             "bits_per_value": 8 * result.nbytes / result.values.size
             if result.values.size
             else None,
         }
-        for name, part in {**job.applied, **result.parameters}.items():
-            report[name] = self._summaries[name] if name in self._summaries else summarize(part)
-        if dry_run:
+        for name, part in {**job.given, **job.chosen}.items():
+            report[name] = watched[name].summary() if watched else summarize(part)
+        if self.dry_run:
             return report
         report |= {"saturated": tally.saturated, "nans": tally.nans}
         if job.measures_error:
             report |= {"sqnr_db": tally.sqnr_db, "max_error": tally.max_error}
-        report["seconds"] = _phases(tally) | {"total": self.seconds}
-        report["gb_per_s"] = (source.nbytes + result.nbytes) / self.seconds / 1e9
+        report["seconds"] = _phases(tally) | {"total": outcome.seconds}
+        report["gb_per_s"] = (source.nbytes + result.nbytes) / outcome.seconds / 1e9
         return report
-
-
-def run_report(
-    op: str,
-    stream: Stream,
-    output: Output,
-    outcomes: list[Outcome],
-    warnings: list[str],
-    dry_run: bool,
-) -> dict[str, Any]:
-    total = Tally()
-    by_warning: dict[str, list[str]] = {}
-    for outcome in outcomes:
-        total.add(outcome.tally)
-        for warning in outcome.job.warnings:
-            by_warning.setdefault(warning, []).append(outcome.job.source.name)
-    named = bool(output.source and output.source.container)
-    failed = sorted((o for o in outcomes if o.failure), key=lambda o: o.tally.sqnr_db or 0.0)
-    tensors = [outcome.report(dry_run) for outcome in outcomes if not outcome.copied]
-    return {
-        "op": op,
-        "device": stream.device.name,
-        "device_name": stream.device.description,
-        "threads": stream.threads,
-        "dry_run": dry_run,
-        "output": None if failed or output.target == os.devnull else output.target,
-        "bytes_before": sum(outcome.job.source.nbytes for outcome in outcomes),
-        "bytes_after": sum(entry.nbytes for entry in output.entries),
-        "seconds": {"setup": 0.0, **_phases(total), "total": 0.0},
-        "tensors": sorted(tensors, key=badness),
-        "copied": [outcome.job.source.name for outcome in outcomes if outcome.copied],
-        "warnings": warnings
-        + [f"{listed(names, 3)}: " * named + warning for warning, names in by_warning.items()],
-        "failures": [f"{o.job.source.name!r}: " * named + str(o.failure) for o in failed],
-    }
 
 
 def badness(tensor: dict[str, Any]) -> tuple[float, int]:

@@ -14,8 +14,10 @@ Report = dict[str, Any]
 def run_blocks(report: Report) -> list[Block]:
     tensors, dry_run = report["tensors"], report["dry_run"]
     threads = words.plural(report["threads"], "thread")
+    runtimes = dict.fromkeys(tensor["match"] for tensor in tensors if tensor["match"])
+    match = f", matching {', '.join(runtimes)}" if runtimes else ""
     blocks: list[Block] = [
-        f"{report['op']} on {report['device']} ({report['device_name']}), {threads}"
+        f"{report['op']} on {report['device']} ({report['device_name']}), {threads}{match}"
     ]
     if len(tensors) == 1:
         blocks += _one_tensor(tensors[0])

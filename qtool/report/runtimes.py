@@ -5,7 +5,6 @@ from __future__ import annotations
 import textwrap
 
 from qtool.ops.runtimes import RUNTIMES, Runtime
-from qtool.plan.requantize import FORMULAS
 
 NOT_COPIED = (
     "No rule copies a runtime's handling of NaN, of denormals and of values beyond int32, or its "
@@ -24,7 +23,7 @@ def facts(runtime: Runtime) -> dict[str, str]:
     return {
         "checked against": runtime.checked,
         "quantize": quantize + "; blocks too" * runtime.blocks,
-        "quantized input": FORMULAS[runtime.requantize] if runtime.requantize else "",
+        "quantized input": runtime.requantize.formula if runtime.requantize else "",
         "GEMM stage": ", ".join(runtime.stages) + "; M in float64" * runtime.float64_multiplier,
         "not copied": runtime.not_copied,
     }

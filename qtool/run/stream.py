@@ -1,20 +1,23 @@
 """Moves chunks through kernels. Each thread reads, computes and writes its own, so all overlap.
 
-There are two primitives: `map` fills a Writer from a Reader, and `reduce` shows a Reader's chunks
-to a function. A `Computed` Reader runs a kernel as it is read, so ops chain without a copy.
+`map` fills a Writer from a Reader, and `each` shares any work among the threads. A `Computed`
+Reader runs a kernel as it is read, so ops chain without a copy.
 """
 
 from __future__ import annotations
 
+import copy
+import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
+from pathlib import Path
 from time import perf_counter
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from qtool.arrays import Memory, Reader, Writer
+from qtool.arrays import Header, Memory, Reader, Writer
 from qtool.devices.base import Device
 from qtool.errors import InputError
 from qtool.ops.base import Chunk, Kernel, Op, Tally
@@ -29,32 +32,44 @@ class _Cancelled(Exception):
     """Another thread has failed."""
 
 
-class _Thread(threading.local):
+class _Scratch(threading.local):
     def __init__(self) -> None:
-        self.tally = Tally()
-        self.sharing = 1  # threads at work on the same tensor
-        self.nested = False  # whether the other threads are busy with work like ours
         self.buffers: dict[object, NDArray] = {}
 
 
 class Stream:
-    def __init__(self, device: Device, threads: int | None = None) -> None:
+    """A device with its threads. Each job takes a `branch`, which has a tally of its own."""
+
+    def __init__(
+        self, device: Device, threads: int | None = None, spool_folder: Path | None = None
+    ) -> None:
         if threads is not None and threads < 1:
             raise InputError(f"--threads must be 1 or more, not {threads}")
-        wanted = threads or workers.usable_cpus()
-        self.device = device
+        wanted = int(threads or workers.usable_cpus())
+        self.device, self.spool_folder = device, spool_folder
         self.threads = min(wanted, device.max_threads or wanted)
         self.advance: Callable[[int], None] = lambda values: None
         forced = os.environ.get("QTOOL_CHUNK", "")
         if forced and not (forced.isdecimal() and int(forced)):
             raise InputError(f"QTOOL_CHUNK must be a number of values, not {forced!r}")
         self.forced_chunk = int(forced or 0)
-        self.chunk_values = 2 * ceil_div(self.forced_chunk or device.chunk_values, 2)
+        # Whole bytes of any packing.
+        self.chunk_values = 4 * ceil_div(self.forced_chunk or device.chunk_values, 4)
+        self.tally = Tally()
+        self._sharing = 1  # the threads at work in this branch, whose times are averaged
+        # All branches share the rest.
         self._kernels: dict[Op, Kernel] = {}
-        self._thread = _Thread()
-        self._failed = False
+        self._once: dict[object, tuple[threading.Lock, list[Any]]] = {}
+        self._scratch = _Scratch()
+        self._failed = threading.Event()
+        self._lock = threading.Lock()
         self._turn = threading.Condition()
         self._positions: dict[Reader | Writer, int] = {}
+
+    def branch(self, threads: int | None = None) -> Stream:
+        branch = copy.copy(self)
+        branch.tally, branch.threads, branch._sharing = Tally(), threads or self.threads, 1
+        return branch
 
     def kernel(self, op: Op) -> Kernel:
         kernel = self._kernels.get(op)
@@ -62,26 +77,45 @@ class Stream:
             kernel = self._kernels[op] = self.device.prepare(op)
         return kernel
 
-    def call(self, op: Op, chunk: Chunk, counted: bool = True) -> Tally:
-        """Run a kernel. Its time goes to the tally of the work in hand; if `counted`, all does."""
+    def call(self, op: Op, chunk: Chunk) -> Tally:
+        return self.timed(self.kernel(op), chunk)
+
+    def timed(self, kernel: Kernel, chunk: Chunk) -> Tally:
+        """Run a kernel. Its time goes to `tally` at once, and its counts only through `count`."""
         started = perf_counter()
-        tally = self.kernel(op)(chunk)
-        if not tally.seconds:
+        tally = kernel(chunk)
+        if tally.seconds:
+            self.count(Tally(seconds=tally.seconds))
+            tally.seconds = {}
+        else:
             self._spend("compute", started)
-        self._thread.tally.add(tally if counted else Tally(seconds=tally.seconds))
         return tally
 
-    def step(self, *arrays: Reader | Writer) -> int:
+    def count(self, tally: Tally) -> Tally:
+        with self._lock:
+            self.tally.add(tally)
+        return tally
+
+    def once(self, key: object, compute: Callable[[], Item]) -> Item:
+        """A result that several jobs need. The first to ask computes it, and the others wait."""
+        lock, results = self._once.setdefault(key, (threading.Lock(), []))
+        with lock:
+            results += [] if results else [compute()]
+        result: Item = results[0]
+        return result
+
+    def step(self, reader: Reader, *others: Header) -> int:
         """The chunk size between these arrays: large if none of them needs a buffer."""
-        direct = all(isinstance(array, Memory) for array in arrays)
-        if self.forced_chunk or not (direct and self.device.any_chunk):
-            return self.chunk_values
-        share = ceil_div(arrays[0].size, 2 * self.threads * self.chunk_values)
-        return max(self.chunk_values, min(share * self.chunk_values, self.device.largest_chunk))
+        step = self.chunk_values
+        direct = all(isinstance(array, Memory) for array in (reader, *others))
+        if direct and self.device.any_chunk and not self.forced_chunk:
+            share = ceil_div(reader.size, 2 * self.threads * step)
+            step = max(step, min(share * step, self.device.largest_chunk))
+        return step + -step % math.lcm(reader.group, *(other.dtype.group for other in others))
 
     def buffer(self, role: object, dtype: DType, count: int) -> NDArray:
         """This thread's scratch space for `role`."""
-        nbytes, buffers = dtype.nbytes(count), self._thread.buffers
+        nbytes, buffers = dtype.nbytes(count), self._scratch.buffers
         if role not in buffers or buffers[role].size < nbytes:
             buffers[role] = self.device.buffer(nbytes)
         return buffers[role][:nbytes].view(dtype.storage)
@@ -92,7 +126,7 @@ class Stream:
             return reader.view(start, count)
         return self._read(reader, start, count, self.buffer(role, reader.dtype, count))
 
-    def map(self, reader: Reader, writer: Writer, runs: Iterable[range] | None = None) -> Tally:
+    def map(self, reader: Reader, writer: Writer, runs: Iterable[range] | None = None) -> None:
         def move(run: range) -> None:
             start, count = run.start, len(run)
             if isinstance(writer, Memory):
@@ -106,35 +140,34 @@ class Stream:
             self.advance(count)
 
         if runs is None:
-            source = reader.source if isinstance(reader, Computed) else reader
+            source = reader.source or reader if isinstance(reader, Computed) else reader
             runs = cut(range(reader.size), self.step(source, writer))
-        return self.each(runs, move)
+        self.each(runs, move)
 
-    def reduce(
-        self, reader: Reader, visit: Callable[[int, int, NDArray], None], runs: Iterable[range]
-    ) -> Tally:
-        """Call `visit(start, count, data)` for each run, on any thread and in any order."""
-        return self.each(
-            runs, lambda run: visit(run.start, len(run), self.fetch(reader, run.start, len(run)))
-        )
+    def through(self, source: Reader, dtype: DType, apply: Callable[[Chunk], object]) -> Reader:
+        """What `apply` makes of each chunk of `source`."""
 
-    def each(self, items: Iterable[Item], work: Callable[[Item], None]) -> Tally:
+        # Each link of a chain needs a scratch buffer of its own.
+        link, depth = source, 0
+        while isinstance(link, Computed) and link.source:
+            link, depth = link.source, depth + 1
+
+        def compute(start: int, count: int, buffer: NDArray) -> None:
+            apply(Chunk(start, count, self.fetch(source, start, count, depth), buffer))
+
+        return Computed(dtype, source.shape, compute, source)
+
+    def each(self, items: Iterable[Item], work: Callable[[Item], None]) -> None:
         """Hand the items out in order. Of several failures, the earliest item's is raised."""
-        thread = self._thread
         rest = enumerate(items)  # lazy: a pipe's header can promise any number of chunks
-        first = list(islice(rest, 1 if thread.nested else self.threads))
-        count, queue, lock = max(1, len(first)), chain(first, rest), threading.Lock()
-        tallies = [Tally() for _ in range(count)]
-        errors: dict[int, BaseException] = {}
-        spare = iter(tallies)
+        first = list(islice(rest, self.threads))
+        queue, lock = chain(first, rest), threading.Lock()
+        errors: dict[int, Exception] = {}
 
         def serve() -> None:
-            before = thread.tally, thread.sharing, thread.nested
-            thread.tally, thread.sharing = next(spare), count
-            thread.nested = thread.nested or count > 1
             index = 0
             try:
-                while not self._failed:
+                while not self._failed.is_set():
                     with lock:
                         numbered = next(queue, None)
                     if numbered is None:
@@ -143,29 +176,26 @@ class Stream:
                     work(item)
             except _Cancelled:
                 pass
-            except BaseException as error:
-                errors[index if isinstance(error, Exception) else -1] = error
+            except Exception as error:
+                errors[index] = error
                 self._fail()
-            finally:
-                thread.tally, thread.sharing, thread.nested = before
 
-        helpers = [workers.start(serve) for _ in range(count - 1)]
+        self._sharing = max(1, len(first))
         try:
+            helpers = [workers.start(serve) for _ in first[1:]]
             serve()
             for done in helpers:
                 # After a failure, a thread that is blocked on a pipe is not waited for.
-                while not done.wait(0.5) and not (self._failed and self._positions):
+                while not done.wait(0.5) and not (self._failed.is_set() and self._positions):
                     pass
-        except BaseException:
+        except BaseException:  # a signal, which waits for no thread
             self._fail()
             raise
+        self._sharing = 1
         if errors:
             raise errors[min(errors)]
-        if self._failed:
+        if self._failed.is_set():
             raise _Cancelled
-        for other in tallies[1:]:
-            tallies[0].add(other)
-        return tallies[0]
 
     def _read(self, reader: Reader, start: int, count: int, buffer: NDArray) -> NDArray:
         if not count:
@@ -181,9 +211,9 @@ class Stream:
         if array.sequential:
             with self._turn:
                 self._turn.wait_for(
-                    lambda: self._failed or self._positions.setdefault(array, 0) == start
+                    lambda: self._failed.is_set() or self._positions.setdefault(array, 0) == start
                 )
-            if self._failed:
+            if self._failed.is_set():
                 raise _Cancelled
         started = perf_counter()
         yield
@@ -194,34 +224,34 @@ class Stream:
                 self._turn.notify_all()
 
     def _spend(self, phase: str, started: float) -> None:
-        self._thread.tally.spend(phase, (perf_counter() - started) / self._thread.sharing)
+        with self._lock:
+            self.tally.spend(phase, (perf_counter() - started) / self._sharing)
 
     def _fail(self) -> None:
         with self._turn:
-            self._failed = True
+            self._failed.set()
             self._turn.notify_all()
 
 
 class Computed(Reader):
-    """What `compute` makes of each chunk of `source`."""
+    """An array whose chunks `compute(start, count, buffer)` fills, from those of `source`."""
 
     def __init__(
         self,
-        stream: Stream,
-        source: Reader,
         dtype: DType,
-        compute: Callable[[Chunk], object],
-        shape: Shape | None = None,
+        shape: Shape,
+        compute: Callable[[int, int, NDArray], None],
+        source: Reader | None = None,
     ) -> None:
-        super().__init__(dtype, source.shape if shape is None else shape)
-        self.stream, self.source, self.compute = stream, source, compute
-        self.depth: int = source.depth + 1 if isinstance(source, Computed) else 0
+        super().__init__(dtype, shape)
+        self.compute, self.source = compute, source
+
+    @property
+    def group(self) -> int:
+        return math.lcm(self.dtype.group, self.source.group if self.source else 1)
 
     def read(self, start: int, count: int, buffer: NDArray) -> NDArray:
-        # The sizes differ for a matrix product, whose chunks are whole rows on both sides.
-        first, length = (n * self.source.size // self.size for n in (start, count))
-        data = self.stream.fetch(self.source, first, length, self.depth)
-        self.compute(Chunk(start, count, data, buffer))
+        self.compute(start, count, buffer)
         return buffer
 
 

@@ -54,28 +54,53 @@ class Grid(NamedTuple):
             split = split or (apart and block > 1)
         return range(low, high + 1)
 
-    def spans(self, target: int) -> Iterator[range]:
-        """Cut the values into runs of whole blocks, of about `target` values where possible.
+    def spans(self, target: int, group: int = 1) -> Iterator[range]:
+        """Cut the values into spans of whole blocks, of about `target` values where possible.
 
-        Every run starts at an even index, so that none shares a byte of four-bit codes.
+        Every span starts at a multiple of `group`, so that none shares a byte of packed codes.
         """
         size, period, unit = self._boundaries()
         start = 0
         while start < size:
             base, within = divmod(start + target, period)
             stop = base * period + (0 if period <= target else within // unit * unit)
-            while stop < size and (stop <= start or stop % 2):
+            while stop < size and (stop <= start or stop % group):
                 stop = min(stop + unit, (stop // period + 1) * period)
             yield range(start, min(stop, size))
             start = stop
 
-    @property
-    def stride(self) -> int:
+    def stride(self, group: int) -> int:
         """By how much a span can be longer than its target."""
         size, period, unit = self._boundaries()
-        if unit % 2:
-            return min(size, 3 * unit)
-        return min(size, 2 * period if period % 2 and period < size else unit)
+        if math.gcd(unit, group) == 1 < group:
+            return min(size, (2 * group - 1) * unit)
+        if period % group and period < size:
+            return min(size, group * period)
+        return min(size, math.lcm(unit, group))
+
+    @property
+    def line(self) -> int:
+        """After this many values, the blocks either repeat or are left behind for good."""
+        return self.shape[2] * (self.shape[1] if self.block[0] > 1 else 1)
+
+    @property
+    def block_width(self) -> int:
+        """How many values of a line are in one block."""
+        return self.block[2] * (self.block[1] if self.block[0] > 1 else 1)
+
+    @property
+    def abreast(self) -> int:
+        """How many blocks a line touches without finishing them."""
+        return ceil_div(self.line, self.block_width) if max(self.block[:2]) > 1 else 0
+
+    def bands(self, span: range) -> Iterator[range]:
+        """Cut a span into the runs of lines that share their blocks."""
+        _, period, unit = self._boundaries()
+        start = span.start
+        while start < span.stop:
+            stop = min(start + unit, (start // period + 1) * period)
+            yield range(start, stop)
+            start = stop
 
     def _boundaries(self) -> Triple:
         """The size; and whole blocks end every `unit` values, counted anew in each `period`."""

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 from collections import Counter
+from functools import cached_property
 from typing import Any
 
 from qtool.arrays import Entry, Header
@@ -13,11 +15,12 @@ from qtool.formats import limits
 from qtool.formats.base import Input
 from qtool.layouts import CONFIG
 from qtool.types.dtype import DType
-from qtool.types.table import FLOAT32, SCALE_TYPES
+from qtool.types.table import FLOAT32, SCALE_TYPES, WIDE_FLOATS
 
 WEIGHT = ".weight"
 QUANTIZATION = "quantization_config"
 DTYPE_KEYS = ("dtype", "torch_dtype")
+FLOAT_NAMES = [row.name for row in WIDE_FLOATS]
 
 # A matrix is known by the last part of its module's name, since a checkpoint names no classes.
 _EMBEDDING = re.compile(r".*(embed|_emb$|norm).*|wte|wpe|shared|relative_attention_bias")
@@ -52,6 +55,12 @@ class Model:
         held = Counter(entry.values.dtype for entry in self.source.entries.values())
         return max(SCALE_TYPES, key=held.__getitem__) if held else FLOAT32
 
+    @cached_property
+    def common_width(self) -> int:
+        """The greatest block size that divides the rows of all linear layers."""
+        entries = self.source.entries.values()
+        return math.gcd(*(e.values.shape[1] for e in entries if self.role(e) == "linear layer"))
+
     def role(self, entry: Entry[Header]) -> str:
         """Linear layer, head, router, embedding, or other."""
         if not entry.name.endswith(WEIGHT) or len(entry.values.shape) != 2:
@@ -69,10 +78,22 @@ class Model:
         config = {key: value for key, value in self.config.items() if key != QUANTIZATION}
         if dtype:
             keys = [key for key in DTYPE_KEYS if key in config] or DTYPE_KEYS
+            config = _retyped(config, dtype) if dtype is not self.dtype else config
             config |= dict.fromkeys(keys, dtype.name)
         if quantization:
             config[QUANTIZATION] = quantization
         return {CONFIG: f"{json.dumps(config, indent=2)}\n".encode()}
+
+
+def _retyped(config: dict[str, Any], dtype: DType) -> dict[str, Any]:
+    """The config with this type in each of its parts, such as `text_config`, that states one."""
+    retyped = dict(config)
+    for key, value in config.items():
+        if isinstance(value, dict):
+            retyped[key] = _retyped(value, dtype)
+        elif key in DTYPE_KEYS and value in FLOAT_NAMES:
+            retyped[key] = dtype.name
+    return retyped
 
 
 def fused_set(name: str) -> list[str]:

@@ -13,18 +13,18 @@ import numpy as np
 from qtool.arrays import Header, Reader, Writer
 from qtool.types.dtype import DType, NDArray, Shape
 from qtool.types.grid import ceil_div
-from qtool.types.table import INT32, UINT4, UINT8
+from qtool.types.table import INT32, TYPES
 
 
-class Packing:
-    """A matrix as groups of values that fill the same words: a row, or a few rows."""
+class WordPacking:
+    """How a matrix lies in words. A `cycle` of values, one row or a few, fills `words` words."""
 
     def __init__(self, dtype: DType, bits: int, shape: Shape, down_columns: bool) -> None:
         rows, columns = shape
         self.dtype, self.down_columns, self.per_word = dtype, down_columns, 32 // bits
-        self.unsigned = UINT4 if bits == 4 else UINT8
+        self.unsigned = TYPES[f"uint{bits}"]
         self.shift = 1 << (bits - 1) if dtype.lowest < 0 else 0
-        self.group = columns * self.per_word if down_columns else columns
+        self.cycle = columns * self.per_word if down_columns else columns
         self.words = columns if down_columns else ceil_div(columns, self.per_word)
         self.stored = Header(
             INT32, (ceil_div(rows, self.per_word) if down_columns else rows, self.words)
@@ -32,18 +32,20 @@ class Packing:
 
     def in_step(self, start: int, count: int) -> bool:
         """Whether these values are whole words, so that only their sign bits differ."""
-        return not (self.down_columns or any(n % self.per_word for n in (start, count, self.group)))
+        return not (self.down_columns or any(n % self.per_word for n in (start, count, self.cycle)))
 
     def flip(self, data: NDArray) -> NDArray:
-        signs = self.shift * (0x11 if self.unsigned is UINT4 else 1)
+        signs = self.shift * (
+            255 // int(self.unsigned.highest)
+        )  # the top bit of each code in a byte
         return data.view(np.uint8) ^ np.uint8(signs)
 
-    def pack(self, groups: NDArray) -> NDArray:
-        codes = (groups.astype(np.int16) + self.shift).astype(np.uint8)
+    def pack(self, cycles: NDArray) -> NDArray:
+        codes = (cycles.astype(np.int16) + self.shift).astype(np.uint8)
         if self.down_columns:
             codes = codes.reshape(len(codes), self.per_word, -1).transpose(0, 2, 1)
         else:
-            codes = np.pad(codes, ((0, 0), (0, -self.group % self.per_word)))
+            codes = np.pad(codes, ((0, 0), (0, -self.cycle % self.per_word)))
         return self.unsigned.encode(codes).view(np.int32)
 
     def unpack(self, words: NDArray) -> NDArray:
@@ -52,12 +54,12 @@ class Packing:
         if self.down_columns:
             codes = codes.transpose(0, 2, 1)
         return (
-            codes.reshape(len(codes), -1)[:, : self.group].astype(np.int16).reshape(-1) - self.shift
+            codes.reshape(len(codes), -1)[:, : self.cycle].astype(np.int16).reshape(-1) - self.shift
         )
 
 
 class PackedReader(Reader):
-    def __init__(self, packing: Packing, shape: Shape, stored: Reader) -> None:
+    def __init__(self, packing: WordPacking, shape: Shape, stored: Reader) -> None:
         super().__init__(packing.dtype, shape)
         self.packing, self.stored = packing, stored
 
@@ -66,44 +68,44 @@ class PackedReader(Reader):
         if packing.in_step(start, count):
             words = self.stored.chunk(start // packing.per_word, count // packing.per_word)
             return packing.flip(words).view(self.dtype.storage)
-        first, skip = divmod(start, packing.group)
-        groups = ceil_div(skip + count, packing.group)
-        codes = packing.unpack(self.stored.chunk(first * packing.words, groups * packing.words))
+        first, skip = divmod(start, packing.cycle)
+        cycles = ceil_div(skip + count, packing.cycle)
+        codes = packing.unpack(self.stored.chunk(first * packing.words, cycles * packing.words))
         return self.dtype.encode(codes[skip : skip + count])
 
 
 class PackedWriter(Writer):
-    """Keeps a group that a chunk only begins or ends until the rest of it comes."""
+    """Keeps a cycle that a chunk only begins or ends until the rest of it comes."""
 
-    def __init__(self, packing: Packing, shape: Shape, stored: Writer) -> None:
+    def __init__(self, packing: WordPacking, shape: Shape, stored: Writer) -> None:
         super().__init__(packing.dtype, shape)
         self.packing, self.stored = packing, stored
         self._partial: dict[int, tuple[NDArray, int]] = {}
         self._lock = threading.Lock()
 
     def write(self, start: int, data: NDArray) -> None:
-        packing, group = self.packing, self.packing.group
+        packing, cycle = self.packing, self.packing.cycle
         count = self.count_in(start, data)
-        if packing.in_step(start, count) and start % group == count % group == 0:
+        if packing.in_step(start, count) and start % cycle == count % cycle == 0:
             self.stored.write(start // packing.per_word, packing.flip(data).view(np.int32))
             return
         codes = self.dtype.decode(data, count)
-        head = min(-start % group, count)
-        tail = head + (count - head) // group * group
+        head = min(-start % cycle, count)
+        tail = head + (count - head) // cycle * cycle
         self._gather(start, codes[:head])
         if tail > head:
-            self._store((start + head) // group, codes[head:tail])
+            self._store((start + head) // cycle, codes[head:tail])
         self._gather(start + tail, codes[tail:])
 
     def _gather(self, start: int, codes: NDArray) -> None:
         if not codes.size:
             return
-        group = self.packing.group
-        index, skip = divmod(start, group)
+        cycle = self.packing.cycle
+        index, skip = divmod(start, cycle)
         with self._lock:
-            padding = np.full(group, -self.packing.shift, np.int16)
+            padding = np.full(cycle, -self.packing.shift, np.int16)
             held, missing = self._partial.pop(
-                index, (padding, min(group, self.size - index * group))
+                index, (padding, min(cycle, self.size - index * cycle))
             )
             held[skip : skip + codes.size] = codes
             if missing > codes.size:
@@ -113,4 +115,4 @@ class PackedWriter(Writer):
 
     def _store(self, index: int, codes: NDArray) -> None:
         packing = self.packing
-        self.stored.write(index * packing.words, packing.pack(codes.reshape(-1, packing.group)))
+        self.stored.write(index * packing.words, packing.pack(codes.reshape(-1, packing.cycle)))

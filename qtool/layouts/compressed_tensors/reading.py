@@ -5,15 +5,13 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from qtool import formats
 from qtool.arrays import Entry, Memory, Reader
 from qtool.errors import InputError
 from qtool.formats import limits
-from qtool.formats.base import Input, Output, listed
+from qtool.formats.base import Input
 from qtool.formats.record import Retyped
-from qtool.layouts import Layout
 from qtool.layouts.compressed_tensors.model import WEIGHT, Model
-from qtool.layouts.compressed_tensors.packing import PackedReader, Packing
+from qtool.layouts.compressed_tensors.packing import PackedReader, WordPacking
 from qtool.types.dtype import DType, Shape
 from qtool.types.grid import Granularity
 from qtool.types.table import (
@@ -30,18 +28,12 @@ from qtool.types.table import (
 )
 
 SUFFIXES = ("", "_packed", "_shape", "_scale", "_zero_point", "_global_scale", "_g_idx")
-# These describe activations, so a plain checkpoint has no use for them.
-_ACTIVATIONS = re.compile(r".*\.(input|output|q|k|v)_(scale|global_scale|zero_point)")
 
 
 def unpack(source: Input) -> None:
     """Replace the stored tensors in `source.entries` by the weights that they make up."""
     config = Model(source).compression
     if config is None:
-        source.codes_warning = (
-            "transformers and vLLM do not load codes stored this way: for them, use --layout "
-            "compressed-tensors, or --fake"
-        )
         return
     sparsity = config.get("sparsity_config")
     if config.get("transform_config") or (
@@ -81,31 +73,6 @@ def _weight(
         raise InputError(f"{subject} does not fit its quantization_config: {error}") from None
 
 
-class PlainModel(Layout):
-    """A model's folder. If it was read as compressed-tensors, the output no longer is."""
-
-    def __init__(self, source: Input) -> None:
-        self.model = Model(source)
-
-    def arrange(self, output: Output) -> Output:
-        if not (self.model.compression and formats.is_folder(output.target, output.source)):
-            return output
-        source = self.model.source
-        weights = {name for name, entry in source.entries.items() if entry.parameters}
-        if left := [
-            e.name
-            for e in output.entries
-            if e.parameters or (e.name in weights and not e.values.dtype.is_wide_float)
-        ]:
-            raise InputError(
-                f"{source.label} is a compressed-tensors checkpoint, and {listed(left, 2)} would "
-                "not load from the output: first dequantize all of it"
-            )
-        entries = [entry for entry in output.entries if not _ACTIVATIONS.fullmatch(entry.name)]
-        origins = {name: name + "_scale" for name in weights}
-        return output._replace(entries=entries, origins=origins, files=self.model.config_file(None))
-
-
 def _arguments(config: dict[str, Any], module: str) -> dict[str, Any]:
     """The weights' arguments of the group that names this module: itself, by pattern, by class."""
     ranked = []
@@ -141,7 +108,7 @@ def _joined(name: str, parts: dict[str, Reader], arguments: dict[str, Any]) -> E
     shape, scale = grain.scale_shape(values.shape), parts["_scale"]
     allowed = [UINT8, dtype.scale_dtype] if dtype.scale_dtype else SCALE_TYPES
     parameters = {"scale": _relabelled(scale, dtype.scale_dtype or scale.dtype, shape, allowed)}
-    if dtype is NVFP4:
+    if dtype.has_global_scale:
         parameters["global_scale"] = _relabelled(parts["_global_scale"], FLOAT32, (), [FLOAT32])
     if dtype.is_integer and arguments.get("symmetric", True):
         parameters["offset"] = Memory.of(0, INT8)
@@ -178,7 +145,7 @@ def _codes(parts: dict[str, Reader], arguments: dict[str, Any]) -> Reader:
 
 
 def _unpacked(stored: Reader, dtype: DType, bits: int, shape: Shape, down_columns: bool) -> Reader:
-    packing = Packing(dtype, bits, shape, down_columns)
+    packing = WordPacking(dtype, bits, shape, down_columns)
     if (stored.dtype, stored.shape) != (packing.stored.dtype, packing.stored.shape):
         raise InputError(
             f"{stored.dtype} {list(stored.shape)} is not {list(shape)} packed in {bits} bits"

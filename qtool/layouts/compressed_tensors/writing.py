@@ -16,7 +16,7 @@ from qtool.errors import InputError
 from qtool.formats.base import Output, Writers, listed
 from qtool.layouts import Layout
 from qtool.layouts.compressed_tensors.model import WEIGHT, Model, fused_set
-from qtool.layouts.compressed_tensors.packing import PackedWriter, Packing
+from qtool.layouts.compressed_tensors.packing import PackedWriter, WordPacking
 from qtool.types.dtype import DType, NDArray
 from qtool.types.table import E4M3, E8M0, FLOAT32, INT64, MXFP8, UINT8
 
@@ -48,7 +48,7 @@ def stored_tensors(entry: Entry[Header]) -> Iterator[Stored]:
 
     def packed(suffix: str, role: str, part: Header) -> Stored:
         shape = (rows, part.size // rows)
-        packing = Packing(part.dtype, dtype.bits, shape, down_columns=role == "offset")
+        packing = WordPacking(part.dtype, dtype.bits, shape, down_columns=role == "offset")
         return Stored(suffix, packing.stored, role, partial(PackedWriter, packing, shape))
 
     if dtype.is_integer:
@@ -62,7 +62,7 @@ def stored_tensors(entry: Entry[Header]) -> Iterator[Stored]:
         yield same_bytes("", "values", Header(E4M3, values.shape))
     scale_dtype = UINT8 if scale.dtype is E8M0 else scale.dtype
     yield same_bytes("_scale", "scale", Header(scale_dtype, (*scale.shape, 1)[:2]))
-    if "global_scale" in entry.parameters:
+    if dtype.has_global_scale:
         yield same_bytes("_global_scale", "global_scale", Header(FLOAT32, (1,)))
 
 
@@ -80,7 +80,7 @@ def scheme(entry: Entry[Header]) -> dict[str, Any]:
     if isinstance(block, tuple):
         weights |= {"strategy": "block", "block_structure": list(block)}
     elif block:
-        strategy = "tensor_group" if "global_scale" in entry.parameters else "group"
+        strategy = "tensor_group" if dtype.has_global_scale else "group"
         weights |= {"strategy": strategy, "group_size": block}
     if not symmetric:
         weights["zp_dtype"] = "torch.int8"
@@ -94,16 +94,13 @@ def scheme(entry: Entry[Header]) -> dict[str, Any]:
 
 
 class CompressedTensors(Layout):
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        self.dtype: DType = model.dtype  # what the config will say
-        self._weights: dict[str, Entry[Header]] = {}
+    def __init__(self, model: Model, dtype: DType) -> None:
+        self.model, self.dtype = model, dtype  # the type is the one that the config will state
 
     def arrange(self, output: Output) -> Output:
         if not formats.is_folder(output.target, output.source):
             raise InputError(f"--layout writes a folder with its config.json, not {output.target}")
-        self._weights = {entry.name: entry for entry in output.entries if entry.parameters}
-        schemes = {name: json.dumps(scheme(entry)) for name, entry in self._weights.items()}
+        schemes = {e.name: json.dumps(scheme(e)) for e in output.entries if e.parameters}
         self._check_fused_sets(schemes)
         entries: list[Entry[Header]] = []
         origins = {}
@@ -121,10 +118,10 @@ class CompressedTensors(Layout):
         files = self.model.config_file(self._config(schemes), self.dtype)
         return output._replace(entries=entries, origins=origins, files=files)
 
-    def writer(self, name: str, stored: Writers) -> Entry[Writer] | None:
-        entry = self._weights.get(name)
-        if entry is None:
-            return super().writer(name, stored)
+    def writer(self, entry: Entry[Header], stored: Writers) -> Entry[Writer] | None:
+        if not entry.parameters:
+            return super().writer(entry, stored)
+        name = entry.name
         parts = {s.role: s.view(stored[name + s.suffix].values) for s in stored_tensors(entry)}
         if "shape" in parts:
             parts.pop("shape").write(0, np.array(entry.values.shape, np.int64))

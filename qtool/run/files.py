@@ -2,15 +2,33 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from qtool import layouts
 from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
 from qtool.formats.base import Input, ReadOptions, listed
-from qtool.plan.options import Numbers, parse_numbers
-from qtool.storage.sink import is_stream
+from qtool.plan.options import flags_of
+from qtool.plan.parsing import Numbers, flag_of, integer, parse_numbers
+from qtool.storage.sink import is_stream, spool_folder
+from qtool.types import table as dtypes
 from qtool.types.dtype import DType, Shape
+
+FilePath = str | os.PathLike[str]
+
+
+def read_options(
+    dtype: object, shape: Sequence[int] | None, follow_external: bool, output: str | None = None
+) -> ReadOptions:
+    row = None if dtype is None else dtypes.parse(dtype, option="--input-dtype")
+    if shape is not None:
+        shape = tuple(integer(n, "--shape") for n in np.array(shape, object, ndmin=1))
+    return ReadOptions(row, shape, follow_external, spool_folder(output) if output else None)
 
 
 class Files:
@@ -63,6 +81,16 @@ class Files:
             return self.tensor(text if folder == Path() else str(folder / text)).values
         except FileNotFoundError:
             raise InputError(f"{option} {text!r} is no number, list of numbers or file") from None
+
+    def options_of(self, kind: type[Any], given: Mapping[str, Any]) -> Any:
+        """An operation's options from keywords, in which numbers may be text or name a file."""
+        values = dict(given)
+        if values.get("b") is not None:
+            values["b"] = self.tensor(os.fspath(values["b"]))
+        for name, flag in flags_of(kind).items():
+            if flag.kind == "numbers" and isinstance(values.get(name), str | os.PathLike):
+                values[name] = self.numbers(os.fspath(values[name]), flag_of(name))
+        return kind(**values)
 
     def close(self) -> None:
         for source in self.inputs:

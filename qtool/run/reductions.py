@@ -4,48 +4,42 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 from qtool.arrays import Reader
 from qtool.errors import InputError
-from qtool.ops.base import Chunk, Encoding, Loading, Parameters, Tally
-from qtool.ops.calibrate import HISTOGRAM_BITS, Costs, Histogram, Ranges
-from qtool.ops.rule import Rule
-from qtool.plan.job import position
-from qtool.run.stream import Stream
-from qtool.types.dtype import NDArray, Shape
+from qtool.ops.base import Chunk, Loading, Parameters
+from qtool.ops.calibrate import HISTOGRAM_BITS, Candidates, Costs, Histogram, Ranges
+from qtool.ops.quantize import Quantize
+from qtool.run.stream import Stream, cut
+from qtool.types.dtype import NDArray
+
+# Gives the coordinates, for a message, of the value with this flat index.
+Locator = Callable[[int], list[int]]
 
 
 class Reductions:
-    """Over `runs`, which together are whole blocks: those of `window`."""
+    """Passes over the values in `span`, which are whole blocks of `op`'s grid."""
 
-    def __init__(
-        self,
-        stream: Stream,
-        reader: Reader,
-        source: Loading,
-        encoding: Encoding,
-        runs: Sequence[range],
-    ) -> None:
-        self.stream, self.reader, self.runs = stream, reader, runs
-        self.source, self.encoding = source, encoding
-        self.window = encoding.grid.window(runs[0].start, runs[-1].stop - runs[0].start)
-        self.tally = Tally()
+    def __init__(self, stream: Stream, reader: Reader, op: Quantize, span: range) -> None:
+        self.stream, self.reader, self.op, self.span = stream, reader, op, span
+        self.window = op.encoding.grid.window(span.start, len(span))
         self._lock = threading.Lock()
 
-    def ranges(self) -> NDArray:
+    def ranges(self, locate: Locator) -> NDArray:
         """Each block's least and greatest value, as two rows."""
-        op, total = Ranges(self.source, self.encoding), np.zeros((2, len(self.window)), np.float32)
+        op = Ranges(self.op.source, self.op.encoding)
+        total = np.zeros((2, len(self.window)), np.float32)
 
         def visit(start: int, count: int, data: NDArray) -> None:
             low, high = total[:, self._part(start, count)]
             out = np.empty((2, low.size), np.float32)
             chunk = Chunk(start, count, data, out.reshape(-1))
-            self.stream.call(op, chunk, counted=False)
+            self.stream.call(op, chunk)
             if np.isinf(out).any():
-                self.finite(self.source, chunk, self.reader.shape)
+                finite_values(op.source, chunk, locate)
             with self._lock:
                 np.minimum(low, out[0], out=low)
                 np.maximum(high, out[1], out=high)
@@ -53,21 +47,17 @@ class Reductions:
         self._reduce(visit)
         return total
 
-    def costs(self, rule: Rule, scale: NDArray, offset: NDArray) -> NDArray:
-        op, total = (
-            Costs(self.source, self.encoding, rule, len(scale)),
-            np.zeros(scale.shape, np.uint64),
-        )
+    def costs(self, candidates: Candidates) -> NDArray:
+        """The error of each [candidate, block]."""
+        scale = self.op.encoding.effective(candidates.scale)
+        op = Costs(self.op.source, self.op.encoding, self.op.rule, len(scale))
+        total = np.zeros(scale.shape, np.uint64)
 
         def visit(start: int, count: int, data: NDArray) -> None:
             part = self._part(start, count)
-            scales, offsets = scale[:, part].ravel(), offset[:, part].ravel()
-            out = np.empty(scales.size, np.uint64)
-            self.stream.call(
-                op,
-                Chunk(start, count, data, out, candidates=Parameters(scales, offsets)),
-                counted=False,
-            )
+            tried = Parameters(scale[:, part].ravel(), candidates.offset[:, part].ravel())
+            out = np.empty(tried.scale.size, np.uint64)
+            self.stream.call(op, Chunk(start, count, data, out, candidates=tried))
             with self._lock:
                 total[:, part] += out.reshape(len(scale), -1)
 
@@ -80,7 +70,7 @@ class Reductions:
 
         prefixes, ranks = [0, 0], [0, 0]
         for shift in (2 * HISTOGRAM_BITS, HISTOGRAM_BITS, 0):
-            counts = self._histogram(Histogram(self.source, shift, (prefixes[0], prefixes[1])))
+            counts = self._histogram(Histogram(self.op.source, shift, (prefixes[0], prefixes[1])))
             if shift == 2 * HISTOGRAM_BITS:
                 size = int(counts[0].sum())
                 if not size:
@@ -95,25 +85,12 @@ class Reductions:
         low, high = np.where(keys >> 31, keys ^ 1 << 31, ~keys).view(np.float32)
         return np.array([[min(0, low)], [max(0, high)]], np.float32)
 
-    @staticmethod
-    def finite(source: Loading, chunk: Chunk, shape: Shape) -> NDArray:
-        """The chunk's values, unless one is infinite."""
-        with np.errstate(all="ignore"):
-            values = source.load(chunk)
-        if np.isinf(values).any():
-            at = position(chunk.start + int(np.argmax(np.isinf(values))), shape)
-            raise InputError(
-                f"the value at {at} is infinite as a float32, so no scale fits the data; "
-                "with --scale it is clamped"
-            )
-        return values
-
     def _histogram(self, op: Histogram) -> NDArray:
         total = np.zeros(2 << HISTOGRAM_BITS, np.int64)
 
         def visit(start: int, count: int, data: NDArray) -> None:
             out = np.empty(total.size, np.uint32)
-            self.stream.call(op, Chunk(start, count, data, out), counted=False)
+            self.stream.call(op, Chunk(start, count, data, out))
             with self._lock:
                 total[:] += out
 
@@ -121,8 +98,24 @@ class Reductions:
         return total.reshape(2, -1)
 
     def _part(self, start: int, count: int) -> slice:
-        window = self.encoding.grid.window(start, count)
+        window = self.op.encoding.grid.window(start, count)
         return slice(window.start - self.window.start, window.stop - self.window.start)
 
     def _reduce(self, visit: Callable[[int, int, NDArray], None]) -> None:
-        self.tally.add(self.stream.reduce(self.reader, visit, self.runs))
+        def fetch(run: range) -> None:
+            visit(run.start, len(run), self.stream.fetch(self.reader, run.start, len(run)))
+
+        self.stream.each(cut(self.span, self.stream.step(self.reader)), fetch)
+
+
+def finite_values(loading: Loading, chunk: Chunk, locate: Locator) -> NDArray:
+    """The chunk's values, unless one is infinite."""
+    with np.errstate(all="ignore"):
+        values = loading.load(chunk)
+    if np.isinf(values).any():
+        at = locate(chunk.start + int(np.argmax(np.isinf(values))))
+        raise InputError(
+            f"the value at {at} is infinite as a float32, so no scale fits the data; "
+            "with --scale it is clamped"
+        )
+    return values

@@ -1,0 +1,194 @@
+"""`qtool.convert`: one operation from files to a file. It plans all, checks all, then writes."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from qtool import formats, layouts
+from qtool.devices import open_device
+from qtool.errors import CheckError, InputError, Notice, about, file_errors
+from qtool.formats.base import Input, Output
+from qtool.plan.cast import CastPlanner
+from qtool.plan.dequantize import DequantizePlanner
+from qtool.plan.files import plan_files
+from qtool.plan.gemm import GemmPlanner
+from qtool.plan.job import Planner
+from qtool.plan.options import CastOptions, DequantizeOptions, GemmOptions, QuantizeOptions
+from qtool.plan.parsing import choice, refuse_unused
+from qtool.plan.quantize import QuantizePlanner
+from qtool.plan.select import RecipeRule, Selection
+from qtool.report.run import RunReport
+from qtool.report.terminal import as_json
+from qtool.run.files import FilePath, Files, read_options
+from qtool.run.jobs import check_support, rereads, run_plan
+from qtool.run.stream import Stream
+from qtool.storage.side_file import check_side_file, drafted
+
+# Told the target and the number of values, it gives a function that counts those that are done.
+Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
+
+
+class Operation(NamedTuple):
+    options: type[Any]
+    planner: Callable[[Any], Planner]
+    word: str  # goes into the name of the default output
+
+
+OPERATIONS = {
+    "quantize": Operation(QuantizeOptions, QuantizePlanner, "quantized"),
+    "dequantize": Operation(DequantizeOptions, DequantizePlanner, "dequantized"),
+    "cast": Operation(CastOptions, CastPlanner, "cast"),
+    "requantize-gemm": Operation(GemmOptions, GemmPlanner, "requantized"),
+}
+
+
+def convert(
+    op: str,
+    input: FilePath,
+    output: FilePath | None = None,
+    *,
+    tensor: str | Iterable[str] = (),
+    skip: str | Iterable[str] = (),
+    layout: str | None = None,
+    recipe: FilePath | None = None,
+    force: bool = False,
+    bare: bool = False,
+    device: str | None = None,
+    threads: int | None = None,
+    input_dtype: object = None,
+    shape: Sequence[int] | None = None,
+    follow_external: bool = False,
+    expect: FilePath | None = None,
+    dry_run: bool = False,
+    report: FilePath | None = None,
+    progress: Progress = lambda target, total: nullcontext(lambda done: None),
+    **options: Any,
+) -> dict[str, Any]:
+    """Do what the command `op` does, and return its report. Keywords are the options' names."""
+    started = perf_counter()
+    op = choice(op.replace("_", "-"), list(OPERATIONS), "the operation")
+    output, recipe, expect, report = (
+        None if path is None else os.fspath(path) for path in (output, recipe, expect, report)
+    )
+    if "" in (recipe, expect, report):
+        raise InputError("--recipe, --expect and --report cannot be empty: name a file")
+    reading = read_options(input_dtype, shape, follow_external, output)
+    with file_errors(), closing(Files(reading)) as files, ExitStack() as side_files:
+        source = files.open(os.fspath(input))
+        if output is None:
+            output = os.devnull if expect else formats.default_output(source, OPERATIONS[op].word)
+        chosen = files.options_of(OPERATIONS[op].options, options)
+        selection, arrangement = _select(op, chosen, source, files, layout, recipe)
+        selection = selection._replace(tensors=_globs(tensor), skips=_globs(skip))
+        if report:
+            used = [output, expect, recipe, *(opened.path for opened in files.inputs)]
+            check_side_file(report, "--report", map(str, filter(None, used)))
+        save = side_files.enter_context(drafted(report)) if report else None
+
+        target = Output(output, [], source, tuple(files.inputs), force, bare)
+        planned = plan_files(source, selection, arrangement, target)
+        opened, notice = open_device(device)
+        stream = Stream(opened, threads, reading.spool_folder)
+        piped = [job for job in planned.plan.jobs if job.source.values.sequential]
+        if any(expect or rereads(stream, job) for job in piped):
+            source.spool()
+            planned = plan_files(source, selection, arrangement, target)
+        check_support(stream, planned.plan)
+        run = RunReport(op, chosen.match, stream, planned, notice, dry_run, started)
+        _write(run, files, expect, progress, save)
+        result = run.as_dict()
+        if save:
+            save(_encoded(result))
+
+    for warning in result["warnings"]:
+        warnings.warn(warning, Notice, stacklevel=2)
+    if result["failures"]:
+        error = CheckError(result["failures"][0])
+        error.report = result
+        raise error
+    return result
+
+
+def _select(
+    op: str, options: Any, source: Input, files: Files, layout: str | None, recipe: str | None
+) -> tuple[Selection, layouts.Layout]:
+    """Which planner takes which tensors, and how their results are stored."""
+    make_planner, tables = OPERATIONS[op].planner, []
+    if op != "quantize":
+        refuse_unused("is for quantize", layout=layout, recipe=recipe)
+    if op == "dequantize":
+        options = replace(options, dtype=options.dtype or layouts.model_dtype(source))
+    if recipe:
+        from qtool.plan.recipe import read_recipe
+
+        tables = read_recipe(recipe, options, files.numbers)
+    if layout is None:
+        arrangement = layouts.layout_of(source)
+    else:
+        from qtool.plan.checkpoint import LinearPlanner, checkpoint_layout
+
+        choice(layout, layouts.LAYOUTS, "--layout")
+        arrangement = checkpoint_layout(
+            source, [options, *(t.options for t in tables if t.options)]
+        )
+        make_planner = partial(LinearPlanner, layout=arrangement)
+    rules = []
+    for table in tables:
+        with about(table.label):
+            planner = make_planner(table.options) if table.options else None
+        rules.append(RecipeRule(table.glob, planner))
+    return Selection(make_planner(options), rules=rules), arrangement
+
+
+def _write(
+    run: RunReport,
+    files: Files,
+    expect: str | None,
+    progress: Progress,
+    save: Callable[[bytes], None] | None,
+) -> None:
+    """Run the plan. The output is kept only once all that can fail has been done."""
+    stream, planned, expectation = run.stream, run.planned, None
+    if expect:
+        from qtool.checks.expect import Expectation
+
+        expectation = Expectation(files, expect, [j for j in planned.plan.jobs if not j.is_copy])
+    run.end_setup()
+    if run.dry_run:
+        return
+    total = sum(job.result.values.size for job in planned.plan.jobs)
+    with (
+        suppress(CheckError),
+        progress(planned.output.target, total) as stream.advance,
+        formats.create_output(planned.output) as stored,
+    ):
+        run.outcomes = run_plan(
+            stream,
+            planned.plan,
+            lambda job: run.watch(job, planned.layout.writer(job.result, stored)),
+        )
+        if expectation:
+            run.expect = expectation.check(
+                planned.planners, lambda: Stream(stream.device, stream.threads)
+            )
+        for opened in files.inputs:
+            opened.finish()
+        if save:
+            save(_encoded(run.as_dict()))
+        if any(outcome.failure for outcome in run.outcomes):
+            raise CheckError
+
+
+def _globs(given: str | Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def _encoded(report: dict[str, Any]) -> bytes:
+    return f"{as_json(report)}\n".encode()

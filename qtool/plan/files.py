@@ -1,0 +1,53 @@
+"""Plans a run from files to a file: a job for each tensor, and all that the output will hold."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from qtool import formats
+from qtool.errors import InputError, about
+from qtool.formats.base import Input, Output
+from qtool.layouts import Layout
+from qtool.plan.job import Plan, Planner, copy_job
+from qtool.plan.select import Selection
+
+
+class FilePlan(NamedTuple):
+    plan: Plan
+    planners: Mapping[str, Planner]  # of the tensors that are converted
+    layout: Layout
+    output: Output
+    warnings: tuple[str, ...]
+
+
+def plan_files(source: Input, selection: Selection, layout: Layout, output: Output) -> FilePlan:
+    """`output` says where and how to write. Its entries are filled in here."""
+    planners, warnings = selection.assign(source)
+    plan, jobs = Plan((), source.label, source.container), []
+    keeps_others = formats.is_container(output.target, source)
+    for name, entry in source.entries.items():
+        if name in planners:
+            with about(plan.subject(name)):
+                jobs.append(planners[name].plan(entry))
+        elif keeps_others:
+            jobs.append(copy_job(entry))
+    plan = plan._replace(jobs=tuple(jobs))
+    output = layout.arrange(output._replace(entries=[job.result for job in jobs]))
+    _check_parameters_survive(plan, output)
+    formats.check_output(output)
+    warnings += filter(None, [formats.left_out(output)])
+    warnings += layout.cautions(output)
+    return FilePlan(plan, planners, layout, output, tuple(warnings))
+
+
+def _check_parameters_survive(plan: Plan, output: Output) -> None:
+    """One scale can be read from the report, and many cannot."""
+    if not formats.keeps_parameters(output.target, output.source, output.bare):
+        for job in plan.jobs:
+            scale = job.chosen.get("scale")
+            if scale and job.result.parameters and (scale.shape or "global_scale" in job.chosen):
+                raise InputError(
+                    f"{output.target} would hold the codes without the {scale.size} scales that "
+                    "qtool chose: write a normal file, and make this one from it with qtool cast"
+                )

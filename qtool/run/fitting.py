@@ -1,0 +1,219 @@
+"""Runs quantize with scales from the data, in the way that the shape of the blocks allows.
+
+- Where a chunk can hold whole blocks, one kernel chooses their scales and writes their codes.
+- Larger blocks are reduced first, and then quantized, one span of whole blocks at a time.
+- Where blocks run across rows that are very long, even one span has too many scales to work on at
+  once. These are chosen for one slab of columns after another.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from qtool.arrays import Entry, Memory, Reader, Shifted, Slab, Writer, copy, position
+from qtool.errors import InputError
+from qtool.ops.base import Chunk, Parameters, Tally
+from qtool.ops.calibrate import Candidates, block_ranges, global_scale
+from qtool.ops.quantize import Quantize
+from qtool.plan.quantize import Feed, QuantizeJob
+from qtool.run.quantize import Coder, Restore, values_of
+from qtool.run.reductions import Locator, Reductions, finite_values
+from qtool.run.stream import Stream, cut
+from qtool.storage.disk import Region, Spool
+from qtool.types.dtype import NDArray
+from qtool.types.grid import PER_TENSOR, Granularity
+from qtool.types.table import FLOAT32
+
+ONE_PASS_CHUNKS = 4  # a chunk may grow this much to hold whole blocks
+MOST_CANDIDATES = 1 << 18  # how many (block, candidate) pairs are worked on at once
+MOST_HELD = 1 << 20  # more scales than this wait for their codes in a spool file
+
+# From an index in the array at hand to the index in the tensor; `int` if they are the same.
+Origin = Callable[[int], int]
+
+
+def reads_once(stream: Stream, job: QuantizeJob, step: int = 0) -> bool:
+    """Whether each chunk's scales follow from that chunk alone."""
+    grid, limit = job.op.encoding.grid, max(step, ONE_PASS_CHUNKS * stream.chunk_values)
+    return not (job.percentile or _too_wide(job.op)) and grid.stride(job.group) <= limit
+
+
+def _too_wide(op: Quantize) -> bool:
+    assert op.fit
+    return op.encoding.grid.abreast * len(op.fit.ratios) > MOST_CANDIDATES
+
+
+class Fitting:
+    def __init__(self, coder: Coder, out: Entry[Writer]) -> None:
+        self.coder, self.stream, self.job, self.out = coder, coder.stream, coder.job, out
+        self.op = self.job.op
+        self.names = [name for name in Parameters._fields if name in self.job.chosen]
+
+    def run(self) -> None:
+        if "global_scale" in self.job.chosen:
+            self._choose_global_scale()
+        coder, grid = self.coder, self.op.encoding.grid
+        if not coder.values.size:
+            zeros = np.zeros(self.job.chosen["scale"].size, np.float32)
+            self._store(0, self._best(self._candidates(0, zeros, zeros), None))
+        elif reads_once(self.stream, self.job, coder.step):
+            coder.write(self.op, self._encode, grid.spans(coder.step, self.job.group))
+        else:
+            for span in grid.spans(coder.step, self.job.group):
+                self._run_span(span)
+
+    def _choose_global_scale(self) -> None:
+        largest = max(
+            self.stream.once(feed.entry.values, partial(_largest, self.stream, self.op, feed))
+            for feed in self.job.peers or [self.job.feed]
+        )
+        scale = global_scale(largest, self.op.encoding)
+        self.op = replace(self.op, encoding=self.op.encoding._replace(global_scale=scale))
+        copy(Memory.of(scale, FLOAT32), self.out.parameters.get("global_scale"))
+
+    def _encode(self, chunk: Chunk) -> tuple[Tally, Restore]:
+        window = self.op.encoding.grid.window(chunk.start, chunk.count)
+        writers = [self.out.parameters.get(name) for name in self.names]
+        views = [w.view(window.start, len(window)) for w in writers if isinstance(w, Memory)]
+        in_place = len(views) == len(writers)
+        chosen = Parameters(*views) if in_place else self._room(len(window))
+        tally = self._fit(self.op, chunk._replace(chosen=chosen), window.start, int)
+        if not in_place:
+            self._store(window.start, chosen)
+        return tally, lambda op, codes: self.stream.call(op, codes._replace(given=chosen))
+
+    def _run_span(self, span: range) -> None:
+        window = self.op.encoding.grid.window(span.start, len(span))
+        with closing(Spool(self.stream.spool_folder, "the scales")) as spool:
+            held: dict[str, Memory | Region] = {}
+            for name in self.names:
+                dtype, shape = self.job.chosen[name].dtype, (len(window),)
+                if len(window) <= MOST_HELD:
+                    held[name] = Memory(dtype, shape)
+                else:
+                    held[name] = Region(dtype, shape, *spool.reserve(dtype.nbytes(len(window))))
+
+            def keep(first: int, chosen: Parameters) -> None:
+                self._store(first, chosen)
+                for name, array in held.items():
+                    array.write(first - window.start, getattr(chosen, name))
+
+            if _too_wide(self.op):
+                self._choose_in_slabs(span, keep)
+            else:
+                keep(
+                    window.start, self._reduce(self.coder.values, self.op, span, window.start, int)
+                )
+            given = {
+                name: Shifted(array, self.job.chosen[name].shape, -window.start)
+                for name, array in held.items()
+            }
+            self.coder.write_given(replace(self.op, fit=None), given, span)
+
+    def _choose_in_slabs(self, span: range, keep: Callable[[int, Parameters], None]) -> None:
+        """Each slab is a small matrix whose blocks reach from its top to its bottom."""
+        assert self.op.fit
+        stream, grid = self.stream, self.op.encoding.grid
+        blocks = MOST_CANDIDATES // len(self.op.fit.ratios)
+        in_a_chunk = ONE_PASS_CHUNKS * stream.chunk_values // math.prod(grid.block)
+        one_kernel = in_a_chunk >= min(blocks, 1024)  # narrower slabs take too many small reads
+
+        def choose(slab: Slab) -> None:
+            first = int(grid.block_of(np.array(slab.origin(0))))
+            own = Granularity(block_size=(slab.shape[0], grid.block_width)).grid(slab.shape)
+            op = replace(self.op, encoding=self.op.encoding._replace(grid=own))
+            if one_kernel:
+                data, chosen = (
+                    stream.fetch(slab, 0, slab.size, "slab"),
+                    self._room(math.prod(own.blocks)),
+                )
+                unused = stream.buffer("codes", op.encoding.dtype, slab.size)
+                tally = self._fit(
+                    op, Chunk(0, slab.size, data, unused, chosen=chosen), first, slab.origin
+                )
+                stream.count(Tally(subnormal=tally.subnormal))
+            else:
+                chosen = self._reduce(slab, op, range(slab.size), first, slab.origin)
+            keep(first, chosen)
+
+        width = (min(blocks, in_a_chunk) if one_kernel else blocks) * grid.block_width
+        slabs = (
+            Slab(self.coder.values, band, grid.line, columns)
+            for band in grid.bands(span)
+            for columns in cut(range(grid.line), width)
+        )
+        if one_kernel:
+            stream.each(slabs, choose)
+        else:
+            for slab in slabs:
+                choose(slab)
+
+    def _fit(self, op: Quantize, chunk: Chunk, first: int, origin: Origin) -> Tally:
+        """Call the kernel that chooses scales, and explain any block for which it finds none."""
+        tally = self.stream.call(op, chunk)
+        if tally.unfit:
+            assert chunk.chosen
+            values = finite_values(op.source, chunk, self._locator(origin))
+            blocks = op.encoding.blocks(chunk)
+            self._candidates(first, *block_ranges(values, blocks, chunk.chosen.scale.size))
+        return tally
+
+    def _reduce(
+        self, values: Reader, op: Quantize, span: range, first: int, origin: Origin
+    ) -> Parameters:
+        """The parameters of the blocks in `span`, from passes over its values."""
+        reductions = Reductions(self.stream, values, op, span)
+        low, high = reductions.ranges(self._locator(origin))
+        if self.job.percentile:
+            low, high = reductions.percentiles(self.job.percentile)
+        candidates = self._candidates(first, low, high)
+        return self._best(
+            candidates, reductions.costs(candidates) if len(candidates.scale) > 1 else None
+        )
+
+    def _candidates(self, first: int, low: NDArray, high: NDArray) -> Candidates:
+        """The candidates of the blocks from `first` on, unless a scale is too large to store."""
+        assert self.op.fit
+        with np.errstate(all="ignore"):
+            candidates = self.op.fit.candidates(self.op.encoding, low, high)
+        unfit = np.isinf(candidates.scale[0])
+        if unfit.any():
+            at, stored = int(np.argmax(unfit)), self.job.chosen["scale"]
+            where = position(first + at, stored.shape)
+            raise InputError(
+                f"the scale{f' at {where}' if where else ''}, for the range {low[at]:g} to "
+                f"{high[at]:g}, is too large for {stored.dtype}; use --scale-dtype float32"
+            )
+        return candidates
+
+    def _best(self, candidates: Candidates, costs: NDArray | None) -> Parameters:
+        chosen = self._room(candidates.scale.shape[1])
+        self.stream.count(candidates.store_best(costs, self.op.encoding, chosen))
+        return chosen
+
+    def _room(self, blocks: int) -> Parameters:
+        return Parameters(*(np.empty(blocks, self.job.chosen[n].dtype.storage) for n in self.names))
+
+    def _store(self, first: int, chosen: Parameters) -> None:
+        for name in self.names:
+            if name in self.out.parameters and chosen.scale.size:
+                self.out.parameters[name].write(first, getattr(chosen, name))
+
+    def _locator(self, origin: Origin) -> Locator:
+        return lambda index: position(origin(index), self.coder.values.shape)
+
+
+def _largest(stream: Stream, op: Quantize, feed: Feed) -> float:
+    """The largest magnitude in a tensor."""
+    values = values_of(stream, feed)
+    if not values.size:
+        return 0.0
+    whole = Quantize(feed.loading, op.encoding._replace(grid=PER_TENSOR.grid(values.shape)))
+    reductions = Reductions(stream, values, whole, range(values.size))
+    return float(np.abs(reductions.ranges(partial(position, shape=values.shape))).max())

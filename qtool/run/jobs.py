@@ -1,0 +1,113 @@
+"""Carries a plan out. The sequence is the same for arrays and for files."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from qtool.arrays import Entry, Writer, copy
+from qtool.errors import about
+from qtool.ops.base import Tally
+from qtool.plan.cast import CastJob
+from qtool.plan.dequantize import DequantizeJob
+from qtool.plan.gemm import GemmJob
+from qtool.plan.job import Job, Plan
+from qtool.plan.quantize import QuantizeJob
+from qtool.run.cast import run_cast
+from qtool.run.dequantize import run_dequantize
+from qtool.run.fitting import Fitting, reads_once
+from qtool.run.gemm import run_gemm
+from qtool.run.quantize import Coder
+from qtool.run.stream import Stream
+
+
+class Outcome(NamedTuple):
+    """What became of a job."""
+
+    job: Job
+    tally: Tally
+    seconds: float = 0.0
+    warnings: tuple[str, ...] = ()  # beside those of the job
+
+    @property
+    def failure(self) -> str | None:
+        """Why the result fails `--min-sqnr`, if it does."""
+        sqnr, least = self.tally.sqnr_db, self.job.min_sqnr
+        if least is None or sqnr is None or sqnr >= least:
+            return None
+        return f"SQNR {sqnr:.2f} dB is below --min-sqnr {least:g}"
+
+
+def check_support(stream: Stream, plan: Plan) -> None:
+    """Have the device refuse what it cannot do, before any output is opened."""
+    for job in plan.jobs:
+        with about(plan.subject(job.source.name)):
+            for op in job.ops:
+                stream.kernel(op)
+
+
+def rereads(stream: Stream, job: Job) -> bool:
+    """Whether the job reads its values more than once or out of order, which a pipe forbids."""
+    if isinstance(job, QuantizeJob) and job.chosen:
+        return "global_scale" in job.chosen or not reads_once(stream, job)
+    return isinstance(job, GemmJob) and job.repeats_a
+
+
+def run_plan(
+    stream: Stream, plan: Plan, writers: Callable[[Job], Entry[Writer] | None]
+) -> list[Outcome]:
+    """Large tensors take all threads in turn, and small ones a thread each.
+
+    A job that is given no writers is passed over.
+    """
+    outcomes = [Outcome(job, Tally()) for job in plan.jobs]
+
+    def run(index: int, threads: int) -> None:
+        job = plan.jobs[index]
+        if out := writers(job):
+            with about(plan.subject(job.source.name)):
+                outcomes[index] = run_job(stream, job, out, threads)
+
+    sizes = [job.result.values.size for job in plan.jobs]
+    share = min(sum(sizes) // (8 * stream.threads), 32 * stream.chunk_values)
+    small = []
+    for index, size in enumerate(sizes):
+        if size > max(stream.chunk_values, share) or len(sizes) == 1:
+            run(index, stream.threads)
+        else:
+            small.append(index)
+    stream.each(small, lambda index: run(index, 1))
+    return outcomes
+
+
+def run_job(stream: Stream, job: Job, out: Entry[Writer], threads: int | None = None) -> Outcome:
+    started, own = perf_counter(), stream.branch(threads)
+    for name, reader in job.given.items():
+        copy(reader, out.parameters.get(name))
+    warnings = RUNNERS[type(job)](own, job, out)
+    return Outcome(job, own.tally, perf_counter() - started, tuple(warnings))
+
+
+def _run_copy(stream: Stream, job: Job, out: Entry[Writer]) -> list[str]:
+    stream.map(job.source.values, out.values)
+    return []
+
+
+def _run_quantize(stream: Stream, job: QuantizeJob, out: Entry[Writer]) -> list[str]:
+    coder = Coder(stream, job, out.values)
+    if job.chosen:
+        Fitting(coder, out).run()
+    else:
+        coder.write_given(job.op, job.given, range(out.values.size))
+    return coder.conclude()
+
+
+# Each writes its job's values and chosen parameters, and returns its warnings.
+RUNNERS: Mapping[type[Job], Callable[[Stream, Any, Entry[Writer]], list[str]]] = {
+    Job: _run_copy,
+    CastJob: run_cast,
+    DequantizeJob: run_dequantize,
+    QuantizeJob: _run_quantize,
+    GemmJob: run_gemm,
+}

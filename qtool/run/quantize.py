@@ -1,0 +1,97 @@
+"""Runs quantize: writes the codes, or with `fake` the values that they stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
+
+from qtool.arrays import Header, Reader, Writer, position
+from qtool.errors import InputError
+from qtool.ops.base import Chunk, Tally
+from qtool.ops.dequantize import Dequantize
+from qtool.ops.quantize import Quantize
+from qtool.plan.quantize import WIDEN, Feed, QuantizeJob
+from qtool.run.dequantize import call_given, dequantized, overflow_warnings
+from qtool.run.stream import Stream, cut
+from qtool.types.table import FLOAT32, FLOAT64
+
+# Calls a kernel with the parameters of the codes in a chunk.
+Restore = Callable[[Dequantize, Chunk], Tally]
+# Writes a chunk's codes.
+Encode = Callable[[Chunk], tuple[Tally, Restore]]
+
+
+def values_of(stream: Stream, feed: Feed) -> Reader:
+    return dequantized(stream, feed.decoder) if feed.decoder else feed.entry.values
+
+
+class Coder:
+    """One job's pass that writes its result, and what that pass finds."""
+
+    def __init__(self, stream: Stream, job: QuantizeJob, out: Writer) -> None:
+        self.stream, self.job, self.out = stream, job, out
+        self.values = values_of(stream, job.feed)
+        # With `fake` the codes need a buffer, which keeps the chunks small.
+        codes = Header(job.op.encoding.dtype, out.shape) if job.fake else out
+        self.step = stream.step(self.values, codes)
+        self._first_nans: list[int] = []
+        self._overflows: list[int] = []
+
+    def write_given(self, op: Quantize, given: Mapping[str, Reader], span: range) -> None:
+        """Quantize the values of `span` with parameters that are known."""
+        stream, shortcut = self.stream, self.job.shortcut
+
+        def call(op: Quantize | Dequantize, chunk: Chunk) -> Tally:
+            return call_given(stream, op, chunk, given)
+
+        def encode(chunk: Chunk) -> tuple[Tally, Restore]:
+            if shortcut is None:
+                return call(op, chunk), call
+            return stream.call(shortcut.op, chunk._replace(given=shortcut.given)), call
+
+        self.write(op, encode, cut(span, self.step))
+
+    def write(self, op: Quantize, encode: Encode, runs: Iterable[range]) -> None:
+        stream, job = self.stream, self.job
+
+        def compute(chunk: Chunk) -> None:
+            codes = (
+                stream.buffer("codes", op.encoding.dtype, chunk.count) if job.fake else chunk.out
+            )
+            tally, restore = encode(chunk._replace(out=codes))
+            stream.count(tally)
+            if tally.nans and not job.zero_nan:
+                with np.errstate(all="ignore"):
+                    nans = np.isnan(op.source.load(chunk))
+                self._first_nans.append(chunk.start + int(np.argmax(nans)))
+            if job.fake:
+                self._restore(op, restore, chunk._replace(data=codes))
+
+        stream.map(stream.through(self.values, self.out.dtype, compute), self.out, runs)
+
+    def conclude(self) -> list[str]:
+        """The warnings; or the error for NaN, which waits until all of them are counted."""
+        job, tally = self.job, self.stream.tally
+        if self._first_nans:
+            first = position(min(self._first_nans), self.values.shape)
+            raise InputError(
+                f"{tally.nans} NaN, the first at {first}; --nan zero gives NaN the code of 0.0"
+            )
+        encoding, warnings = job.op.encoding, []
+        if tally.subnormal:
+            warnings.append(f"{tally.subnormal} scales are subnormal as {encoding.scale_dtype}")
+        clamps_on_purpose = encoding.dtype.block_size or (job.op.fit and len(job.op.fit.ratios) > 1)
+        if tally.saturated * 100 > self.values.size and not clamps_on_purpose:
+            warnings.append(f"over 1% of the values were clamped to the range of {encoding.dtype}")
+        return warnings + overflow_warnings(sum(self._overflows), self.out.dtype)
+
+    def _restore(self, op: Quantize, restore: Restore, chunk: Chunk) -> None:
+        """Dequantize the codes in `chunk.data`. Float64 is reached through float32."""
+        widen = self.out.dtype is FLOAT64
+        out = self.stream.buffer("restored", FLOAT32, chunk.count) if widen else chunk.out
+        back = Dequantize(op.encoding, FLOAT32 if widen else self.out.dtype)
+        if overflows := restore(back, chunk._replace(out=out)).saturated:
+            self._overflows.append(overflows)
+        if widen:
+            self.stream.call(WIDEN, Chunk(chunk.start, chunk.count, out, chunk.out))
