@@ -9,6 +9,7 @@ class Error(Exception):
     """Base of all of qtool's errors. The message says what was found, where, and the way out."""
 
     status = 2
+    located = False  # whether the message names its file already
 
 
 def describe(error: OSError) -> str:
@@ -40,12 +41,12 @@ class Notice(RuntimeWarning):
 
 @contextmanager
 def about(subject: str | None) -> Iterator[None]:
-    """Put the file or tensor in front of an error's message, unless it is named there."""
+    """Put the file or tensor in front of an error's message, unless one is named there."""
     try:
         yield
     except Error as error:
-        if subject and not str(error).startswith(subject.partition(": ")[0]):
-            error.args = (f"{subject}: {error}",)
+        if subject and not error.located:
+            error.args, error.located = (f"{subject}: {error}",), True
         raise
 
 

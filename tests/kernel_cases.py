@@ -97,13 +97,6 @@ def _stretches(rng, size, *types):
         yield start, int(rng.integers(1, min(longest, size - start) + 1))
 
 
-def whole_blocks(grid, target):
-    """Chunks of whole blocks that start at a byte of any type."""
-    spans = list(grid.spans(target))
-    starts = [span.start for span in spans if span.start % 4 == 0]
-    return list(itertools.starmap(range, itertools.pairwise([*starts, spans[-1].stop])))
-
-
 def _encoding(rng, dtype, layout, scale_dtype=FLOAT32, asymmetric=False, narrow=False):
     """Every type gets a global scale, which only some may use."""
     shape, granularity = layout
@@ -251,7 +244,7 @@ def _fit(rng, small):
                 encoding = encoding._replace(offset=middle)
             rule = RULES[i % len(RULES)] if i > 5 and dtype.is_integer else Rule()
             fits = [Fit(), MSE] if i < 6 else [MSE if i % 2 else Fit()]
-            spans = whole_blocks(encoding.grid, 700)
+            spans = list(encoding.grid.spans(700, 4))
             for fit, span in itertools.product(
                 fits, [range(spans[-1].stop), spans[j % len(spans)]]
             ):

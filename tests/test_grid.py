@@ -45,9 +45,10 @@ def test_blocks_windows_and_spans(case, data):
     assert set(blocks[start : start + count]) <= set(grid.window(start, count))
 
     target = data.draw(st.integers(1, 200))
-    spans = list(grid.spans(target))
-    assert max(map(len, spans)) <= target + grid.stride
+    group = data.draw(st.sampled_from([1, 2, 4]))
+    spans = list(grid.spans(target, group))
+    assert max(map(len, spans)) <= target + grid.stride(group)
     assert [i for span in spans for i in span] == list(range(blocks.size))
     windows = [grid.window(span.start, len(span)) for span in spans]
     assert [b for window in windows for b in window] == list(range(blocks.max() + 1))
-    assert all(span.start % 2 == 0 for span in spans)
+    assert all(span.start % group == 0 for span in spans)

@@ -88,7 +88,7 @@ def test_any_chunk_of_any_grid(native):
 
         start = int(rng.integers(size)) // 2 * 2
         count = int(rng.integers(1, size - start + 1))
-        spans = list(grid.spans(9000))
+        spans = list(grid.spans(9000, 4))
         whole = spans[i % len(spans)]
         for op, first, n in [
             (Quantize(FLOATS, encoding), start, count),

@@ -1,5 +1,6 @@
 """Options as people type them, and the one message for each that cannot work."""
 
+import json
 import shlex
 
 import numpy as np
@@ -107,7 +108,9 @@ def test_refused(command, qtool_command, folder):
     done = qtool_command(*shlex.split(command), status=2)
     (line,) = done.stderr.decode().splitlines()
     assert line.startswith("error: ") and REFUSED[command] in line
-    assert not done.stdout and sorted(folder.iterdir()) == before
+    printed = {"error": line.removeprefix("error: ")} if "--json" in command else None
+    assert json.loads(done.stdout or b"null") == printed
+    assert sorted(folder.iterdir()) == before
 
 
 def test_given_parameters_override_stored_ones_with_a_warning(run):

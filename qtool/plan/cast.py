@@ -32,9 +32,9 @@ class CastPlanner(Planner):
         runtimes.require(self.runtime, "cast", lambda r: r.onnx_cast)
         overflow = choice(options.overflow, OVERFLOWS, "--overflow")
         self.strict, self.wrap = overflow == "error", overflow == "wrap"
-        self.as_onnx = self.runtime.onnx_cast and dtype.is_float and dtype.bits <= 8
+        self.as_onnx = self.runtime.onnx_cast and dtype.is_float
         rounding = "half-even" if dtype.is_float else "toward-zero"
-        if self.runtime.onnx_cast and not self.as_onnx:
+        if self.runtime.onnx_cast and not (dtype.is_float and dtype.bits <= 8):
             # ONNX keeps an integer's low bits, and lets a wide float overflow to infinity.
             self.wrap = True
             rounding = "half-away" if dtype.packed else rounding

@@ -36,7 +36,6 @@ def plan_files(source: Input, selection: Selection, layout: Layout, output: Outp
     output = layout.arrange(output._replace(entries=[job.result for job in jobs]))
     _check_parameters_survive(plan, output)
     formats.check_output(output)
-    warnings += filter(None, [formats.left_out(output)])
     warnings += layout.cautions(output)
     return FilePlan(plan, planners, layout, output, tuple(warnings))
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from qtool import formats
 from qtool.arrays import Entry, Header, Reader, Writer, copy
 from qtool.formats.base import listed
 from qtool.ops.base import Tally
@@ -96,7 +97,7 @@ class RunReport:
             total.add(outcome.tally)
             for warning in (*outcome.job.warnings, *outcome.warnings):
                 by_warning.setdefault(warning, []).append(outcome.job.source.name)
-        warnings = [*filter(None, [self.notice]), *self.planned.warnings]
+        warnings = [*filter(None, [self.notice, formats.left_out(output)]), *self.planned.warnings]
         warnings += [f"{listed(names, 3)}: " * named + text for text, names in by_warning.items()]
         failed = sorted((o for o in self.outcomes if o.failure), key=lambda o: o.tally.sqnr_db or 0)
         tensors = [self._tensor(outcome) for outcome in self.outcomes if not outcome.job.is_copy]

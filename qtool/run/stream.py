@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 from qtool.arrays import Header, Memory, Reader, Writer
 from qtool.devices.base import Device
-from qtool.errors import InputError
+from qtool.errors import Error, InputError
 from qtool.ops.base import Chunk, Kernel, Op, Tally
 from qtool.run import workers
 from qtool.types.dtype import DType, NDArray, Shape
@@ -216,7 +216,11 @@ class Stream:
             if self._failed.is_set():
                 raise _Cancelled
         started = perf_counter()
-        yield
+        try:
+            yield
+        except Error as error:
+            error.located = True  # only files fail here, and their errors name them
+            raise
         self._spend(phase, started)
         if array.sequential:
             with self._turn:
