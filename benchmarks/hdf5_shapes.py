@@ -66,6 +66,7 @@ def row(folder, title, shape, storage):
         with h5py.File(folder / output) as file:
             agree(file["data"][...], expected(x), name)
             agree(file["data"].chunks, storage["chunks"], name)
+    many = peak_mib(measured(*jobs["qtool"][1], "--threads", 8))
     timings = fresh_race(jobs, folder, repeats=3)
     ratio = timings["qtool"].median / timings["h5py script"].median
     return Row(
@@ -74,6 +75,7 @@ def row(folder, title, shape, storage):
         [
             Goal("qtool / h5py script", ratio, 3, at_most=True),
             Goal("peak memory, MiB", peaks["qtool"], 128, at_most=True),
+            Goal("peak memory on 8 threads, MiB", many, 128, at_most=True),
         ],
         f"h5py script: {peaks['h5py script']:,.0f} MiB",
     )

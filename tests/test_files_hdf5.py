@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import closing
 from pathlib import Path
 
 import h5py
@@ -12,6 +13,7 @@ import pytest
 from file_helpers import SCALE, codes, floats, refused, same
 
 from qtool import formats
+from qtool.errors import InputError
 from qtool.formats.base import ReadOptions
 
 OUT = "in.quantized.h5"
@@ -236,7 +238,20 @@ def test_a_clash_with_the_users_names(qtool_command, theirs):
 def test_what_another_format_cannot_hold_is_named(qtool_command):
     with h5py.File("in.h5", "w") as file:
         file.update(w=floats(4), labels="cat")
-    assert b"'labels'" in qtool_command("quantize", "in.h5", "-o", "out.npz").stderr
+        file["w"].attrs["units"] = "K"
+    warning = qtool_command("quantize", "in.h5", "-o", "out.npz").stderr
+    assert b"'labels'" in warning and b"the attributes of 'w'" in warning
+
+
+def test_another_file_that_changes_during_a_run(folder):
+    floats(4).tofile("other")
+    with h5py.File("in.h5", "w") as file:
+        file.create_dataset("w", (4,), "f4", external=[("other", 0, 16)])
+    with closing(formats.open_input("in.h5", ReadOptions(follow_external=True))) as source:
+        source.finish()
+        floats(5).tofile("other")
+        with pytest.raises(InputError, match="other changed"):
+            source.finish()
 
 
 def test_a_damaged_chunk(qtool_command):
@@ -272,12 +287,9 @@ def contents(name, values, **storage):
     with h5py.File(name, "w") as file:
         file.update({"a": 1.0, "b": 2.0})
         file.create_dataset("x", data=values(file) if callable(values) else values, **storage)
-    source = formats.open_input(name, ReadOptions())
-    try:
+    with closing(formats.open_input(name, ReadOptions())) as source:
         description, pieces = source.opaque("x")
         return description, b"".join(pieces)
-    finally:
-        source.close()
 
 
 def text(*words):

@@ -98,6 +98,16 @@ def test_a_marker_is_warned_of_whatever_the_output(report):
         assert "marks missing data" in " ".join(report("quantize", command)["warnings"])
 
 
+def test_codes_with_a_marker_are_still_dequantized(run):
+    dataset({})
+    run("quantize in.h5 -o q.h5")
+    with h5py.File("q.h5", "r+") as file:
+        file["w"].attrs.update(_FillValue=-9999.0, scale_factor=1.0)
+    run("dequantize q.h5 -o out.h5")
+    with h5py.File("out.h5") as file:
+        same(file["w"][...], file["plain"][...])
+
+
 def netcdf():
     with netCDF4.Dataset("in.h5", "w") as file:
         for name, length in {"time": None, "x": 4, "sides": 2}.items():
@@ -112,6 +122,7 @@ def netcdf():
         full = file.createGroup("g").createVariable("full", "f8", ("time", "x"), fill_value=np.nan)
         full[:], full.coordinates = X, "lat"
         file.createVariable("names", str, "x", fill_value="?")[:3] = np.array(list("abc"), object)
+        file.createVariable("counts", "i2", "x")[:2] = 7
         pair = file.createCompoundType(np.dtype([("a", "i4"), ("b", "f4")]), "pair")
         file.createVariable("pairs", pair, "x")[:] = np.ones(4, pair.dtype)
     return gaps
@@ -143,6 +154,7 @@ def test_netcdf_finds_the_same_gaps_after_a_cast(warned):
         ("cast --dtype bf16", "NetCDF cannot read bfloat16"),
         ("quantize", "NetCDF reads the codes of 'g/full' without scaling"),
         ("quantize --dtype int4", "flat bytes"),
+        ("cast --dtype int32 --tensor counts", "NetCDF marks gaps in int32 otherwise"),
     ],
 )
 def test_what_netcdf_cannot_read(warned, command, warning):

@@ -109,7 +109,7 @@ class FileInput(Input):
     """An input that is one file."""
 
     def __init__(self, file: InputFile, suffix: str, container: bool) -> None:
-        self.input_file = self.source = file
+        self.input_file = file
         self.label = file.label
         self.path = file.path
         self.identities = frozenset([file.identity])

@@ -29,6 +29,10 @@ _RANGES = ("valid_range", "valid_min", "valid_max", "actual_range", "flag_values
 _PACKING = ("scale_factor", "add_offset", "_Unsigned")  # NetCDF readers apply these to the values
 _LEAST_MARKER = 999  # a fill value of this size or more (-999, 1e20) is taken for a marker
 
+# Reasons to leave a dataset alone.
+COORDINATES = "coordinates must stay exact for the data along them to be found"
+MISSING = "a value such as -9999 marks missing data there, and would be scaled like a measurement"
+
 _MATLAB_CLASSES = {"float64": "double", "float32": "single", "bool": "logical"}
 _MATLAB_CLASSES |= {f"{u}int{bits}": f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)}
 _PYTABLES_HIDDEN = re.compile(r"(^|/)_[ip]_")
@@ -95,10 +99,6 @@ def structure(
     return None
 
 
-COORDINATES = "coordinates must stay exact for the data along them to be found"
-MISSING = "a value such as -9999 marks missing data there, and would be scaled like a measurement"
-
-
 def marks_missing_data(dataset: Handle) -> bool:
     """Whether a finite value stands for missing data. NaN sets no scale, and has its own option."""
     return any(
@@ -134,6 +134,10 @@ def revise(dataset: Handle, old: Entry[Header], new: Entry[Header]) -> Revision:
         cautions.append(f"{', '.join(lost)} would be wrong for the new values, and is left out")
     if inexact:
         cautions.append(f"{target} cannot hold {', '.join(inexact)}, so gaps may pass for data")
+    # Without _FillValue, NetCDF readers look for a marker that depends on the type.
+    by_type = objects.has(dataset, "_Netcdf4Coordinates") and "_FillValue" not in changes
+    if by_type and source.is_integer and target is not source:
+        cautions.append(f"NetCDF marks gaps in {target} otherwise, so they may pass for data")
     if objects.read_text(dataset, "MATLAB_class") in _MATLAB_CLASSES.values():
         stored = _MATLAB_CLASSES.get(target.storage.name)
         changes["MATLAB_class"] = np.array(stored.encode()) if stored else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -42,8 +43,8 @@ class Node(NamedTuple):
 class Hdf5Input(FileInput):
     """An open HDF5 file, with all that a writer needs to mirror its tree."""
 
-    def __init__(self, source: InputFile, options: ReadOptions) -> None:
-        super().__init__(source, ".h5", container=True)
+    def __init__(self, file: InputFile, options: ReadOptions) -> None:
+        super().__init__(file, ".h5", container=True)
         self._options = options
         self.nodes = {"": Node("group")}  # parents come before their children
         self.first_names: dict[tuple[int, int], str] = {}  # by address
@@ -55,12 +56,16 @@ class Hdf5Input(FileInput):
         self.unscalable: dict[str, str] = {}
         self._arrays: dict[str, Reader] = {}
         self.records: dict[str, str] = {}
-        self._external_files: list[Handle] = []  # kept open, so that their addresses stay valid
+        self._linked: list[Handle] = []  # objects in other files: open, their addresses stay valid
+        self._other_files: list[InputFile] = []  # all that hold data, to see if one changes
+        # HDF5 works on one thread at a time anyway. On many in turn, the memory allocator would
+        # keep its freed chunks and tables for each of them.
+        self._decoder = ThreadPoolExecutor(1)
         self._has_refused_links = False  # external links, without --follow-external
         with self.reading():
-            name = str(source.path or "-")
+            name = str(file.path or "-")
             self.file = h5py.File(
-                source.stream if is_stream(name) else name, "r", rdcc_nbytes=_CHUNK_CACHE
+                file.stream if is_stream(name) else name, "r", rdcc_nbytes=_CHUNK_CACHE
             )
             try:
                 self._load()
@@ -123,8 +128,33 @@ class Hdf5Input(FileInput):
         except (KeyError, TypeError, ValueError):
             return None
 
+    def missing_from(self, suffix: str) -> list[str]:
+        if suffix == self.suffix:
+            return []
+        names = (name for name in self.attributes if self.nodes[name].kind != "hard")
+        holders = [name or "/" for name in names if self.users_attributes(name)]
+        return super().missing_from(suffix) + [f"the attributes of {name!r}" for name in holders]
+
+    def own_attributes(self, name: str) -> set[str]:
+        """The attributes that say what a dataset's bytes mean, and so go stale with them."""
+        own = {"dtype"} if name in self.keras_bfloat16 else set()
+        if name in self.records and name in self.entries:
+            own |= {record.KEY, *self.entries[name].parameters}
+        return own
+
+    def users_attributes(self, name: str) -> set[str]:
+        return set(self.attributes.get(name, ())) - self.own_attributes(name)
+
+    def finish(self) -> None:
+        super().finish()
+        for file in self._other_files:
+            file.check_unchanged()
+
     def close(self) -> None:
-        self._external_files.clear()
+        self._decoder.shutdown(cancel_futures=True)
+        self._linked.clear()
+        for file in self._other_files:
+            file.close()
         self.file.close()
         super().close()
 
@@ -151,13 +181,16 @@ class Hdf5Input(FileInput):
 
     def _reserve(self) -> None:
         """Note the tensors that the file's own program needs as they are."""
-        for name in self.entries.keys() - self.records.keys():
+        for name in self.entries:
             if self.program or name in self.attributes:
                 dataset = self.open(name)
                 if reason := conventions.structure(name, dataset, self.attributes, self.program):
                     self.reserved[name] = reason
                 for path in conventions.coordinates_named(name, dataset):
                     self.reserved[self.aliases.get(path, path)] = conventions.COORDINATES
+        for name in self.records:  # qtool's own codes, whatever attributes they have come with
+            self.reserved.pop(name, None)
+            self.unscalable.pop(name, None)
         self.reserved = self.unscalable | self.reserved
 
     def _parameter(self, name: str, role: str) -> Reader | None:
@@ -229,9 +262,15 @@ class Hdf5Input(FileInput):
         except (KeyError, RuntimeError):
             self.others[name] = f"a link to nothing in {file!r}"
             return None
-        self._external_files.append(handle)
-        self.identities |= {identity(os.stat(h5py.h5f.get_name(handle)))}
+        self._linked.append(handle)
+        self._watch(os.fsdecode(h5py.h5f.get_name(handle)))
         return handle
+
+    def _watch(self, path: str) -> None:
+        """Count another file as part of this input."""
+        if identity(os.stat(path)) not in self.identities:
+            self._other_files.append(InputFile(os.path.abspath(path), None))
+            self.identities |= {self._other_files[-1].identity}
 
     def _refuse_external(self, name: str, file: str) -> None:
         self.refusals[name] = (
@@ -257,17 +296,17 @@ class Hdf5Input(FileInput):
             self.unscalable[name] = conventions.MISSING
         shape = limits.checked_shape(dataset.shape, f"{self.label}: {name!r}")
         opaque = kind.get_class() == h5t.OPAQUE
-        array: Reader = Region(dtype, shape, self.source, 0)
+        array: Reader = Region(dtype, shape, self.input_file, 0)
         plain = inside and local and storage.get_layout() == h5d.CONTIGUOUS
         plain = plain and (opaque or kind == h5t.py_create(dataset.dtype))
         if plain and array.size and dataset.get_storage_size() == array.nbytes:
             offset = dataset.get_offset()
-            self.source.require(offset + array.nbytes)
-            array = Region(dtype, shape, self.source, offset, not dataset.dtype.isnative)
+            self.input_file.require(offset + array.nbytes)
+            array = Region(dtype, shape, self.input_file, offset, not dataset.dtype.isnative)
         else:
             extents = tiles.extents(shape, storage, staging.BOX_BYTES // dtype.storage.itemsize)
-            decode = partial(self._read_box, name, dtype)
-            array = staging.decoded(dtype, shape, extents, decode, self.source.scratch)
+            decode = partial(self._decode, name, dtype)
+            array = staging.decoded(dtype, shape, extents, decode, self.input_file.scratch)
         self._arrays[name] = array
         if (text := objects.read_text(dataset, record.KEY)) and record.is_record(text):
             self.records[name] = text
@@ -301,7 +340,7 @@ class Hdf5Input(FileInput):
                 with h5py.File(found, "r") as other:
                     found = found if storage.get_virtual_dsetname(i) in other else None
             if found:
-                self.identities |= {identity(os.stat(found))}
+                self._watch(found)
             else:  # HDF5 would give fill values for a virtual dataset, without a word
                 self.refusals[name] = f"{self.label}: the data of {name!r} is missing in {file!r}"
         return not files
@@ -316,7 +355,10 @@ class Hdf5Input(FileInput):
                 if problem := objects.missing_filter(dataset.get_create_plist()):
                     raise InputError(f"{self.label}: {name!r} {problem}")
                 del dataset  # so that it can be opened with other settings
-                yield from others.pieces(self._open_data(name), locate, self.source.scratch)
+                yield from others.pieces(self._open_data(name), locate, self.input_file.scratch)
+
+    def _decode(self, name: str, dtype: DType, box: staging.Box) -> NDArray:
+        return self._decoder.submit(self._read_box, name, dtype, box).result()
 
     def _read_box(self, name: str, dtype: DType, box: staging.Box) -> NDArray:
         data = staging.empty_box(dtype, box)
@@ -341,5 +383,5 @@ class Hdf5Input(FileInput):
         return dataset
 
 
-def read(source: InputFile, options: ReadOptions) -> Input:
-    return Hdf5Input(source, options)
+def read(file: InputFile, options: ReadOptions) -> Input:
+    return Hdf5Input(file, options)

@@ -46,7 +46,7 @@ def check(output: Output) -> None:
     record.check_names([*groups, *names], target, any_bytes=source is not None)
     for entry in output.entries:
         if source and entry.name in source.attributes and _record(entry, source):
-            theirs = set(source.attributes[entry.name]) - _own_attributes(source, entry.name)
+            theirs = source.users_attributes(entry.name)
             for name in theirs.intersection([record.KEY, *entry.parameters]):
                 raise InputError(
                     f"{source.label}: {entry.name!r} already has an attribute {name!r}, a name "
@@ -86,14 +86,6 @@ def _as_keras_does(array: Header, name: str, source: Hdf5Input | None) -> bool:
 def _record(entry: Entry[Header], source: Hdf5Input | None) -> str | None:
     native = entry.values.dtype.in_numpy or _as_keras_does(entry.values, entry.name, source)
     return record.describe(entry, native)
-
-
-def _own_attributes(source: Hdf5Input, name: str) -> set[str]:
-    """The attributes that say what a dataset's bytes mean, and so go stale with them."""
-    own = {"dtype"} if name in source.keras_bfloat16 else set()
-    if name in source.records:
-        own |= {record.KEY, *source.entries[name].parameters}
-    return own
 
 
 class _Builder:
@@ -164,7 +156,8 @@ class _Builder:
         self.h5.flush()
         self.h5.close()
         if self._source:
-            self._file.copy(0, self._source.source, 0, user_block)
+            self._file.copy(0, self._source.input_file, 0, user_block)
+            self._source.finish()  # again, as it has been read since
 
     def _mirror(self, source: Hdf5Input, name: str) -> None:
         node, path, links = source.nodes[name], encoded(name), self.h5.id.links
@@ -234,7 +227,7 @@ class _Builder:
             kept = node.kind in ("group", "other") or (name in writers and name in source.entries)
             if kept and name in source.attributes:
                 changes = {**self._changes.get(name, {})}
-                changes |= dict.fromkeys(_own_attributes(source, name))
+                changes |= dict.fromkeys(source.own_attributes(name))
                 new = h5o.open(self.h5.id, encoded(name))
                 objects.copy_attributes(source.open(name), new, changes, self._relink)
             if node.kind == "other":
