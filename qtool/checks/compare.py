@@ -1,66 +1,163 @@
-"""`qtool compare`."""
+"""`qtool compare`: pairs the tensors of two files, and measures how each pair differs."""
 
 from __future__ import annotations
 
-from typing import Any
+import hashlib
+import re
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-from qtool.arrays import Entry, Reader, position
+from qtool.arrays import Entry, Header, Reader, position
 from qtool.checks.difference import Difference, fetch_values
-from qtool.errors import about
-from qtool.formats.base import Input
+from qtool.checks.dump import open_dump
+from qtool.errors import InputError, about
+from qtool.formats.base import Input, Opaque
+from qtool.formats.table import RAW
 from qtool.plan.dequantize import DequantizePlanner
 from qtool.plan.options import DequantizeOptions
 from qtool.report.run import badness
 from qtool.run.dequantize import dequantized
+from qtool.run.files import Files
 from qtool.run.stream import Stream, cut
+from qtool.storage.sink import is_stream
 from qtool.types.dtype import NDArray
 
 
+class Pair(NamedTuple):
+    a: Input
+    b: Input
+    wrong_size: str | None  # what is wrong with the size of a raw file among them
+
+
 def compare(
-    a: Input, b: Input, stream: Stream, atol: float | None, min_sqnr: float | None
+    pair: Pair, stream: Stream, atol: float | None, min_sqnr: float | None
 ) -> dict[str, Any]:
     """Tensors pair up by name, except that a lone one meets the other file's only one."""
+    a, b, wrong_size = pair
+    for side in (a, b):
+        side.spool()
     left, right = (
         dict(s.entries) | {k: s.entries[v] for k, v in s.aliases.items()} for s in (a, b)
     )
     if len(left) == len(right) == 1 and not (a.container and b.container):
         name = next(iter(left if a.container else right))
         left, right = ({name: next(iter(side.values()))} for side in (left, right))
+    in_a, in_b = {*left, *a.others}, {*right, *b.others}
     tensors = []
-    for name in left | right:
+    for name in _in_file_order(in_a | in_b, a, b):
         if name in left and name in right:
             with about(f"tensor {name!r}"):
-                found = _compare(left[name], right[name], stream, atol, min_sqnr)
+                found = _compare(left[name], right[name], stream, atol, min_sqnr, wrong_size)
         else:
-            found = {"equal": False, "problem": f"only in {(a if name in left else b).label}"}
+            if name in a.others and name in b.others:
+                problem = _opaque_problem(a.opaque(name), b.opaque(name))
+            elif name in in_a and name in in_b:
+                problem = " and ".join(side.others.get(name, "real numbers") for side in (a, b))
+            else:
+                problem = f"only in {(a if name in in_a else b).label}"
+            found = {"equal": not problem, "problem": problem}
         tensors.append({"name": name, **found})
+    a.finish()
+    b.finish()
+    failed = [tensor["name"] for tensor in tensors if not tensor["equal"]]
+    shared = in_a & in_b  # a dump often has only some of the layers
     tensors.sort(key=lambda tensor: (tensor["equal"], not tensor["problem"], badness(tensor)))
-    return {"op": "compare", "equal": all(t["equal"] for t in tensors), "tensors": tensors}
+    return {
+        "op": "compare",
+        "equal": not failed,
+        "atol": atol,
+        "min_sqnr": min_sqnr,
+        "first_differing": min(failed, key=lambda name: name not in shared, default=None),
+        "tensors": tensors,
+    }
+
+
+def open_pair(files: Files, specs: list[str]) -> Pair:
+    """A type or shape that neither a file nor the options give is taken from the other file."""
+    dtype, shape = files.options.dtype, files.options.shape
+    opened, errors, problem = {}, {}, None
+    for side, spec in enumerate(specs):
+        try:
+            opened[side] = files.open_as(spec, dtype, shape)
+        except InputError as error:
+            errors[side] = error
+    described = [side for side, source in opened.items() if source.suffix not in RAW.suffixes]
+    if len(described) == 1 and (dtype is None or shape is None):
+        entries, side = list(opened[described[0]].entries.values()), 1 - described[0]
+        if len(entries) == 1 and not is_stream(specs[side]):  # a pipe opens only once
+            values = entries[0].values
+            like = Header(dtype or values.dtype, values.shape if shape is None else shape)
+            with suppress(InputError):
+                opened[side], problem = open_dump(files, specs[side], like)
+    for side in (0, 1):
+        if side not in opened:
+            raise errors[side]
+    return Pair(opened[0], opened[1], problem)
+
+
+def _in_file_order(names: set[str], a: Input, b: Input) -> list[str]:
+    """In the order in which they were saved. If no file kept that, layer2 comes before layer10."""
+    saved = {name: i for i, name in enumerate(_saved_order(a) or _saved_order(b))}
+
+    def place(name: str) -> tuple[int, str, str]:
+        return saved.get(name, len(saved)), re.sub(r"\d+", lambda n: n[0].zfill(20), name), name
+
+    return sorted(names, key=place)
+
+
+def _saved_order(source: Input) -> list[str]:
+    """No names if the writer sorted them: HDF5 does, and safetensors does within each type."""
+    groups = defaultdict(list)
+    for name, entry in source.entries.items():
+        groups[source.suffix == ".safetensors" and entry.values.dtype].append(name)
+    alphabetical = all(
+        group in (sorted(group), sorted(group, key=lambda name: name.split("/")))
+        for group in groups.values()
+    )
+    return [] if alphabetical or not source.suffix else list(source.entries)
+
+
+def _opaque_problem(a: Opaque, b: Opaque) -> str | None:
+    if a.description != b.description:
+        return f"{a.description} and {b.description}"
+    digests = hashlib.sha256(), hashlib.sha256()  # the two may come in pieces of different sizes
+    for digest, data in zip(digests, (a, b), strict=True):
+        for piece in data.pieces:
+            digest.update(piece)
+    same = digests[0].digest() == digests[1].digest()
+    return None if same else f"the bytes differ ({a.description})"
 
 
 def _compare(
-    a: Entry[Reader], b: Entry[Reader], stream: Stream, atol: float | None, min_sqnr: float | None
+    a: Entry[Reader],
+    b: Entry[Reader],
+    stream: Stream,
+    atol: float | None,
+    min_sqnr: float | None,
+    wrong_size: str | None,
 ) -> dict[str, Any]:
-    shape = a.values.shape
-    found = {"shape": list(shape), "types": [a.values.dtype.name, b.values.dtype.name]}
-    if shape != b.values.shape:
-        return found | {
-            "equal": False,
-            "problem": f"shapes {list(shape)} and {list(b.values.shape)}",
-        }
-    x, y, problem = a.values, b.values, None
+    x, y, shape = a.values, b.values, a.values.shape
+    found: dict[str, Any] = {"shape": list(shape), "types": [x.dtype.name, y.dtype.name]}
+    problem = misfit = wrong_size or (
+        f"shapes {list(shape)} and {list(y.shape)}" if shape != y.shape else None
+    )
+    if x.size != y.size:
+        return found | {"equal": False, "problem": problem}
     swapped = bool(a.parameters) and y.dtype.is_wide_float  # the float tensor is the signal
     if swapped:
         x, y = y, _dequantized(a, stream)
     elif b.parameters and x.dtype.is_wide_float:
         y = _dequantized(b, stream)
-    elif a.parameters and b.parameters:
+    elif a.parameters and b.parameters and not misfit:
         problem = _parameter_problem(a, b, stream)
     difference = _difference(x, y, stream, Difference(tolerance=atol or 0.0, measure=True))
     sqnr, first = difference.sqnr_db, difference.first
     loud = min_sqnr is not None and sqnr is not None and not sqnr >= min_sqnr
     # With only --min-sqnr, differing values are expected.
     apart = difference.differing and (atol is not None or min_sqnr is None)
+    if misfit:
+        found["values_equal"] = not difference.differing
     return found | {
         "equal": not (problem or loud or apart),
         "problem": problem,

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from qtool.checks.compare import compare
+from qtool.checks.compare import compare, open_pair
 from qtool.commands.common import (
     FILE,
     debug_option,
@@ -49,21 +49,19 @@ def command(**values: Any) -> None:
       qtool compare model.safetensors model.quantized.safetensors --min-sqnr 20
 
     Exits 1 if the values differ; NaN equals NaN. Against a float tensor, a quantized one is
-    dequantized first. Two tensors with parameters must agree in those too.
+    dequantized first. Two tensors with parameters must agree in those too. A raw dump takes the
+    type and shape of the other file.
     """
     atol, min_sqnr, chart = values["atol"], values["min_sqnr"], values["plot"]
     if atol is not None and not atol >= 0:
         raise InputError(f"--atol must be 0 or more, not {atol:g}")
-    with closing(
-        Files(read_options(values["input_dtype"], values["shape"], values["follow_external"]))
-    ) as files:
-        a, b = (files.open_as(values[name], *files.options[:2]) for name in "ab")
+    options = read_options(values["input_dtype"], values["shape"], values["follow_external"])
+    with closing(Files(options._replace(needs_tensors=False))) as files:
+        pair = open_pair(files, [values["a"], values["b"]])
         if chart:
             plot.check_plot(chart)
-            check_side_file(chart, "--plot", (str(source.path) for source in (a, b)))
-        report = compare(a, b, Stream(open_device("auto")[0], values["threads"]), atol, min_sqnr)
-        a.finish()
-        b.finish()
+            check_side_file(chart, "--plot", (str(source.path) for source in files.inputs))
+        report = compare(pair, Stream(open_device("auto")[0], values["threads"]), atol, min_sqnr)
     if chart:
         write_side_file(chart, plot.plot_errors(report, chart, min_sqnr))
     emit(

@@ -52,7 +52,7 @@ def open_input(spec: str, options: ReadOptions) -> Input:
             opened.pick(name)
         if opened.refusals:
             raise InputError(next(iter(opened.refusals.values())))
-        if opened.others and not opened.entries:
+        if opened.others and not opened.entries and options.needs_tensors:
             name, what = next(iter(opened.others.items()))
             raise InputError(f"{opened.label} holds no array of real numbers: {name!r} is {what}")
     except BaseException:

@@ -26,6 +26,7 @@ class ReadOptions(NamedTuple):
     follow_external: bool = False
     spool_folder: Path | None = None  # beside the output where there is one
     dtype_caveat: str = ""  # follows any advice to give --input-dtype
+    needs_tensors: bool = True  # whether to refuse a file that has only `others`
 
 
 class Opaque(NamedTuple):

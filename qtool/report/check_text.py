@@ -68,7 +68,7 @@ def inspect_blocks(report: Report) -> list[Block]:
 def compare_blocks(report: Report) -> list[Block]:
     tensors = report["tensors"]
     failed = sum(not tensor["equal"] for tensor in tensors)
-    shown = [t for t in tensors if t["problem"] or t["max_difference"]]
+    shown = [t for t in tensors if t["problem"] or t.get("max_difference")]
     rows = [
         (
             t["name"],
@@ -76,7 +76,7 @@ def compare_blocks(report: Report) -> list[Block]:
             str(t["first_index"]) if t.get("first_index") is not None else "",
             words.number(t.get("max_difference"), 4),
             words.sqnr(t),
-            t["problem"] or "",
+            _why_it_fails(t, report),
         )
         for t in shown[: words.SHOWN]
     ]
@@ -84,12 +84,26 @@ def compare_blocks(report: Report) -> list[Block]:
         Table(("tensor", "differing ", "first", "largest ", "SQNR ", "problem"), rows)
     ] * bool(rows)
     count = words.plural(len(tensors), "tensor")
+    verb = "differ" if report["atol"] is None and report["min_sqnr"] is None else "fail"
     verdict = (
-        f"{failed:,} of {count} differ{'s' * (failed == 1)}"
+        f"{failed:,} of {count} {verb}{'s' * (failed == 1)}"
         if failed
         else f"{count} {'within the limits' if shown else 'equal'}"
     )
-    return [*blocks, verdict + f" (the worst {len(rows)} above)" * (len(shown) > len(rows))]
+    blocks.append(verdict + f" (the worst {len(rows)} above)" * (len(shown) > len(rows)))
+    if failed and len(tensors) > 1:
+        blocks.append(f"the first in file order that {verb}s: {report['first_differing']}")
+    return blocks
+
+
+def _why_it_fails(tensor: Report, report: Report) -> str:
+    if "values_equal" in tensor:
+        return f"{tensor['problem']}; {words.values_verdict(tensor['values_equal'])}"
+    if tensor["equal"] or tensor["problem"]:
+        return tensor["problem"] or ""
+    if report["atol"] is not None and tensor["differing"]:
+        return "fails --atol"
+    return "" if report["min_sqnr"] is None else "fails --min-sqnr"
 
 
 def vectors_blocks(report: Report) -> list[Block]:

@@ -40,16 +40,7 @@ def show(blocks: Sequence[Block], file: TextIO) -> None:
     width = _terminal_width(file) if _is_terminal(file) else None
     for block in blocks:
         if isinstance(block, str):
-            text = printable(block)
-            if width:
-                text = textwrap.fill(
-                    text,
-                    width,
-                    subsequent_indent="  ",
-                    break_on_hyphens=False,
-                    break_long_words=False,
-                )
-            print(text, file=file)
+            print(_wrapped(printable(block), width), file=file)
             continue
         columns = [
             list(map(printable, column))
@@ -59,7 +50,13 @@ def show(blocks: Sequence[Block], file: TextIO) -> None:
         for title in block.spare:
             if width and sum(max(map(len, column)) + 2 for column in columns) > width + 2:
                 columns = [column for column in columns if column[0] != title]
-        (_rich_table if width else _plain_table)(list(map(list, zip(*columns, strict=True))), file)
+        if not width:
+            print(*_plain_rows(columns), sep="\n", file=file)
+        elif widths := _fitted(columns, width):
+            _rich_table(columns, widths, file)
+        else:  # each name gets a line of its own
+            for name, rest in zip(columns[0], _plain_rows(columns[1:]), strict=True):
+                print(name, _wrapped(f"  {rest}", width), sep="\n", file=file)
 
 
 def as_json(report: object) -> str:
@@ -114,28 +111,57 @@ def _terminal_width(file: TextIO) -> int:
     return Console(file=file).width
 
 
-def _plain_table(cells: list[list[str]], file: TextIO) -> None:
-    widths = [max(len(cell.strip()) for cell in column) for column in zip(*cells, strict=True)]
-    for row in cells:
-        padded = (
-            cell.strip().rjust(width) if title.endswith(" ") else cell.ljust(width)
-            for cell, width, title in zip(row, widths, cells[0], strict=True)
+def _wrapped(text: str, width: int | None) -> str:
+    if not width:
+        return text
+    return textwrap.fill(
+        text, width, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False
+    )
+
+
+def _fitted(columns: list[list[str]], width: int) -> list[int] | None:
+    """Widths that fit the terminal, if wrapping text between its words can make them fit."""
+    from rich.cells import cell_len
+
+    widths = [max(cell_len(cell.strip()) for cell in column) for column in columns]
+    slack = [  # the first column's names stay whole, and so do figures
+        0
+        if i == 0 or column[0].endswith(" ")
+        else widths[i] - max(map(len, " ".join(column).split()))
+        for i, column in enumerate(columns)
+    ]
+    for _ in range(sum(widths) + 2 * (len(widths) - 1) - width):
+        if not any(slack):
+            return None
+        loosest = slack.index(max(slack))
+        widths[loosest] -= 1
+        slack[loosest] -= 1
+    return widths
+
+
+def _plain_rows(columns: list[list[str]]) -> list[str]:
+    padded = []
+    for column in columns:
+        width = max(len(cell.strip()) for cell in column)
+        right = column[0].endswith(" ")
+        padded.append(
+            [cell.strip().rjust(width) if right else cell.ljust(width) for cell in column]
         )
-        print("  ".join(padded).rstrip(), file=file)
+    return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
 
 
-def _rich_table(cells: list[list[str]], file: TextIO) -> None:
+def _rich_table(columns: list[list[str]], widths: list[int], file: TextIO) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Table as RichTable
     from rich.text import Text
 
     table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
-    for title in cells[0]:
-        number = title.endswith(" ")  # figures stay whole, and text folds around them
+    for (title, *_), width in zip(columns, widths, strict=True):
+        number = title.endswith(" ")
         table.add_column(
-            title.strip(), justify="right" if number else "left", overflow="fold", no_wrap=number
+            title.strip(), justify="right" if number else "left", overflow="fold", width=width
         )
-    for row in cells[1:]:
+    for row in zip(*(column[1:] for column in columns), strict=True):
         table.add_row(*map(Text, row))  # Text, since rich reads brackets in a str as markup
     Console(file=file).print(table)

@@ -44,6 +44,11 @@ def sqnr(tensor: dict[str, Any]) -> str:
     return "exact" if tensor["sqnr_db"] is None else f"{tensor['sqnr_db']:.2f}"
 
 
+def values_verdict(equal: bool) -> str:
+    """For a dump that has the right number of values, in the wrong shape or type."""
+    return f"taken in order, the values {'are equal' if equal else 'differ'}"
+
+
 def parameters(tensor: dict[str, Any]) -> str:
     """A tensor's scale, offset and granularity, as far as they are known."""
     parts = []

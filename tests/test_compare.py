@@ -1,0 +1,153 @@
+"""`compare` on dumps, on data that is no tensor, and on many layers; tables at 80 columns."""
+
+import io
+from pathlib import Path
+
+import h5py
+import ml_dtypes
+import numpy as np
+import pytest
+from file_helpers import floats, npy_bytes, safetensors_bytes
+from safetensors.numpy import save_file
+
+import qtool
+from qtool.report import terminal
+from qtool.report.check_text import inspect_blocks
+
+CODES = np.int8([[1, -2, 3], [4, 5, -6]])
+
+
+def with_foreign(path, code, data, shape=(2,), alone=False):
+    header = {"z": {"dtype": code, "shape": shape, "data_offsets": [0, len(data)]}}
+    if not alone:
+        header["w"] = {"dtype": "U8", "shape": [1], "data_offsets": [len(data), len(data) + 1]}
+    Path(path).write_bytes(safetensors_bytes(header, data + b"\7" * (not alone)))
+
+
+@pytest.mark.parametrize("alone", [False, True])
+@pytest.mark.parametrize(("code", "size"), [("C64", 16), ("F4", 1)])
+def test_the_bytes_of_an_unknown_type(run, report, code, size, alone):
+    with_foreign("a.safetensors", code, bytes(size), alone=alone)
+    run("compare a.safetensors a.safetensors")
+    with_foreign("b.safetensors", code, bytes(size - 1) + b"\1", alone=alone)
+    assert "the bytes differ" in run("compare a.safetensors b.safetensors", status=1).stdout
+    with_foreign("b.safetensors", code, bytes(size), shape=(1, 2), alone=alone)
+    worst = report("compare a.safetensors b.safetensors", status=1)["tensors"][0]
+    assert worst["problem"] == f"{code} [2] and {code} [1, 2]"
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (np.array([1j]), np.array([2j])),
+        (np.array("yes"), np.array("yep")),
+        (np.zeros(1, "M8[s]"), np.zeros(1, "M8[D]")),
+        (np.zeros(1, [("a", "i4")]), np.zeros(1, [("b", "i4")])),
+        (np.array([1j]), np.array([1.0])),
+        (np.array([1j]), None),
+    ],
+)
+def test_members_that_are_no_tensors(run, report, ours, theirs):
+    np.savez("a.npz", w=CODES, z=ours)
+    np.savez_compressed("same.npz", z=ours, w=CODES)
+    np.savez("b.npz", w=CODES, **({} if theirs is None else {"z": theirs}))
+    run("compare a.npz same.npz --plot p.svg")
+    for line in ("compare a.npz b.npz", "compare b.npz a.npz"):
+        assert report(line, status=1)["first_differing"] == "z"
+
+
+def test_second_arrays(run):
+    Path("a.npy").write_bytes(npy_bytes(CODES, CODES))
+    Path("b.npy").write_bytes(npy_bytes(CODES, -CODES))
+    run("compare a.npy a.npy")
+    run("compare a.npy b.npy", status=1)
+
+
+@pytest.mark.parametrize("option", ["--min-sqnr 30", "--atol 0.5"])
+def test_those_that_fail_are_counted_and_marked(run, report, option):
+    x = floats(50)
+    np.savez("a.npz", near=x, far=x, farther=x)
+    np.savez("b.npz", near=x + 0.01, far=x + 1, farther=x + 2)
+    _, *rows, verdict, first = run("compare a.npz b.npz", option, status=1).stdout.splitlines()
+    marked = [row.split()[0] for row in rows if row.endswith(f"fails {option.split()[0]}")]
+    assert (marked, len(rows), verdict) == (["farther", "far"], 3, "2 of 3 tensors fail")
+    assert first.endswith(": far")
+
+
+def save_hdf5(path, layers):
+    with h5py.File(path, "w") as file:
+        file.update(layers)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "save"),
+    [("h5", save_hdf5), ("safetensors", lambda path, layers: save_file(layers, path))],
+)
+def test_the_first_layer_that_differs_where_names_are_stored_sorted(run, report, suffix, save):
+    golden = {f"layer{i}/out": np.zeros(3, "i4" if i % 2 else "i1") for i in range(30)}
+    save(f"a.{suffix}", golden)
+    dump = {name: x + max(0, i - 1) for i, (name, x) in enumerate(golden.items()) if i}
+    save(f"b.{suffix}", dump)
+    line = f"compare a.{suffix} b.{suffix}"
+    assert report(line, status=1)["first_differing"] == "layer2/out"
+    assert run(line, status=1).stdout.endswith("the first in file order that differs: layer2/out\n")
+
+
+def test_the_first_layer_that_differs_where_one_file_keeps_the_order(report):
+    golden = dict.fromkeys(["stem", "conv", "add"], CODES)
+    np.savez("a.npz", **golden)
+    save_hdf5("b.h5", golden | {"conv": CODES + 1, "add": CODES + 9})
+    for line in ("compare a.npz b.h5", "compare b.h5 a.npz"):
+        assert report(line, status=1)["first_differing"] == "conv"
+    assert report("compare a.npz a.npz")["first_differing"] is None
+
+
+@pytest.fixture(autouse=True)
+def golden(folder):
+    np.save("golden.npy", CODES)
+
+
+@pytest.mark.parametrize("name", ["dump.bin", "dump.dat"])
+def test_a_raw_dump_takes_the_other_sides_type_and_shape(run, report, name):
+    CODES.tofile(name)
+    run("compare golden.npy", name)
+    (CODES + (CODES == 5)).tofile(name)
+    assert report("compare", name, "golden.npy", status=1)["tensors"][0]["first_index"] == [1, 1]
+    CODES.astype("f4").tofile(name)
+    run("compare golden.npy --input-dtype f32", name)
+
+
+def test_other_files_that_compare_can_place(run):
+    np.save("bits.npy", CODES.astype(ml_dtypes.bfloat16))
+    run("cast golden.npy --dtype bf16 -o typed.safetensors")
+    run("compare typed.safetensors bits.npy")
+    Path("misnamed.bin").write_bytes(npy_bytes(CODES))
+    run("compare golden.npy misnamed.bin")
+    Path("short.bin").write_bytes(bytes(5))
+    assert "it has 5 bytes" in run("compare golden.npy short.bin", status=1).stdout
+    Path("notes").write_text("1 -2 3 4 5 -6")
+    assert "is text" in run("compare golden.npy notes", status=2).stderr
+
+
+@pytest.mark.parametrize("equal", [True, False])
+@pytest.mark.parametrize("name", ["flat.npy", "wide.bin"])
+def test_a_dump_that_is_flat_or_wider(run, report, name, equal):
+    dump = CODES.astype("i4") + (not equal) * 256
+    np.save("flat.npy", dump.reshape(-1))
+    dump.tofile("wide.bin")
+    assert report("compare golden.npy", name, status=1)["tensors"][0]["values_equal"] is equal
+    assert ("values are equal" in run("compare golden.npy", name, status=1).stdout) is equal
+
+
+@pytest.mark.parametrize("length", [1, 2, 3, 5])
+def test_no_table_breaks_a_word_at_80_columns(report, monkeypatch, length):
+    names = [f"{'transformer.' * length}{i}.weight" for i in range(2)]
+    qtool.save("m.npz", {name: qtool.quantize(floats(4, 64), axis=0) for name in names})
+    screen = io.StringIO()
+    screen.isatty = lambda: True
+    for name, value in {"TERM": "xterm", "COLUMNS": "80", "NO_COLOR": "1"}.items():
+        monkeypatch.setenv(name, value)
+    table = inspect_blocks(report("inspect m.npz"))[0]
+    terminal.show([table], screen)
+    assert set(" ".join(map(" ".join, table.rows)).split()) <= set(screen.getvalue().split())
+    assert all(len(line) <= 80 for line in screen.getvalue().splitlines() if "\x1b" not in line)
