@@ -78,7 +78,7 @@ class Input:
 
     def opaque(self, name: str) -> Opaque:
         """The description and the bytes of something in `others`."""
-        return Opaque(self.others[name], ())
+        raise NotImplementedError
 
     def cautions(self, results: Sequence[Entry[Header]]) -> list[str]:
         """Warn of what this file's own program would make of these results, or raise InputError.
