@@ -139,15 +139,67 @@ def test_a_dump_that_is_flat_or_wider(run, report, name, equal):
     assert ("values are equal" in run("compare golden.npy", name, status=1).stdout) is equal
 
 
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ({"scale": 1, "offset": 1}, "the offset differs"),
+        ({"scale": 1, "dtype": "int8"}, "codes of uint8 and of int8"),
+        ({"scale": [1, 1], "axis": 0}, "scales "),
+    ],
+)
+def test_equal_codes_that_mean_something_else(report, options, problem):
+    qtool.save("a.npy", qtool.quantize(np.ones((2, 2)), scale=1))
+    qtool.save("b.npy", qtool.quantize(np.ones((2, 2)) - options.get("offset", 0), **options))
+    (tensor,) = report("compare a.npy b.npy", status=1)["tensors"]
+    assert tensor["differing"] == 0 and tensor["problem"].startswith(problem)
+
+
+def test_figures_gather_over_chunks(report, monkeypatch):
+    monkeypatch.setenv("QTOOL_CHUNK", "64")
+    x = np.full(1000, 4, np.float32)
+    qtool.save("q.npy", qtool.quantize(x, scale=1))
+    x[[70, 500, 999]] = 7, 5, 5
+    np.save("x.npy", x)
+    (tensor,) = report("compare q.npy x.npy --threads 1", status=1)["tensors"]
+    keys = ("differing", "first_index", "first_values", "max_difference")
+    assert [tensor[key] for key in keys] == [3, [70], [4, 7], 3]
+    assert round(tensor["sqnr_db"], 3) == round(10 * np.log10((997 * 16 + 99) / 11), 3)
+
+
+def test_inspect_counts(report):
+    np.save("odd.npy", [np.nan, np.nan, np.inf])
+    (tensor,) = report("inspect odd.npy")["tensors"]
+    assert (tensor["nans"], tensor["infinities"]) == (2, 1)
+    np.save("codes.npy", np.arange(256, dtype=np.uint8))
+    (tensor,) = report("inspect codes.npy")["tensors"]
+    assert tensor["histogram"] == {"edges": list(range(0, 256, 16)), "counts": [16] * 16}
+
+
+@pytest.fixture
+def at_80_columns(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def shown(table):
+        screen = io.StringIO()
+        screen.isatty = lambda: True
+        terminal.show([table], screen)
+        return screen.getvalue()
+
+    return shown
+
+
 @pytest.mark.parametrize("length", [1, 2, 3, 5])
-def test_no_table_breaks_a_word_at_80_columns(report, monkeypatch, length):
+def test_no_table_breaks_a_word_at_80_columns(report, at_80_columns, length):
     names = [f"{'transformer.' * length}{i}.weight" for i in range(2)]
     qtool.save("m.npz", {name: qtool.quantize(floats(4, 64), axis=0) for name in names})
-    screen = io.StringIO()
-    screen.isatty = lambda: True
-    for name, value in {"TERM": "xterm", "COLUMNS": "80", "NO_COLOR": "1"}.items():
-        monkeypatch.setenv(name, value)
     table = inspect_blocks(report("inspect m.npz"))[0]
-    terminal.show([table], screen)
-    assert set(" ".join(map(" ".join, table.rows)).split()) <= set(screen.getvalue().split())
-    assert all(len(line) <= 80 for line in screen.getvalue().splitlines() if "\x1b" not in line)
+    text = at_80_columns(table)
+    assert set(" ".join(map(" ".join, table.rows)).split()) <= set(text.split())
+    assert all(len(line) <= 80 for line in text.splitlines() if "\x1b" not in line)
+
+
+@pytest.mark.parametrize("length", [10, 70])
+def test_a_narrow_terminal_goes_without_spare_columns(at_80_columns, length):
+    table = terminal.Table(("tensor", "shape"), [("n" * length, "4096x11008")], ["shape"])
+    assert ("4096x11008" in at_80_columns(table)) == (length == 10)

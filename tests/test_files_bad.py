@@ -20,7 +20,7 @@ RECORD["parameters"] = {"scale": "float32"}
 
 
 class Trap:
-    """Unpickling this makes a folder, which `refused` would notice."""
+    """Unpickling this makes a folder, which the test would notice."""
 
     def __reduce__(self):
         return os.mkdir, ("unpickled",)
@@ -39,9 +39,9 @@ def recorded(scale=(1, 2), **changes):
     return npy_bytes(np.zeros((2, 3), np.uint8), record, np.float32(scale))
 
 
-def zipped(members):
+def zipped(members, compression=zipfile.ZIP_STORED):
     stream = io.BytesIO()
-    with zipfile.ZipFile(stream, "w") as archive:
+    with zipfile.ZipFile(stream, "w", compression) as archive:
         for name, data in members.items():
             archive.writestr(name, data)
     return stream.getvalue()
@@ -86,6 +86,8 @@ BAD = {
     "zero scale.npy": (recorded(scale=[1, 0]), "scale"),
     "objects.npz": (zipped({"w.npy": NPY, "o.npy": npy_bytes(np.array([Trap()]))}), "pickled"),
     "only text.npz": (zipped({"w.npy": npy_bytes(np.array(["a"]))}), "text"),
+    "twice.npz": (zipped({"w.npy": NPY, "w": NPY}), "same name"),
+    "bzip2.npz": (zipped({"w.npy": NPY}, zipfile.ZIP_BZIP2), "never uses"),
     "short.npz": (zipped({"w.npy": NPY})[:-30], "truncated"),
     "short member.npz": (zipped({"w.npy": NPY[:-4]}), "truncated"),
     "checksum.npz": (zipped({"w.npy": LONG}).replace(LONG[-8:], bytes(8)), "CRC"),
@@ -112,10 +114,12 @@ BAD = {
 
 
 @pytest.mark.parametrize("name", BAD)
-def test_a_bad_file(qtool_command, name):
+def test_a_bad_file(run, name):
     contents, words = BAD[name]
     Path(name).write_bytes(contents)
-    message = refused(qtool_command, "quantize", name, *SCALE)
+    result = run("quantize", Path(name), *SCALE, status=2)
+    assert os.listdir() == [name] and not result.stdout
+    message = result.stderr
     assert name in message and words in message.replace(name, "") and len(message) < 400
 
 

@@ -182,3 +182,24 @@ def test_a_folder_with_only_pickles(qtool_command):
     os.mkdir("model")
     Path("model/pytorch_model.bin").write_bytes(b"\x80\x02")
     assert "save_file" in refused(qtool_command, "quantize", "model")
+
+
+def test_every_array_is_aligned_for_readers_that_map_the_file(run):
+    np.savez("in.npz", a=np.int8([1, 2, 3]), bb=floats(3), c=np.int64([1]))
+    run("cast in.npz --dtype f16 -o out.safetensors")
+    data = Path("out.safetensors").read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:start])
+    for name, array in load_file("out.safetensors").items():
+        assert (start + header[name]["data_offsets"][0]) % array.itemsize == 0
+
+
+def test_a_tensor_in_two_shards(run):
+    checkpoint("model")
+    save_file({"a.weight": floats(4), "b.weight": floats(4)}, f"model/{SECOND}")
+    assert "'a.weight' is in both" in run("quantize model", status=2).stderr
+
+
+def test_a_name_that_a_zip_archive_would_cut_short(run):
+    save_file({"a\0b": floats(4)}, "in.safetensors")
+    assert "cannot hold the name" in run("quantize in.safetensors -o out.npz", status=2).stderr

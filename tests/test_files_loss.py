@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 import qtool
 from qtool.formats import folder as folders
 from qtool.formats import npz
-from qtool.storage.disk import Region
+from qtool.storage.disk import File, Region
 
 SHARD = "m/model-00002-of-00002.safetensors"
 
@@ -52,6 +52,7 @@ def save_again(path):
 
 def replace(path):
     Path("new").write_bytes(Path(path).read_bytes()[:-4] + bytes(4))
+    os.utime("new", (0, 0))
     os.replace("new", path)
 
 
@@ -76,6 +77,12 @@ def test_an_input_that_is_saved_again(run, meanwhile, command, path):
 def test_an_input_that_is_cut_short_meanwhile(run, meanwhile):
     meanwhile(lambda: os.truncate(SHARD, 0))
     assert "changed while" in run("quantize m --threads 1", status=2).stderr
+
+
+def test_a_file_that_changes_while_it_is_copied(run, meanwhile, monkeypatch):
+    copy = File.copy
+    monkeypatch.setattr(File, "copy", lambda *args: (copy(*args), save_again("m/config.json")))
+    assert "config.json changed while" in run("cast m --dtype f16", status=2).stderr
 
 
 def test_members_that_are_copied_last_count_too(run, meanwhile, monkeypatch):

@@ -253,3 +253,17 @@ def test_raw_input_of_the_wrong_size(qtool_command):
     for shape in ("5,4", "7,4"):
         message = refused(qtool_command, "quantize", "-", *options, "--shape", shape, input=data)
         assert "96 bytes" in message
+
+
+def test_raw_values_may_start_as_another_format_does(run):
+    Path("in.bin").write_bytes(b"PK\3\4")
+    run("cast in.bin --input-dtype u8 --shape 4 --dtype i32 -o out.npy")
+    same(np.load("out.npy"), np.int32([80, 75, 3, 4]))
+
+
+def test_standard_input_is_read_from_where_it_stands(qtool_command):
+    Path("in.npy").write_bytes(npy_bytes(floats(4), -floats(4)))
+    with open("in.npy", "rb", 0) as file:
+        file.seek(144)
+        done = qtool_command("cast", "-", "--dtype", "f32", stdin=file)
+    assert done.stdout == npy_bytes(-floats(4))

@@ -105,14 +105,15 @@ def test_sigkill_leaves_only_a_temporary_name(qtool_command, tmp_path_factory, o
 
 
 def test_ctrl_c_while_the_input_pipe_is_silent(folder):
-    command = [COMMAND, "quantize", "-", *SCALE, "-o", "out.npy"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE) as process:
+    command = [COMMAND, "quantize", "-", *SCALE, "-o", "out.npy", "--json"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdin.write(npy_bytes(floats(1 << 22))[: 1 << 23])
         process.stdin.flush()  # returns once the run is under way: a pipe holds far less
         time.sleep(0.2)
         assert os.listdir()
         process.send_signal(signal.SIGINT)
         assert process.wait(timeout=20) == 130
+        assert b'"error": "interrupted' in process.stdout.read()
     assert not os.listdir()
 
 
@@ -144,6 +145,14 @@ def test_replacing_the_input_needs_force(qtool_command, link):
     assert "--force" in refused(qtool_command, "quantize", "in.npy", *SCALE, "-o", output)
     qtool_command("quantize", "in.npy", *SCALE, "-o", output, "--force")
     same(np.load(output), codes(x))
+
+
+def test_even_force_never_writes_over_an_input_in_place(run):
+    np.save("in.npy", floats(10))
+    with open("in.npy", "r+b") as file:
+        result = run(f"quantize in.npy --force -o /dev/fd/{file.fileno()}", status=2)
+    assert "is an input" in result.stderr
+    same(np.load("in.npy"), floats(10))
 
 
 def test_a_file_of_scales_is_an_input_too(qtool_command):
