@@ -125,6 +125,9 @@ def test_other_files_that_compare_can_place(run):
     run("compare golden.npy misnamed.bin")
     Path("short.bin").write_bytes(bytes(5))
     assert "it has 5 bytes" in run("compare golden.npy short.bin", status=1).stdout
+    expect = run("cast golden.npy --dtype i8 --expect short.bin", status=1).stderr
+    assert "it has 5 bytes" in expect and "the values" not in expect
+    assert "Only the first input" in run("quantize golden.npy --scale short.bin", status=2).stderr
     Path("notes").write_text("1 -2 3 4 5 -6")
     assert "is text" in run("compare golden.npy notes", status=2).stderr
 
@@ -137,6 +140,10 @@ def test_a_dump_that_is_flat_or_wider(run, report, name, equal):
     dump.tofile("wide.bin")
     assert report("compare golden.npy", name, status=1)["tensors"][0]["values_equal"] is equal
     assert ("values are equal" in run("compare golden.npy", name, status=1).stdout) is equal
+    for dtype in ("int8", "int4"):
+        line = f"cast golden.npy --dtype {dtype} --expect {name}"
+        assert report(line, status=1)["expect"]["values_equal"] is equal
+        assert ("values are equal" in run(line, status=1).stderr) is equal
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from file_helpers import checkpoint, floats, npy_bytes, same, snapshot
+from file_helpers import SCALE, checkpoint, floats, npy_bytes, same, snapshot
 from safetensors.numpy import load_file, save_file
 
 import qtool
@@ -63,6 +63,7 @@ def replace(path):
         ("cast x.bin --input-dtype f32 --dtype f16 -o out.bin", "x.bin"),
         ("quantize m -o out/", SHARD),
         ("quantize x.npy --axis 0 --scale s.npy -o out.npy", "s.npy"),
+        ("cast x.npy --dtype f32 --expect s.npy -o out.npy", "s.npy"),
         ("inspect x.npy", "x.npy"),
         ("compare m m", SHARD),
     ],
@@ -81,8 +82,10 @@ def test_an_input_that_is_cut_short_meanwhile(run, meanwhile):
 
 def test_a_file_that_changes_while_it_is_copied(run, meanwhile, monkeypatch):
     copy = File.copy
-    monkeypatch.setattr(File, "copy", lambda *args: (copy(*args), save_again("m/config.json")))
-    assert "config.json changed while" in run("cast m --dtype f16", status=2).stderr
+    Path("m/vocab.txt").write_text("a")
+    os.utime("m/vocab.txt", (0, 0))
+    monkeypatch.setattr(File, "copy", lambda *args: (copy(*args), save_again("m/vocab.txt")))
+    assert "vocab.txt changed while" in run("cast m --dtype f16", status=2).stderr
 
 
 def test_members_that_are_copied_last_count_too(run, meanwhile, monkeypatch):
@@ -114,6 +117,11 @@ def test_what_follows_the_array_of_a_npy(run, report, tail, quantized):
     before = snapshot(".")
     assert "would destroy" in run("quantize in.npy -o in.npy --force", status=2).stderr
     assert snapshot(".") == before
+
+
+def test_a_second_array_in_a_pipe(qtool_command):
+    done = qtool_command("quantize", "-", *SCALE, input=npy_bytes(floats(4), floats(4)))
+    assert b"144 bytes after the first array" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from qtool.arrays import Entry, Reader, Writer, position
+from qtool.arrays import Entry, Header, Reader, Writer, position
 from qtool.checks.difference import EXAMPLES, Difference, fetch_values
+from qtool.checks.dump import open_dump
 from qtool.errors import DeviceError, InputError
 from qtool.formats.base import listed
-from qtool.formats.foreign import suffix_of
 from qtool.ops.base import Chunk
 from qtool.ops.gemm import Product
 from qtool.ops.runtimes import RUNTIMES
@@ -26,8 +25,8 @@ from qtool.types.dtype import NDArray
 
 
 class _Comparing(Writer):
-    def __init__(self, stream: Stream, expected: Reader) -> None:
-        super().__init__(expected.dtype, expected.shape)
+    def __init__(self, stream: Stream, result: Header, expected: Reader) -> None:
+        super().__init__(result.dtype, result.shape)
         self.stream, self.expected = stream, expected
         self.difference = Difference(expected.shape[-1] if expected.shape else 1)
 
@@ -44,15 +43,7 @@ class Expectation:
         self.expected: dict[str, Reader] = {}
         self.problems: list[str] = []
         self.named = len(jobs) > 1
-        raw = suffix_of(spec) in (".bin", ".raw") and os.path.isfile(spec)
-        if raw and (size := os.path.getsize(spec)) != result.nbytes:
-            wanted = f"{result.dtype} {list(result.shape)}, takes {result.nbytes:,}"
-            self.problems.append(
-                f"wrong shape or type: it has {size:,} bytes, and the result, {wanted}"
-            )
-            return
-        # A raw dump has the result's type and shape, as do bits that NumPy could not type.
-        source = files.open_as(spec, result.dtype, result.shape)
+        source, wrong_size = open_dump(files, spec, result)
         source.spool()
         self.named |= len(source.entries) > 1
         for job in jobs:
@@ -66,6 +57,8 @@ class Expectation:
                 self.problems.append(f"it has no tensor {name!r}, only {listed(source.entries)}")
             else:
                 self._accept(job, entry.values)
+        if wrong_size:
+            self.problems = [f"wrong shape or type: {wrong_size}"]
 
     def check(
         self, planners: Mapping[str, Planner], new_stream: Callable[[], Stream]
@@ -73,6 +66,7 @@ class Expectation:
         report: dict[str, Any] = {"file": self.spec, "named": self.named, "problems": self.problems}
         report["values"] = sum(job.result.values.size for job in self.jobs)
         if self.problems:
+            report["values_equal"] = self._values_equal(new_stream())
             return report | {"equal": False, "differing": None, "reproduced_by": []}
 
         by_rule = {_rules(self.jobs): self._differences(self.jobs, new_stream())}
@@ -120,6 +114,13 @@ class Expectation:
             self.problems.append(f"{subject}wrong shape: {shapes}")
         self.expected[job.result.name] = found
 
+    def _values_equal(self, stream: Stream) -> bool | None:
+        """Whether a file of the wrong shape or type has the right values, if it has as many."""
+        sizes = {name: values.size for name, values in self.expected.items()}
+        if sizes != {job.result.name: job.result.values.size for job in self.jobs}:
+            return None
+        return not any(found.differing for found in self._differences(self.jobs, stream))
+
     def _jobs_under(self, runtime: str, planners: Mapping[str, Planner]) -> list[Job]:
         """No jobs if the runtime lacks this operation, type or granularity."""
         try:
@@ -128,7 +129,9 @@ class Expectation:
             return []
 
     def _differences(self, jobs: list[Job], stream: Stream) -> list[Difference]:
-        writers = [_Comparing(stream, self.expected[job.result.name]) for job in jobs]
+        writers = [
+            _Comparing(stream, job.result.values, self.expected[job.result.name]) for job in jobs
+        ]
         for job, writer in zip(jobs, writers, strict=True):
             run_job(stream, job, Entry(job.result.name, writer))
         return [writer.difference for writer in writers]

@@ -42,7 +42,9 @@ def run_blocks(report: Report) -> list[Block]:
 
 def expect_lines(expect: Report) -> list[str]:
     if expect["problems"]:
-        return [f"{expect['file']}: {problem}" for problem in expect["problems"]]
+        lines = [f"{expect['file']}: {problem}" for problem in expect["problems"]]
+        equal = expect["values_equal"]
+        return lines if equal is None else [*lines, words.values_verdict(equal)]
     differing, values = expect["differing"], words.plural(expect["values"], "value")
     if not differing:
         lines = [f"{expect['file']} is equal to the result, in {values}"]

@@ -43,7 +43,7 @@ class Files:
         return self.inputs[-1]
 
     def open_as(self, spec: str, dtype: DType | None, shape: Shape | None) -> Input:
-        """With this type and shape, unless the file states others of its own."""
+        """Open a file with this type and shape, unless it states others of its own."""
         typed = self.options._replace(dtype=dtype, shape=shape)
         plain = typed._replace(dtype=None, shape=None)
         if is_stream(spec):  # it can be opened only once
@@ -58,13 +58,8 @@ class Files:
 
     def tensor(self, spec: str) -> Entry[Reader]:
         """A file's one tensor, to be read in any order."""
-        try:
-            source = self.open(spec, self.options._replace(dtype=None, shape=None))
-        except InputError as error:
-            if "--input-dtype" not in str(error):
-                raise
-            way_out = "Only the first input takes that, so make this a .npy with qtool cast"
-            raise InputError(f"{error}. {way_out}") from None
+        caveat = ". Only the first input takes that, so make this a .npy with qtool cast"
+        source = self.open(spec, self.options._replace(dtype=None, shape=None, dtype_caveat=caveat))
         source.spool()
         if len(source.entries) != 1:
             raise InputError(f"{spec} holds {listed(source.entries)}: pick one with FILE:NAME")
