@@ -124,12 +124,11 @@ def _fitted(columns: list[list[str]], width: int) -> list[int] | None:
     from rich.cells import cell_len
 
     widths = [max(cell_len(cell.strip()) for cell in column) for column in columns]
-    slack = [  # the first column's names stay whole, and so do figures
-        0
-        if i == 0 or column[0].endswith(" ")
-        else widths[i] - max(map(len, " ".join(column).split()))
-        for i, column in enumerate(columns)
-    ]
+    slack = [0] * len(columns)
+    for i, column in enumerate(columns):
+        if i and not column[0].endswith(" "):  # names and figures stay whole
+            longest_word = max(map(cell_len, " ".join(column).split()))
+            slack[i] = widths[i] - max(longest_word, widths[i] // 3)  # about three lines at most
     for _ in range(sum(widths) + 2 * (len(widths) - 1) - width):
         if not any(slack):
             return None
