@@ -6,24 +6,22 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
-from dataclasses import replace
-from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from qtool import formats, layouts
+from qtool import formats
 from qtool.devices import open_device
-from qtool.errors import CheckError, InputError, Notice, about, file_errors
-from qtool.formats.base import Input, Output
+from qtool.errors import CheckError, InputError, Notice, file_errors
+from qtool.formats.base import Output
 from qtool.plan.cast import CastPlanner
 from qtool.plan.dequantize import DequantizePlanner
 from qtool.plan.files import plan_files
 from qtool.plan.gemm import GemmPlanner
 from qtool.plan.job import Planner
 from qtool.plan.options import CastOptions, DequantizeOptions, GemmOptions, QuantizeOptions
-from qtool.plan.parsing import choice, refuse_unused
+from qtool.plan.parsing import choice
+from qtool.plan.planners import choose_planners
 from qtool.plan.quantize import QuantizePlanner
-from qtool.plan.select import RecipeRule, Selection
 from qtool.report.run import RunReport
 from qtool.report.terminal import as_json
 from qtool.run.files import FilePath, Files, read_options
@@ -57,6 +55,7 @@ def convert(
     tensor: str | Iterable[str] = (),
     skip: str | Iterable[str] = (),
     layout: str | None = None,
+    scheme: str | None = None,
     recipe: FilePath | None = None,
     force: bool = False,
     bare: bool = False,
@@ -85,7 +84,16 @@ def convert(
         if output is None:
             output = os.devnull if expect else formats.default_output(source, OPERATIONS[op].word)
         chosen = files.options_of(OPERATIONS[op].options, options)
-        selection, arrangement = _select(op, chosen, source, files, layout, recipe)
+        selection, arrangement = choose_planners(
+            op,
+            OPERATIONS[op].planner,
+            chosen,
+            source,
+            layout=layout,
+            scheme=scheme,
+            recipe=recipe,
+            numbers=files.numbers,
+        )
         selection = selection._replace(tensors=_globs(tensor), skips=_globs(skip))
         if report:
             used = [output, expect, recipe, *(opened.path for opened in files.inputs)]
@@ -114,37 +122,6 @@ def convert(
         error.report = result
         raise error
     return result
-
-
-def _select(
-    op: str, options: Any, source: Input, files: Files, layout: str | None, recipe: str | None
-) -> tuple[Selection, layouts.Layout]:
-    """Which planner takes which tensors, and how their results are stored."""
-    make_planner, tables = OPERATIONS[op].planner, []
-    if op != "quantize":
-        refuse_unused("is for quantize", layout=layout, recipe=recipe)
-    if op == "dequantize":
-        options = replace(options, dtype=options.dtype or layouts.model_dtype(source))
-    if recipe:
-        from qtool.plan.recipe import read_recipe
-
-        tables = read_recipe(recipe, options, files.numbers)
-    if layout is None:
-        arrangement = layouts.layout_of(source)
-    else:
-        from qtool.plan.checkpoint import LinearPlanner, checkpoint_layout
-
-        choice(layout, layouts.LAYOUTS, "--layout")
-        arrangement = checkpoint_layout(
-            source, [options, *(t.options for t in tables if t.options)]
-        )
-        make_planner = partial(LinearPlanner, layout=arrangement)
-    rules = []
-    for table in tables:
-        with about(table.label):
-            planner = make_planner(table.options) if table.options else None
-        rules.append(RecipeRule(table.glob, planner))
-    return Selection(make_planner(options), rules=rules), arrangement
 
 
 def _write(

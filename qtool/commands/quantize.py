@@ -10,12 +10,19 @@ from qtool.commands import operation
 from qtool.commands.common import FILE, named
 from qtool.layouts import LAYOUTS
 from qtool.plan.options import QuantizeOptions
+from qtool.plan.planners import SCHEME_NAMES
 from qtool.report.runtimes import runtime_help
 
 
 @click.command("quantize", short_help="Floats, or codes, to codes.", epilog=runtime_help())
 @click.argument("input", type=FILE)
 @operation.flags(QuantizeOptions)
+@named(
+    "--scheme",
+    choices=SCHEME_NAMES,
+    metavar="NAME",
+    help="{}, in any letter case. It implies its layout; other flags and a recipe refine it.",
+)
 @named(
     "--layout",
     choices=LAYOUTS,

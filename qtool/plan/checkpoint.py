@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 
 from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
@@ -12,6 +13,7 @@ from qtool.formats.base import Input
 from qtool.layouts import CONFIG
 from qtool.layouts.compressed_tensors.model import CONV1D_MODELS, QUANTIZATION, Model, fused_set
 from qtool.layouts.compressed_tensors.writing import CompressedTensors
+from qtool.layouts.schemes import SCHEMES
 from qtool.plan.job import Job, Planner
 from qtool.plan.options import QuantizeOptions
 from qtool.plan.parsing import refuse_unused
@@ -21,6 +23,16 @@ from qtool.types.table import BFLOAT16, E4M3, INT4, INT8, MXFP4, MXFP8, NVFP4, U
 
 TYPES = [INT8, UINT8, INT4, UINT4, E4M3, MXFP4, MXFP8, NVFP4]
 BLOCK_SIZES = (128, 64, 32, 16)  # four-bit integers default to the first that fits every layer
+
+
+def plan_checkpoint(
+    source: Input, name: str | None, options: QuantizeOptions, ruled: Iterable[QuantizeOptions]
+) -> tuple[CompressedTensors, Planner, Callable[[QuantizeOptions], Planner]]:
+    """The layout, the command's planner, and a maker of planners for its recipe's rules."""
+    if name:
+        options = replace(options, dtype=options.dtype or SCHEMES[name].dtype)
+    layout = checkpoint_layout(source, [options, *ruled])
+    return layout, LinearPlanner(options, layout), partial(LinearPlanner, layout=layout)
 
 
 def checkpoint_layout(source: Input, all_options: Iterable[QuantizeOptions]) -> CompressedTensors:
