@@ -71,7 +71,7 @@ class Writer(Header):
 
     def count_in(self, start: int, data: NDArray) -> int:
         """How many values such a chunk holds. The last byte of packed codes may not be full."""
-        return min(8 * data.nbytes // self.dtype.bits, self.size - start)
+        return min(self.dtype.count(data.nbytes), self.size - start)
 
 
 class Memory(Reader, Writer):
@@ -160,16 +160,21 @@ NO_PARAMETERS: Mapping[str, Never] = MappingProxyType({})  # shared by up to a m
 class Entry(Generic[Part]):
     """A tensor with its parameters: of Readers as input, Headers as planned, Writers as output.
 
-    `parameters` is empty for a plain tensor. Otherwise it has `scale`, whose shape is
-    `granularity.scale_shape(values.shape)`; for integer codes `offset`, of that shape or 0-d; for
-    two-level scaling the 0-d `global_scale`; and for a product's accumulators `a_scale` and
-    `b_scale`.
+    `parameters` is empty for a plain tensor, and for ggml's types. Otherwise it has `scale`, whose
+    shape is `granularity.scale_shape(values.shape)`; for integer codes `offset`, of that shape or
+    0-d; for two-level scaling the 0-d `global_scale`; and for a product's accumulators `a_scale`
+    and `b_scale`.
     """
 
     name: str
     values: Part
     granularity: Granularity = PER_TENSOR
     parameters: Mapping[str, Part] = field(default_factory=lambda: NO_PARAMETERS)
+
+    @property
+    def quantized(self) -> bool:
+        """Whether it holds codes together with the scales that give them meaning."""
+        return bool(self.parameters) or self.values.dtype.self_scaled
 
     @property
     def nbytes(self) -> int:

@@ -38,7 +38,7 @@ def read(file: InputFile, options: ReadOptions) -> Input:
     shape = options.shape
     if shape is None:
         file.spool()
-        shape = (file.size * 8 // options.dtype.bits,)
+        shape = (options.dtype.count(file.size),)
     values = Region(options.dtype, limits.checked_shape(shape, "--shape"), file, 0)
     values.sequential = file.piped
     opened = _RawInput(file, ".bin", container=False)

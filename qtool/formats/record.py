@@ -193,6 +193,9 @@ def _allowed(
 ) -> dict[str, tuple[list[DType], list[Shape]]]:
     """The types and shapes that each parameter of these values may have."""
     dtype, scales = values.dtype, granularity.scale_shape(values.shape)
+    if dtype.self_scaled:
+        _expect(granularity.per_tensor, f"{dtype} is not {granularity}")
+        return {}
     if dtype.block_size:
         _expect(granularity.block_size == dtype.block_size, f"{dtype} is not {granularity}")
     allowed: dict[str, tuple[list[DType], list[Shape]]] = {}
@@ -209,7 +212,7 @@ def _allowed(
 
 
 def _complete(dtype: DType, parameters: dict[str, Reader]) -> None:
-    if dtype.block_size or "offset" in parameters:
+    if dtype.scale_dtype or "offset" in parameters:
         _expect("scale" in parameters, "it has no scale")
     _expect(not dtype.has_global_scale or "global_scale" in parameters, "it has no global_scale")
     _expect(("a_scale" in parameters) == ("b_scale" in parameters), "an operand has no scale")

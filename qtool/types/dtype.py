@@ -19,6 +19,8 @@ Shape = tuple[int, ...]
 class DType:
     """One row of the type table. Rows are unique, so they compare by identity."""
 
+    self_scaled = False  # whether the scales lie among the codes, and not in arrays of their own
+
     def __init__(
         self,
         name: str,
@@ -65,6 +67,10 @@ class DType:
 
     def nbytes(self, count: int) -> int:
         return self.packing.nbytes(count, self.bits)
+
+    def count(self, nbytes: int) -> int:
+        """The most values that so many bytes hold."""
+        return 8 * nbytes // self.bits
 
     def length(self, count: int) -> int:
         """How many items of `storage` hold `count` values."""

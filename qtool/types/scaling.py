@@ -16,9 +16,10 @@ class Scaling(NamedTuple):
     range         the block's range over the codes' range
     power-of-two  the power of two that puts the largest value in the codes' top octave
     two-level     as `range`, but stored relative to one float32 `global_scale` for the tensor
+    in-block      ggml's searches in ops/ggml/, whose results are stored among the codes
     """
 
-    method: Literal["range", "power-of-two", "two-level"]
+    method: Literal["range", "power-of-two", "two-level", "in-block"]
     # A block format fixes these two. Otherwise they are the user's to choose.
     block_size: int | None = None
     scale_dtype: DType | None = None

@@ -10,6 +10,7 @@ import numpy as np
 from qtool.errors import InputError
 from qtool.types.dtype import DType
 from qtool.types.element import Bool, Float, Integer, PowerOfTwo
+from qtool.types.ggml import GGML_TYPES
 from qtool.types.packing import LOW_FIRST
 from qtool.types.scaling import Scaling
 
@@ -70,8 +71,10 @@ NVFP4 = DType("nvfp4", element=_E2M1, packing=LOW_FIRST,
 # fmt: on
 
 TYPES = {row.name: row for row in list(globals().values()) if isinstance(row, DType)}
+TYPES |= {row.name: row for row in GGML_TYPES}
 ELEMENT_TYPES = [row for row in TYPES.values() if not row.block_size]  # these need no scale
-QUANTIZED_TYPES = [row for row in TYPES.values() if row.quantized]
+# These have their scales in arrays beside the codes, as ggml's types do not.
+QUANTIZED_TYPES = [row for row in TYPES.values() if row.quantized and not row.self_scaled]
 WIDE_FLOATS = [row for row in TYPES.values() if row.is_wide_float]
 SCALE_TYPES = [FLOAT32, FLOAT16, BFLOAT16]
 
