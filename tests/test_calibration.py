@@ -111,6 +111,51 @@ def test_mse_is_never_worse_than_min_max(kind, tails, rng):
         assert mse <= minmax
 
 
+FLOAT_RATIOS = [1 + k / 16 for k in (*range(13), -1, -2, -3)]
+
+
+@pytest.mark.parametrize(
+    "dtype, width, ratios",
+    [
+        ("int2", 32, [1 - k / 32 for k in range(24)]),
+        ("int4", 32, [1 - k / 64 for k in range(24)]),
+        ("int4", 512, [(1 - k / 64) ** 2 for k in range(64)]),
+        ("int8", 32, [1 - k / 512 for k in range(16)]),
+        ("int8", 512, [1 - (k / 32) ** 2 for k in range(32)]),
+        ("int16", 100_000, [1 - k / 8192 for k in range(16)]),
+        ("fp8", 32, FLOAT_RATIOS),
+        ("e5m2", 32, FLOAT_RATIOS),
+        ("e2m1", 32, FLOAT_RATIOS),
+    ],
+)
+def test_mse_takes_the_best_of_its_documented_candidates(dtype, width, ratios, rng):
+    x = rng.standard_normal((200 if width < 1000 else 6, width), F)
+    top = np.abs(np.asarray(qtool.quantize(F([1]), dtype=dtype), F)).max()
+    scales = np.abs(x).max(1) * F(ratios)[:, None] / top
+    errors = np.array(
+        [
+            np.square(round_trip(x, dtype=dtype, axis=0, scale=s).astype(float) - x).sum(1)
+            for s in scales
+        ]
+    )
+    chosen = qtool.quantize(x, dtype=dtype, axis=0, calibrate="mse").scale
+    assert (scales == chosen).any(0).all()
+    # Costs are cut to integers, so a near tie can go either way.
+    assert (chosen == scales[errors.argmin(0), np.arange(len(x))]).mean() > 0.8
+    assert (chosen != scales[0]).any()
+
+
+@kinds
+def test_mse_gains_with_every_kind(kind, device, rng):
+    # At 16 bits, only a very long block can make up for clipping its largest value.
+    x = rng.standard_normal((100_000, 6) if kind["dtype"] == "int16" else (64, 256), F)
+    minmax, mse = (
+        np.square(round_trip(x, calibrate=method, device=device, **kind).astype(float) - x).sum()
+        for method in ("minmax", "mse")
+    )
+    assert mse < minmax
+
+
 @pytest.mark.parametrize("options, gain", [({"block_size": 32}, 0.8), ({}, 3)])
 def test_mse_gains_at_four_bits(options, gain, rng):
     x = rng.standard_normal((256, 256), F)

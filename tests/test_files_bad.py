@@ -83,7 +83,7 @@ BAD = {
     "stale shape.npy": (recorded(shape=[3, 2]), "(3, 2)"),
     "stale type.npy": (recorded(dtype="int8"), "int8"),
     "bad axis.npy": (recorded(axis=2), "axis 2"),
-    "zero scale.npy": (recorded(scale=[1, 0]), "scale"),
+    "NaN scale.npy": (recorded(scale=[1, np.nan]), "scale"),
     "objects.npz": (zipped({"w.npy": NPY, "o.npy": npy_bytes(np.array([Trap()]))}), "pickled"),
     "only text.npz": (zipped({"w.npy": npy_bytes(np.array(["a"]))}), "text"),
     "twice.npz": (zipped({"w.npy": NPY, "w": NPY}), "same name"),

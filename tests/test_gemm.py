@@ -93,3 +93,37 @@ def test_a_negative_shift_under_tflite_is_explained():
     with pytest.warns(RuntimeWarning, match="TFLite's sign is the opposite"):
         q = qtool.requantize_gemm(np.int32([3]), multiplier=2**30, shift=-2, match="tflite")
     assert np.asarray(q).tolist() == [6]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    "a_shape, b_batch",
+    [
+        ((3, 5, 7), (3,)),
+        ((5, 7), (2,)),
+        ((2, 1, 5, 7), (3,)),
+        ((4, 5, 7), (1,)),
+        ((7,), (2,)),
+        ((0, 5, 7), (0,)),
+    ],
+)
+def test_a_batched_b_broadcasts_as_in_matmul(a_shape, b_batch, transposed, device, rng):
+    a, b = (
+        rng.integers(0, 256, a_shape, np.uint8),
+        rng.integers(-128, 128, (*b_batch, 7, 4), np.int8),
+    )
+    offsets = {"a_offset": 3, "b_offset": np.arange(4), "transpose_b": transposed}
+    stored = b.swapaxes(-1, -2) if transposed else b
+    got = qtool.requantize_gemm(a, stored, dtype="int32", device=device, threads=3, **offsets)
+    assert_same(got, (a.astype(np.int32) - 3) @ (b - np.arange(4, dtype=np.int32)))
+
+
+def test_a_batched_b_takes_a_from_a_pipe_and_refuses_other_batches(qtool_command, folder, rng):
+    a, b = (rng.integers(-128, 128, shape, np.int8) for shape in [(2, 3, 4), (3, 1, 4, 5)])
+    np.save("a.npy", a)
+    np.save("b.npy", b)
+    words = ["requantize-gemm", "-", "b.npy", "--dtype", "int32", "-o", "y.npy"]
+    qtool_command(*words, input=(folder / "a.npy").read_bytes())
+    assert_same(np.load("y.npy"), a.astype(np.int32) @ b)
+    with pytest.raises(qtool.InputError, match="broadcasts"):
+        qtool.requantize_gemm(a, b[:, 0], dtype="int32")

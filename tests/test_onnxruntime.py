@@ -11,7 +11,8 @@ from test_small_types import every_code, probes
 
 import qtool
 
-TYPES = ["uint8", "int8", "uint16", "int16", "int4", "uint4", "float8_e4m3fn", "float8_e5m2"]
+FLOAT8 = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
+TYPES = ["uint8", "int8", "uint16", "int16", "int4", "uint4", "int2", "uint2", *FLOAT8]
 GRAINS = {
     "tensor": ({}, {}, ()),
     "first-axis": ({"axis": 0}, {"axis": 0}, (12,)),
@@ -29,7 +30,7 @@ def evaluate(nodes, outputs, **constants):
         [onnx.ValueInfoProto(name=name) for name in outputs],
         [numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()],
     )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 25)], ir_version=12)
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, {})
@@ -50,7 +51,7 @@ def test_quantize_and_dequantize(name, grain, device, rng):
     options, attributes, shape = GRAINS[grain]
     dtype = np.dtype(getattr(ml_dtypes, name, name))
     scale = rng.uniform(0.01, 0.3, shape).astype(np.float32)
-    offset = rng.integers(0, 1 if "float" in name else 8, shape)
+    offset = rng.integers(0, 1 if "float" in name else 2 if name.endswith("2") else 8, shape)
     # Dequantized half steps are ties, or as near to them as float32 gets.
     halves = rng.integers(-600, 600, (12, 70)) // (
         1 if dtype.itemsize > 1 else rng.choice([1, 40], (12, 70))
@@ -64,12 +65,38 @@ def test_quantize_and_dequantize(name, grain, device, rng):
     assert_same(qtool.dequantize(q, match="onnx", device=device), back)
 
 
-@pytest.mark.parametrize("name", TYPES[-2:])
+@pytest.mark.parametrize("name", FLOAT8)
 def test_every_float8_code_and_midpoint(name, device):
     dtype = every_code(name).dtype
     x = np.append(probes(every_code(name).astype(np.float32)), np.float32([1e9, -1e9]))
     codes, _ = quantize_and_back(x, np.float32(1), np.zeros((), dtype))
     assert_same(qtool.quantize(x, dtype=name, scale=1, device=device), codes)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    "name, overflow",
+    [(name, "saturate") for name in (*TYPES, "float16", "bfloat16", "bool")]
+    + [(name, "wrap") for name in FLOAT8],
+)
+def test_cast(name, overflow):
+    dtype = np.dtype(getattr(ml_dtypes, name, name))
+    floats = np.float32([0, 0.49, 0.5, 0.7, 1, 1.3, 1.5, 2.5, 6.5, 470, 7e4, 3.4e38, np.inf])
+    floats = np.concatenate([floats, -floats])
+    if "int" in name:  # out of range, ONNX leaves the result undefined
+        limits = ml_dtypes.iinfo(dtype)
+        floats = floats[(floats >= limits.min) & (floats <= limits.max)]
+    attributes = {"saturate": 0} if overflow == "wrap" else {}
+    nodes = [
+        helper.make_node(
+            "Cast", ["x"], ["y"], to=helper.np_dtype_to_tensor_dtype(dtype), **attributes
+        ),
+        helper.make_node("Cast", ["y"], ["wide"], to=onnx.TensorProto.FLOAT),
+    ]
+    for x in (floats, np.int32([0, 1, -1, 3, 9, 200, -129, 70000])):
+        [want] = evaluate(nodes, ["wide"], x=x)
+        got = qtool.cast(x, name, overflow=overflow, match="onnxruntime")
+        assert_same(np.asarray(got, np.float32), want)
 
 
 def operands(a_type, b_type, rng):
