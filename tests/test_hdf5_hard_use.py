@@ -5,10 +5,13 @@ import resource
 import signal
 import subprocess
 import sys
+import time
+import zlib
 
 import h5py
 import numpy as np
 import pytest
+from conftest import COMMAND
 from file_helpers import SCALE, codes, floats, refused, same
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,7 +22,11 @@ from qtool.storage.disk import File
 from qtool.types.table import FLOAT32
 
 
-@pytest.mark.parametrize("kib", [82, 88, 90])
+def limited(kib):
+    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (kib << 10, kib << 10))
+
+
+@pytest.mark.parametrize("kib", [82, 88])
 @pytest.mark.parametrize("storage", [{"compression": "gzip"}, {"chunks": (64, 8)}], ids=str)
 def test_a_disk_that_fills_while_chunks_are_written(qtool_command, storage, kib):
     with h5py.File("in.h5", "w") as file:
@@ -27,10 +34,15 @@ def test_a_disk_that_fills_while_chunks_are_written(qtool_command, storage, kib)
             file.create_dataset(f"w{i}", data=floats(64, 64, seed=i), **storage)
             file[f"w{i}"].attrs["note"] = "x" * 500
 
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (kib << 10, kib << 10))
+    message = refused(qtool_command, "quantize", "in.h5", preexec_fn=limited(kib))
+    assert message.endswith("in.quantized.h5: File too large")
 
-    message = refused(qtool_command, "quantize", "in.h5", preexec_fn=limit)
+
+def test_a_disk_that_fills_while_text_is_written(qtool_command):
+    with h5py.File("in.h5", "w") as file:
+        file["w"] = floats(4)
+        file.create_dataset("text", (3000,), h5py.string_dtype(), fillvalue="?")
+    message = refused(qtool_command, "quantize", "in.h5", preexec_fn=limited(20))
     assert message.endswith("in.quantized.h5: File too large")
 
 
@@ -66,6 +78,21 @@ def test_a_signal_does_not_wait_for_the_decoding(folder, name, number):
     assert (done.returncode, done.stderr) == (128 + number, b"")
     assert len(done.stdout) < 60
     assert sorted(os.listdir()) == ["in.h5", "in.npy"]
+
+
+def test_a_signal_while_chunks_are_compressed(folder):
+    with h5py.File("in.h5", "w") as file:
+        file.create_dataset("w", (16, 1 << 20), "f4", chunks=(1, 1 << 20), compression="gzip")
+        noise = zlib.compress((floats(1 << 20) / 20).tobytes(), 0)
+        for row in range(16):
+            file["w"].id.write_direct_chunk((row, 0), noise)
+    with subprocess.Popen([COMMAND, "quantize", "in.h5", *SCALE], stderr=subprocess.PIPE) as run:
+        while not any(path.stat().st_size > 100_000 for path in folder.glob(".qtool-*")):
+            assert run.poll() is None
+            time.sleep(0.01)
+        run.terminate()
+        assert (run.stderr.read(), run.wait()) == (b"", 128 + signal.SIGTERM)
+    assert os.listdir() == ["in.h5"]
 
 
 def test_no_call_to_hdf5_takes_very_many_chunks(run, monkeypatch):

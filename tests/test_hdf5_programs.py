@@ -34,7 +34,7 @@ def dataset(attributes, values=X, **options):
 def test_markers_and_ranges_are_cast_with_the_values(warned, options):
     numbers = {"_FillValue": [1e20], "missing_value": 1e20, **RANGES}
     dataset({**numbers, "units": "K", "other": 0.1}, fillvalue=1e20, **options)
-    assert "left" not in warned("cast --dtype f32 --tensor w")
+    assert not warned("cast --dtype f32")
     with h5py.File("out.h5") as file:
         same(file["w"].fillvalue, np.float32(1e20))
         for name, value in numbers.items():
@@ -141,7 +141,7 @@ def test_netcdf_keeps_its_coordinates_and_gaps(warned):
 
 def test_netcdf_finds_the_same_gaps_after_a_cast(warned):
     gaps = netcdf()
-    warned("cast --dtype f32 --tensor marked --tensor unmarked")
+    warned("cast --dtype f32")
     with netCDF4.Dataset("out.h5") as file:
         for name in ("marked", "unmarked"):
             assert (file[name].dtype, file[name][:].tolist()) == (np.float32, gaps.tolist())

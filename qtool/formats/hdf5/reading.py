@@ -58,9 +58,10 @@ class Hdf5Input(FileInput):
         self.records: dict[str, str] = {}
         self._linked: list[Handle] = []  # objects in other files: open, their addresses stay valid
         self._other_files: list[InputFile] = []  # all that hold data, to see if one changes
-        # HDF5 works on one thread at a time anyway. On many in turn, the memory allocator would
-        # keep its freed chunks and tables for each of them.
-        self._decoder = ThreadPoolExecutor(1)
+        # One thread decodes and encodes all tiles. On many in turn, the allocator would keep
+        # HDF5's freed memory for each. On the main one, a signal would wait for a long call, and
+        # then be raised in one of h5py's finalizers, where Python drops exceptions.
+        self.worker = ThreadPoolExecutor(1)
         self._has_refused_links = False  # external links, without --follow-external
         with self.reading():
             name = str(file.path or "-")
@@ -151,7 +152,7 @@ class Hdf5Input(FileInput):
             file.check_unchanged()
 
     def close(self) -> None:
-        self._decoder.shutdown(cancel_futures=True)
+        self.worker.shutdown(cancel_futures=True)
         self._linked.clear()
         for file in self._other_files:
             file.close()
@@ -191,7 +192,6 @@ class Hdf5Input(FileInput):
         for name in self.records:  # qtool's own codes, whatever attributes they have come with
             self.reserved.pop(name, None)
             self.unscalable.pop(name, None)
-        self.reserved = self.unscalable | self.reserved
 
     def _parameter(self, name: str, role: str) -> Reader | None:
         """A tensor's scale or offset: the dataset NAME.ROLE, or else its attribute ROLE."""
@@ -358,7 +358,7 @@ class Hdf5Input(FileInput):
                 yield from others.pieces(self._open_data(name), locate, self.input_file.scratch)
 
     def _decode(self, name: str, dtype: DType, box: staging.Box) -> NDArray:
-        return self._decoder.submit(self._read_box, name, dtype, box).result()
+        return self.worker.submit(self._read_box, name, dtype, box).result()
 
     def _read_box(self, name: str, dtype: DType, box: staging.Box) -> NDArray:
         data = staging.empty_box(dtype, box)

@@ -9,7 +9,7 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5g, h5o, h5p, h5r, h5s, h5t, h5z
+from h5py import h5d, h5f, h5g, h5o, h5p, h5r, h5s, h5t, h5z
 
 from qtool.arrays import Entry, Header, Memory, Writer
 from qtool.errors import InputError
@@ -88,6 +88,24 @@ def _record(entry: Entry[Header], source: Hdf5Input | None) -> str | None:
     return record.describe(entry, native)
 
 
+def _new_file(path: str, source: Hdf5Input | None) -> Any:
+    options, access = h5p.create(h5p.FILE_CREATE), h5p.create(h5p.FILE_ACCESS)
+    options.set_obj_track_times(False)
+    if source:
+        root = source.open("").get_create_plist()
+        options.set_userblock(source.file.userblock_size)
+        options.set_link_creation_order(root.get_link_creation_order())
+        options.set_attr_creation_order(root.get_attr_creation_order())
+    # 1.8 is the oldest format that holds attributes over 64 KiB.
+    access.set_libver_bounds(h5f.LIBVER_V18, h5f.LIBVER_LATEST)
+    access.set_file_locking(False, False)
+    # What these two buffers hold is written when its dataset is closed. If the disk is full then,
+    # HDF5 is left with a half-closed dataset, and crashes. So they get no room.
+    access.set_cache(0, 1, 0, 1.0)
+    access.set_sieve_buf_size(0)
+    return h5py.File(h5f.create(os.fsencode(path), h5f.ACC_TRUNC, fcpl=options, fapl=access))
+
+
 class _Builder:
     """`begin` makes the tree. `finish` adds chunked data and attributes, once values are there."""
 
@@ -101,19 +119,8 @@ class _Builder:
         self._links = h5p.create(h5p.LINK_CREATE)
         self._links.set_create_intermediate_group(True)
         self._links.set_char_encoding(h5t.CSET_UTF8)
-        root = self._source.open("").get_create_plist() if self._source else None
         with self.writing():
-            self.h5 = h5py.File(
-                path,
-                "w",
-                libver=("v108", "latest"),  # the oldest format that holds attributes over 64 KiB
-                userblock_size=self._source.file.userblock_size if self._source else 0,
-                track_order=bool(root and root.get_link_creation_order()),
-                locking=False,
-                # A cached chunk is written when its dataset is closed. If the disk is full then,
-                # HDF5 is left with a half-closed dataset, and crashes.
-                rdcc_nbytes=0,
-            )
+            self.h5 = _new_file(path, self._source)
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -142,7 +149,8 @@ class _Builder:
 
     def finish(self, writers: Writers) -> None:
         for name, (region, extents) in self._chunked.items():
-            _write_tiles(h5d.open(self.h5.id, encoded(name)), region, extents)
+            assert self._source is not None  # only an input's chunks make an output chunked
+            self._source.worker.submit(_write_tiles, self.h5.id, name, region, extents).result()
         if self._source:
             self._copy_attributes(self._source, writers)
         for name, entry in writers.items():
@@ -243,8 +251,8 @@ class _Builder:
         return type(reference)()
 
 
-def _write_tiles(dataset: Handle, spooled: Region, extents: Shape) -> None:
-    position = 0
+def _write_tiles(file: Handle, name: str, spooled: Region, extents: Shape) -> None:
+    dataset, position = h5d.open(file, encoded(name)), 0
     for box in staging.boxes(spooled.shape, extents):
         data = staging.empty_box(spooled.dtype, box)
         spooled.read(position, data.size, data.reshape(-1))
