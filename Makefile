@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml CMakeLists.txt $(shell find qtool -type f ! -name '*.pyc' ! -name '*.so')
 
-.PHONY: demo test test-toolchain test-consumers lint docs bench clean
+.PHONY: demo test test-oldest test-toolchain test-consumers lint docs bench clean
 
 demo: .venv/with-pocl
 	mkdir -p build/demo
@@ -12,6 +12,16 @@ demo: .venv/with-pocl
 
 test: .venv/with-pocl .venv/with-test
 	$(BIN)/pytest -q -n auto
+
+# Installs and runs qtool with each dependency at its lower bound. The C core depends on none of
+# them and is slow to build, so it is copied.
+test-oldest: .venv/installed
+	$(PYTHON) -m venv --clear .venv-oldest
+	$(PYTHON) .ci/oldest.py > .venv-oldest/pins.txt
+	.venv-oldest/bin/pip install -q -r .venv-oldest/pins.txt cmake hypothesis pytest
+	CMAKE_ARGS=-DCMAKE_C_COMPILER=NOTFOUND .venv-oldest/bin/pip install -q --no-build-isolation --no-deps .
+	cp qtool/native/*.so .venv-oldest/lib/python*/site-packages/qtool/native/
+	.venv-oldest/bin/pytest -q tests/test_dependencies.py
 
 # Needs the system packages that .ci/run installs.
 test-toolchain: .venv/with-pocl .venv/with-test
@@ -33,7 +43,7 @@ bench: .venv/with-test .venv/with-consumers .venv-llmcompressor/installed
 	QTOOL_BENCHMARK_LLMCOMPRESSOR=.venv-llmcompressor/bin/python $(BIN)/python -m benchmarks $(SUITES)
 
 clean:
-	rm -rf .venv .venv-llmcompressor build qtool/native/*.so
+	rm -rf .venv .venv-oldest .venv-llmcompressor build qtool/native/*.so
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

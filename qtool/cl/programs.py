@@ -101,12 +101,14 @@ class Programs:
         self._built: dict[str, Any] = {}
         self._lock = threading.Lock()
 
-    def get(self, name: str, defines: Defines, traits: Traits) -> Any:
+    def kernel(self, name: str, defines: Defines, traits: Traits) -> Any:
+        """A new kernel object, from a program that is built only once."""
         text = source(name, defines, traits)
-        with self._lock, warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+        # pyopencl warns of a driver's remarks, and its older versions of a kernel's reused name.
+        with self._lock, warnings.catch_warnings(action="ignore"):
             if text not in self._built:
                 self._built[text] = self._load_or_build(text)
-            return self._built[text]
+            return cl.Kernel(self._built[text], name)
 
     def _load_or_build(self, text: str) -> Any:
         key = [describe(self.device), self.device.platform.version, *self._options, text]

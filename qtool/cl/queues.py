@@ -104,7 +104,7 @@ class Queue:
         """Start `groups` work-groups. Arguments are buffers, None, uints, and arrays as structs."""
         key, size = (name, *defines.items()), defines.get("GROUP_SIZE", self.traits.group_size)
         if key not in self._kernels:
-            self._kernels[key] = cl.Kernel(self.programs.get(name, defines, self.traits), name)
+            self._kernels[key] = self.programs.kernel(name, defines, self.traits)
             query = cl.kernel_work_group_info.WORK_GROUP_SIZE
             if size > (
                 limit := self._kernels[key].get_work_group_info(query, self.programs.device)
