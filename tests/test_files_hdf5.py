@@ -15,6 +15,7 @@ from file_helpers import SCALE, codes, floats, refused, same
 from qtool import formats
 from qtool.errors import InputError
 from qtool.formats.base import ReadOptions
+from qtool.formats.hdf5 import objects
 
 OUT = "in.quantized.h5"
 
@@ -127,6 +128,19 @@ def test_attributes_of_every_kind(qtool_command):
                 assert repr(new[name]) == repr(old[name])
                 assert new.get_id(name).get_type() == old.get_id(name).get_type()
             same(new["large"], values["large"])
+
+
+def test_the_order_of_creation_is_kept(run):
+    with h5py.File("in.h5", "w", track_order=True) as file:
+        group = file.create_group("g", track_order=True)
+        for name in "zya":
+            group.create_dataset(name, data=floats(2), track_order=True)
+            for holder in (file, group, group["z"]):
+                holder.attrs[name] = 1
+    run("cast in.h5 --dtype f16 -o out.h5")
+    with h5py.File("out.h5") as file:
+        for names in (file["g"], file.attrs, file["g"].attrs, file["g/z"].attrs):
+            assert list(names) == list("zya")
 
 
 def test_references_and_dimension_scales(qtool_command):
@@ -254,6 +268,14 @@ def test_another_file_that_changes_during_a_run(folder):
             source.finish()
 
 
+def test_an_input_that_changes_during_the_copy_of_its_attributes(run, monkeypatch):
+    with h5py.File("in.h5", "w") as file:
+        file["w"] = floats(4)
+    monkeypatch.setattr(objects, "copy_attributes", lambda *_: os.utime("in.h5", (0, 0)))
+    assert "changed" in run("quantize in.h5", status=2).stderr
+    assert os.listdir() == ["in.h5"]
+
+
 def test_a_damaged_chunk(qtool_command):
     with h5py.File("in.h5", "w") as file:
         file.create_dataset("w", (4,), "f4", compression="gzip").id.write_direct_chunk(
@@ -285,7 +307,7 @@ def test_types_that_numpy_lacks_come_back(run, dtype):
 def contents(name, values, **storage):
     """What `compare` sees of a dataset that is no tensor."""
     with h5py.File(name, "w") as file:
-        file.update({"a": 1.0, "b": 2.0})
+        file.update({"a": [1.0, 2.0], "b": 2.0})
         file.create_dataset("x", data=values(file) if callable(values) else values, **storage)
     with closing(formats.open_input(name, ReadOptions())) as source:
         description, pieces = source.opaque("x")
@@ -313,6 +335,9 @@ DIFFERENT = {
     "ragged": (ragged([1], [2, 3]), ragged([1, 2], [3])),
     "enumeration": tuple(np.array([0], h5py.enum_dtype({word: 0})) for word in ("red", "blue")),
     "references": tuple(lambda f, n=n: np.array([f[n].ref], h5py.ref_dtype) for n in "ab"),
+    "regions": tuple(
+        lambda f, n=n: np.array([f["a"].regionref[n:]], h5py.regionref_dtype) for n in (0, 1)
+    ),
 }
 
 

@@ -106,6 +106,14 @@ def test_codes_with_a_marker_are_still_dequantized(run):
     run("dequantize q.h5 -o out.h5")
     with h5py.File("out.h5") as file:
         same(file["w"][...], file["plain"][...])
+        assert "_FillValue" not in file["w"].attrs
+
+
+def test_fake_quantization_keeps_a_marker(warned):
+    dataset({"_FillValue": np.nan}, fillvalue=np.nan)
+    assert not warned(FAKE)
+    with h5py.File("out.h5") as file:
+        assert np.isnan([file["w"].attrs["_FillValue"], file["w"].fillvalue]).all()
 
 
 def netcdf():
@@ -175,26 +183,31 @@ def test_a_pytables_query_finds_the_same_rows(warned):
         same(file.root.flags[:], X > 0)
         assert 0 < abs(file.root.w[:] - X).max() < 0.2
     assert "PyTables reads the codes" in warned("quantize")
+    assert "'flags': PyTables keeps booleans" in warned("cast --dtype f32 --tensor '*'")
 
 
 def test_pandas_keeps_its_labels(warned):
     frame = pd.DataFrame(X, index=np.arange(6) / 7, columns=np.arange(4) / 3)
     table = pd.DataFrame({"x": np.arange(100) / 7})
+    dates = pd.Series(pd.date_range("2020-01-01", periods=3))
     with pd.HDFStore("in.h5", "w") as store:
         store.put("fixed", frame, track_times=False)
         store.put("empty", pd.Series([], dtype=float), track_times=False)
         store.put("table", table, format="table", data_columns=True, track_times=False)
-    warned("cast --dtype f32")
+        store.put("dates", dates, track_times=False)
+    warned("cast --dtype f32 --tensor '*'")
     with pd.HDFStore("out.h5", "r") as store:
         pd.testing.assert_frame_equal(store["fixed"], frame.astype("f4"), check_exact=True)
         pd.testing.assert_frame_equal(store.select("table", "x >= 10"), table[70:])
         assert store["empty"].empty
+        pd.testing.assert_series_equal(store["dates"], dates)
 
 
 def matlab():
     """The layout that `save -v7.3` writes."""
     arrays = {"w": (X, "double"), "text": (np.uint16([[104], [105]]), "char")}
-    arrays |= {"none": (np.uint64([0, 0]), "double")}
+    arrays |= {"none": (np.uint64([0, 0]), "double"), "#refs#/a": (X, "double")}
+    arrays |= {"#subsystem#/MCOS": (np.uint8([1]), "FileWrapper__")}  # there are objects
     with h5py.File("in.h5", "w", userblock_size=512) as file:
         for name, (values, kind) in arrays.items():
             file.create_dataset(name, data=values).attrs["MATLAB_class"] = np.bytes_(kind)
@@ -217,5 +230,5 @@ def test_matlab_classes_follow_the_type(warned, command, kind, warning):
     assert warning in warned(f"{command} --tensor '*'")
     with h5py.File("in.h5") as before, h5py.File("out.h5") as after:
         assert after["w"].attrs.get("MATLAB_class") == kind
-        for name in ("text", "none", "s/data", "s/ir"):
+        for name in ("text", "none", "s/data", "s/ir", "#refs#/a"):
             same(after[name][...], before[name][...])

@@ -93,7 +93,7 @@ def structure(
             return "PyTables keeps booleans this way"
     if program and program.name == "MATLAB":
         numeric = objects.read_text(dataset, "MATLAB_class") in _MATLAB_CLASSES.values()
-        in_object = name.startswith("#") and "#subsystem#" in attributes
+        in_object = name.startswith("#") and "#subsystem#/MCOS" in attributes
         if in_object or not numeric or "MATLAB_empty" in own:
             return "MATLAB keeps text, objects, and empty or sparse arrays this way"
     return None
