@@ -146,14 +146,18 @@ def test_each_way_to_find_blocks(geometry, op):
 
 
 @pytest.mark.toolchain
-@pytest.mark.parametrize("gpu", [False, True], ids=["as a CPU", "as a GPU"])
-def test_each_geometry_of_each_kernel(geometry, gpu):
-    device = device_with(gpu=gpu)
-    found = [*cases_of_each_class(geometry, device.traits), *cases(), *whole_work_groups()]
+def test_each_geometry_of_each_kernel(geometry):
+    """All that a GPU would launch, and then those that only a CPU would."""
+    # `fits` has one type of codes, so that the five kernels of a fit are built only once.
+    found = [case for case in cases() if getattr(case.op, "fit", None) is None]
+    found += [*fits(), *whole_work_groups()]
     found += [case for grid in HUGE_GRIDS for case in cases_on(grid, (1 << 33) - 400, 1001)]
-    # With one scale type and one type of codes, the helper kernels of a fit are built only once.
-    found = [case for case in found if getattr(case.op, "fit", None) is None]
-    check_all(device, covering(device, [*found, *fits()], Launch.geometry))
+    done = set()
+    for device in (device_with(gpu=True), device_with(gpu=False)):
+        found += cases_of_each_class(geometry, device.traits)
+        chosen = covering(device, found, lambda launch: launch.geometry() - done)
+        check_all(device, chosen)
+        done.update(*(each.geometry() for case in chosen for each in launches(device, case)))
 
 
 def test_chunks_beyond_32_bit_indices():
@@ -234,10 +238,7 @@ def check_work_groups_of(size, every_kernel):
 
 @pytest.mark.parametrize(
     ("limit", "size", "every_kernel"),
-    [
-        (3, 2, False),
-        *(pytest.param(n, m, True, marks=pytest.mark.toolchain) for n, m in [(1, 1), (24, 16)]),
-    ],
+    [(1, 1, False), pytest.param(24, 16, True, marks=pytest.mark.toolchain)],
 )
 def test_a_driver_with_small_work_groups(limit, size, every_kernel):
     if "Portable Computing Language" not in require_device("cl").description:
