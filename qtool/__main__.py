@@ -17,10 +17,25 @@ def _unwind(received: int, frame: object) -> None:
     sys.exit(128 + received)
 
 
+def _raise_again(dropped: "sys.UnraisableHookArgs") -> None:
+    """Python drops an exception in a finalizer, so a signal's exit is raised at the next call."""
+    error = dropped.exc_value
+    if not isinstance(error, SystemExit):
+        sys.__unraisablehook__(dropped)
+        return
+
+    def at_next_call(frame: object, event: str, argument: object) -> None:
+        if event == "call":
+            raise error
+
+    sys.setprofile(at_next_call)
+
+
 def main() -> None:
     standard.prepare()
     # qtool brings its own threads, and OpenBLAS spins up idle ones while NumPy loads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    sys.unraisablehook = _raise_again
     for number in SIGNALS:
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, _unwind)

@@ -23,11 +23,15 @@ OUTPUTS = ["out.npy", "out.bin", "out.npz", "out.h5", "out.safetensors", "out/"]
 
 # Python imports this at start-up. It makes the third chunk of cpu-ref go wrong.
 FAULT = """
-import itertools, os, time
+import itertools, os, time, weakref
 from qtool.devices.cpu_ref import Reference
 from qtool.errors import DeviceError
 
 calls, prepare = itertools.count(), Reference.prepare
+
+def stop(number):
+    os.kill(os.getpid(), number)
+    time.sleep(0.1)
 
 def faulty(self, op):
     kernel = prepare(self, op)
@@ -35,8 +39,10 @@ def faulty(self, op):
         if next(calls) == 2:
             if os.environ["FAULT"] == "device":
                 raise DeviceError("the device was lost")
-            os.kill(os.getpid(), int(os.environ["FAULT"]))
-            time.sleep(0.1)
+            if os.environ["FAULT"] == "finalizer":
+                weakref.finalize(set(), stop, 15)
+            else:
+                stop(int(os.environ["FAULT"]))
         return kernel(chunk)
     return run
 
@@ -54,7 +60,8 @@ def with_earlier(output):
 def fault(tmp_path_factory, what):
     site = tmp_path_factory.mktemp("site")
     (site / "sitecustomize.py").write_text(FAULT)
-    return {"PYTHONPATH": str(site), "FAULT": what, "QTOOL_DEVICE": "cpu-ref"}
+    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, "FAULT": what, "QTOOL_DEVICE": "cpu-ref"}
 
 
 def limited(size):
@@ -94,6 +101,11 @@ def test_a_device_error_midway(qtool_command, tmp_path_factory, output):
 def test_a_signal_midway(qtool_command, tmp_path_factory, output, number):
     env = fault(tmp_path_factory, str(number.value))
     refused(qtool_command, *with_earlier(output), status=128 + number, env=env)
+
+
+def test_a_signal_that_arrives_in_a_finalizer(qtool_command, tmp_path_factory):
+    env = fault(tmp_path_factory, "finalizer")
+    refused(qtool_command, *with_earlier("out.npy"), "--threads", 1, status=143, env=env)
 
 
 @pytest.mark.parametrize("output", ["out.npy", "out.h5", "out/"])
