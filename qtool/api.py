@@ -19,9 +19,9 @@ from qtool.formats.base import Input, Output, listed
 from qtool.plan.cast import CastPlanner
 from qtool.plan.dequantize import DequantizePlanner
 from qtool.plan.gemm import GemmPlanner
+from qtool.plan.ggml import quantize_planner
 from qtool.plan.job import Plan, Planner, copy_job
 from qtool.plan.options import CastOptions, DequantizeOptions, GemmOptions, QuantizeOptions
-from qtool.plan.quantize import QuantizePlanner
 from qtool.run.files import FilePath, read_options
 from qtool.run.jobs import check_support, run_plan
 from qtool.run.stream import Stream
@@ -69,7 +69,7 @@ def quantize(
 ) -> Tensor:
     """Floats, or codes, to codes. Without `scale`, scale and offset come from the data."""
     stats = stats or options.get("min_sqnr") is not None
-    planner = QuantizePlanner(QuantizeOptions(stats=stats, **options))
+    planner = quantize_planner(QuantizeOptions(stats=stats, **options))
     return _run(planner, as_entry(x, input_dtype=input_dtype), device, threads, out)
 
 

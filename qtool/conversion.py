@@ -17,11 +17,11 @@ from qtool.plan.cast import CastPlanner
 from qtool.plan.dequantize import DequantizePlanner
 from qtool.plan.files import plan_files
 from qtool.plan.gemm import GemmPlanner
+from qtool.plan.ggml import quantize_planner
 from qtool.plan.job import Planner
 from qtool.plan.options import CastOptions, DequantizeOptions, GemmOptions, QuantizeOptions
 from qtool.plan.parsing import choice
 from qtool.plan.planners import choose_planners
-from qtool.plan.quantize import QuantizePlanner
 from qtool.report.run import RunReport
 from qtool.report.terminal import as_json
 from qtool.run.files import FilePath, Files, read_options
@@ -40,7 +40,7 @@ class Operation(NamedTuple):
 
 
 OPERATIONS = {
-    "quantize": Operation(QuantizeOptions, QuantizePlanner, "quantized"),
+    "quantize": Operation(QuantizeOptions, quantize_planner, "quantized"),
     "dequantize": Operation(DequantizeOptions, DequantizePlanner, "dequantized"),
     "cast": Operation(CastOptions, CastPlanner, "cast"),
     "requantize-gemm": Operation(GemmOptions, GemmPlanner, "requantized"),

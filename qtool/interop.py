@@ -11,6 +11,9 @@ from qtool.arrays import Memory
 from qtool.errors import InputError
 from qtool.types import table as dtypes
 from qtool.types.dtype import DType, NDArray
+from qtool.types.ggml import GGML_TYPES
+
+_AS_BITS = [*dtypes.ELEMENT_TYPES, *GGML_TYPES]  # the types that need no arrays beside their bits
 
 
 def as_numpy(x: Any) -> tuple[NDArray, DType]:
@@ -37,8 +40,21 @@ def from_array(x: Any, input_dtype: object = None) -> Memory:
         array, array.dtype.newbyteorder("=") if not array.dtype.isnative else None, "C"
     )
     if input_dtype is not None:
-        held, dtype = dtype, dtypes.parse(input_dtype, dtypes.ELEMENT_TYPES, "input_dtype")
+        held, dtype = dtype, dtypes.parse(input_dtype, _AS_BITS, "input_dtype")
+        if dtype.self_scaled:
+            return _from_blocks(array, dtype)
         if held.bits != dtype.bits:
             raise InputError(f"an array of {held} cannot hold the bits of {dtype}")
     data = array.reshape(-1).view(dtype.storage)
     return Memory(dtype, array.shape, dtype.repack(data) if dtype.packed else data)
+
+
+def _from_blocks(array: NDArray, dtype: DType) -> Memory:
+    """Rows of bytes, as `Tensor.data` and the `gguf` package give them."""
+    block = dtype.nbytes(dtype.group)
+    if array.dtype != np.uint8 or not array.ndim or array.shape[-1] % block:
+        raise InputError(
+            f"{dtype} is stored as uint8 rows of a multiple of {block} bytes, not as "
+            f"{array.dtype} {list(array.shape)}"
+        )
+    return Memory(dtype, (*array.shape[:-1], dtype.count(array.shape[-1])), array.reshape(-1))

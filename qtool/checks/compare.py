@@ -144,11 +144,13 @@ def _compare(
     )
     if x.size != y.size:
         return found | {"equal": False, "problem": problem}
-    swapped = bool(a.parameters) and y.dtype.is_wide_float  # the float tensor is the signal
+    swapped = a.quantized and y.dtype.is_wide_float  # the float tensor is the signal
     if swapped:
         x, y = y, _dequantized(a, stream)
-    elif b.parameters and x.dtype.is_wide_float:
+    elif b.quantized and x.dtype.is_wide_float:
         y = _dequantized(b, stream)
+    elif x.dtype.self_scaled or y.dtype.self_scaled:  # its codes say nothing without their scales
+        x, y = (_dequantized(side, stream) if side.quantized else side.values for side in (a, b))
     elif a.parameters and b.parameters and not misfit:
         problem = _parameter_problem(a, b, stream)
     difference = _difference(x, y, stream, Difference(tolerance=atol or 0.0, measure=True))

@@ -54,7 +54,11 @@ class Difference:
 
 
 def fetch_values(stream: Stream, reader: Reader, start: int, count: int, role: str) -> NDArray:
-    return reader.dtype.decode(stream.fetch(reader, start, count, role), count)
+    """Any run of values: it may begin and end inside a byte or a block."""
+    first, stop = start - start % reader.group, start + count
+    whole = min(stop + -stop % reader.group, reader.size) - first
+    values = reader.dtype.decode(stream.fetch(reader, first, whole, role), whole)
+    return values[start - first : stop - first]
 
 
 def _unequal(a: NDArray, b: NDArray) -> NDArray:

@@ -174,5 +174,5 @@ def _input(job: Job, index: int) -> Any:
         bare.reference(Chunk(0, sums.size, source.chunk(row * op.depth, op.depth), sums))
         return int(sums[column])
     start = index - index % source.group
-    count = index - start + 1
-    return source.dtype.decode(source.chunk(start, count), count)[-1].item()
+    count = min(source.group, source.size - start)
+    return source.dtype.decode(source.chunk(start, count), count)[index - start].item()

@@ -33,7 +33,7 @@ def inspect(source: Input, stream: Stream) -> dict[str, Any]:
 
 
 def _describe(entry: Entry[Reader], stream: Stream) -> dict[str, Any]:
-    """The range is that of the finite stored values: of the codes, if it is quantized."""
+    """The range is that of the finite stored values: of the codes, if it has parameters."""
     reader = entry.values
     ends: list[Any] = []
     counts = [(0, 0)]
@@ -66,12 +66,13 @@ def _describe(entry: Entry[Reader], stream: Stream) -> dict[str, Any]:
 
 def _histogram(reader: Reader, low: float, high: float, stream: Stream) -> dict[str, Any]:
     """Each bin begins at its edge. Bins of integers hold equally many different values."""
-    if reader.dtype.is_float:
+    real = reader.dtype.widened.kind == "f"
+    if real:
         shares = np.arange(BINS if low < high else 1) / BINS
         edges = (low * (1 - shares) + high * shares).tolist()  # high - low may overflow
     else:
         edges = list(range(int(low), int(high) + 1, (int(high) - int(low)) // BINS + 1))
-    bounds = np.array(edges[1:], np.float64 if reader.dtype.is_float else reader.dtype.widened)
+    bounds = np.array(edges[1:], np.float64 if real else reader.dtype.widened)
     parts = []
 
     def visit(run: range) -> None:

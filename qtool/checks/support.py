@@ -15,6 +15,7 @@ from qtool.errors import DeviceError
 from qtool.plan.cast import CastPlanner
 from qtool.plan.dequantize import DequantizePlanner
 from qtool.plan.gemm import GemmPlanner
+from qtool.plan.ggml import GgmlPlanner
 from qtool.plan.job import Job
 from qtool.plan.options import (
     GEMM_TYPES,
@@ -26,6 +27,7 @@ from qtool.plan.options import (
 from qtool.plan.quantize import QuantizePlanner
 from qtool.types import table as dtypes
 from qtool.types.dtype import DType
+from qtool.types.ggml import GGML_TYPES
 from qtool.types.table import FLOAT32, INT8, INT32
 
 
@@ -76,8 +78,9 @@ def _refusal(device: Device, job: Job) -> str | None:
     return None
 
 
-def _sample(dtype: DType) -> Entry[Reader]:
-    return Entry("", Memory(dtype, (32, 32), np.zeros(dtype.length(1024), dtype.storage)))
+def _sample(dtype: DType, width: int = 32) -> Entry[Reader]:
+    data = np.zeros(dtype.length(32 * width), dtype.storage)
+    return Entry("", Memory(dtype, (32, width), data))
 
 
 def _jobs() -> Iterator[tuple[str, str, Job]]:
@@ -92,6 +95,11 @@ def _jobs() -> Iterator[tuple[str, str, Job]]:
             dtype.name,
             DequantizePlanner(DequantizeOptions(scale=1.0)).plan(_sample(dtype)),
         )
+    for dtype in GGML_TYPES:
+        planner = GgmlPlanner(QuantizeOptions(dtype=dtype))
+        yield "quantize", dtype.name, planner.plan(_sample(FLOAT32, dtype.group))
+        blocks = _sample(dtype, dtype.group)
+        yield "dequantize", dtype.name, DequantizePlanner(DequantizeOptions()).plan(blocks)
     for dtype in dtypes.ELEMENT_TYPES:
         yield "cast", dtype.name, CastPlanner(CastOptions(dtype=dtype)).plan(_sample(FLOAT32))
     for dtype in GEMM_TYPES:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -140,7 +141,9 @@ def _as_told(values: Reader, options: ReadOptions, label: str) -> Reader:
     """Apply --input-dtype and --shape to unsigned bits, such as --bare writes."""
     dtype = options.dtype
     if dtype and dtype is not values.dtype and record.bits_of(dtype) is values.dtype:
-        unpacked = (8 * values.size // dtype.bits,) if dtype.packed else values.shape
+        rows = values.shape[:-1] if dtype.self_scaled else ()  # other packed types are flat
+        length = dtype.count(values.size // max(math.prod(rows), 1))
+        unpacked = (*rows, length) if dtype.packed else values.shape
         shape = unpacked if options.shape is None else options.shape
         if Header(dtype, shape).nbytes == values.nbytes:
             return record.Retyped(dtype, shape, values)

@@ -39,6 +39,7 @@ def read(file: InputFile, options: ReadOptions) -> Input:
     if shape is None:
         file.spool()
         shape = (options.dtype.count(file.size),)
+    options.dtype.check_rows(shape)
     values = Region(options.dtype, limits.checked_shape(shape, "--shape"), file, 0)
     values.sequential = file.piped
     opened = _RawInput(file, ".bin", container=False)

@@ -29,11 +29,11 @@ class PlainModel(Layout):
         if not model.compression:
             kept = model.config.get(QUANTIZATION)
             return output._replace(files=model.config_file(kept, dtype)) if dtype else output
-        weights = {name for name, entry in source.entries.items() if entry.parameters}
+        weights = {name for name, entry in source.entries.items() if entry.quantized}
         if left := [
             e.name
             for e in output.entries
-            if e.parameters or (e.name in weights and not e.values.dtype.is_wide_float)
+            if e.quantized or (e.name in weights and not e.values.dtype.is_wide_float)
         ]:
             raise InputError(
                 f"{source.label} is a compressed-tensors checkpoint, and {listed(left, 2)} would "
@@ -46,7 +46,7 @@ class PlainModel(Layout):
         )
 
     def cautions(self, output: Output) -> list[str]:
-        if not any(entry.parameters for entry in output.entries):
+        if not any(entry.quantized for entry in output.entries):
             return []
         return [
             "transformers and vLLM do not load codes stored this way: for them, use --layout "

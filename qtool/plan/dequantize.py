@@ -11,21 +11,27 @@ from qtool.errors import InputError
 from qtool.ops import runtimes
 from qtool.ops.base import Encoding
 from qtool.ops.dequantize import Dequantize
+from qtool.ops.ggml import DecodeBlocks
 from qtool.plan import parameters
 from qtool.plan.job import Job, Planner
 from qtool.plan.options import DequantizeOptions
-from qtool.plan.parsing import as_reader, granularity
+from qtool.plan.parsing import as_reader, granularity, refuse_unused
 from qtool.types import table as dtypes
 from qtool.types.dtype import Shape
+from qtool.types.ggml import GgmlType
 from qtool.types.grid import Granularity
 from qtool.types.table import FLOAT32
+
+QUANTIZED_AGAIN = (
+    "it is quantized already, so the errors add up: the original floats would do better"
+)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True, eq=False, repr=False)
 class DequantizeJob(Job):
     """Its `given` parameters are the stored ones, or the user's in their place."""
 
-    op: Dequantize
+    op: Dequantize | DecodeBlocks
 
 
 class DequantizePlanner(Planner):
@@ -38,10 +44,12 @@ class DequantizePlanner(Planner):
 
     def accepts(self, entry: Entry[Reader]) -> bool:
         given = self.options.scale is not None and entry.values.dtype.quantized
-        return given or bool(entry.parameters)
+        return given or entry.quantized
 
     def plan(self, entry: Entry[Reader]) -> DequantizeJob:
         codes, shape, stored = entry.values.dtype, entry.values.shape, entry.parameters
+        if isinstance(codes, GgmlType):
+            return self._plan_blocks(entry, codes)
         if not codes.quantized:
             names = ", ".join(map(str, dtypes.QUANTIZED_TYPES))
             raise InputError(f"{codes} is not a quantized type ({names}); see qtool cast")
@@ -75,6 +83,22 @@ class DequantizePlanner(Planner):
             ops=(op,),
             match=self.runtime.label,
             warnings=tuple(warnings),
+        )
+
+    def _plan_blocks(self, entry: Entry[Reader], codes: GgmlType) -> DequantizeJob:
+        given = {name: value for name, value in vars(self.options).items() if name != "dtype"}
+        refuse_unused(
+            f"does not apply to {codes}, whose scales lie in its blocks",
+            **{"input_" * self.for_quantize + name: value for name, value in given.items()},
+        )
+        codes.check_rows(entry.values.shape)
+        op = DecodeBlocks(codes, self.dtype)
+        return DequantizeJob(
+            source=entry,
+            result=Entry(entry.name, Header(self.dtype, entry.values.shape)),
+            op=op,
+            ops=(op,),
+            warnings=(QUANTIZED_AGAIN,) if self.for_quantize else (),
         )
 
     def _granularity(self, entry: Entry[Reader]) -> Granularity:

@@ -15,6 +15,7 @@ from qtool.ops import runtimes
 from qtool.ops.base import Rounding
 from qtool.ops.gemm import FAMILIES
 from qtool.plan.parsing import BlockSize, Numbers, flag_of, integer
+from qtool.types.ggml import GGML_TYPES
 from qtool.types.table import ELEMENT_TYPES, INT32, QUANTIZED_TYPES, SCALE_TYPES
 
 CALIBRATIONS = ("minmax", "mse", "percentile")
@@ -68,7 +69,8 @@ class QuantizeOptions(Options):
     """Without `scale`, the scales and offsets are chosen from the data."""
 
     dtype: object = _option(
-        "word", "TYPE", "{}, or Arm's name of one. Default: uint8.", choices=QUANTIZED_TYPES)
+        "word", "TYPE", "{}, or Arm's name of one. Default: uint8.",
+        choices=[*QUANTIZED_TYPES, *GGML_TYPES])
     scale: Numbers | None = _option(
         "numbers", "VALUES", "A number (or a fraction, like 1/255), a list or a tensor file.")
     offset: Numbers | None = _option(
@@ -102,6 +104,7 @@ class QuantizeOptions(Options):
     min_sqnr: float | None = _option(
         "real", "DB", "Exit 1, and keep no output, if a tensor is below this.")
     match: str | None = MATCH.option()
+    importance: Numbers | None = None  # of each column, for ggml's types; it has no flag
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

@@ -58,11 +58,49 @@ class QuantizeJob(Job):
         return math.lcm(self.source.values.group, self.op.encoding.dtype.group)
 
 
-class QuantizePlanner(Planner):
+class CodesPlanner(Planner):
+    """What quantize does for any type: it reads floats or codes, and may measure its error."""
+
     scales = True
+    options: QuantizeOptions
 
     def __init__(self, options: QuantizeOptions) -> None:
         self.options = options
+        if options.min_sqnr is not None and options.stats is False:
+            raise InputError("--min-sqnr needs the error measured: leave out --no-stats")
+        wanted = options.scale is None if options.stats is None else options.stats
+        self.stats = wanted or options.min_sqnr is not None
+        self.zero_nan = choice(options.nan, NAN_POLICIES, "--nan") == "zero"
+        given = DequantizeOptions(scale=options.input_scale, offset=options.input_offset)
+        self.decoder = DequantizePlanner(given, for_quantize=True)
+
+    def is_meant(self, entry: Entry[Reader]) -> bool:
+        """Whether it holds floats; or codes, if the user gave their scale."""
+        dtype = entry.values.dtype
+        return dtype.is_wide_float if self.options.input_scale is None else dtype.quantized
+
+    def is_readable(self, entry: Entry[Reader]) -> bool:
+        return entry.values.dtype.is_wide_float or self.decoder.accepts(entry)
+
+    def decoder_of(self, entry: Entry[Reader]) -> DequantizeJob | None:
+        """The job that turns its codes into float32, or None if it holds floats."""
+        options, source = self.options, entry.values.dtype
+        if source.quantized:
+            return self.decoder.plan(entry)
+        if not source.is_wide_float:
+            raise InputError(
+                f"{source} is neither float nor quantized: qtool cast makes it float32"
+            )
+        reason = f"is for quantized input, not {source}"
+        refuse_unused(reason, input_scale=options.input_scale, input_offset=options.input_offset)
+        return None
+
+
+class QuantizePlanner(CodesPlanner):
+    """For the types whose scales are stored beside their codes."""
+
+    def __init__(self, options: QuantizeOptions) -> None:
+        super().__init__(options)
         self.dtype = dtype = dtypes.parse(options.dtype or UINT8, dtypes.QUANTIZED_TYPES)
         self.runtime = runtimes.lookup(options.match)
         self.granularity = granularity(options.axis, options.block_size, options.block_axis)
@@ -76,24 +114,17 @@ class QuantizePlanner(Planner):
         self.named_symmetric = dtypes.named_symmetry(options.dtype)
         self.symmetric = self._symmetric()
         self.rule = self._rule()
-        if options.min_sqnr is not None and options.stats is False:
-            raise InputError("--min-sqnr needs the error measured: leave out --no-stats")
-        wanted = options.scale is None if options.stats is None else options.stats
-        self.stats = wanted or options.min_sqnr is not None
-        self.zero_nan = choice(options.nan, NAN_POLICIES, "--nan") == "zero"
+        if options.importance is not None:
+            raise InputError(f"importance is for ggml's types, such as q4_k, not {dtype}")
         if options.narrow_range and not (dtype.is_integer and dtype.lowest < 0):
             raise InputError(f"--narrow-range is for signed integers, such as int8, not {dtype}")
-        given = DequantizeOptions(scale=options.input_scale, offset=options.input_offset)
-        self.decoder = DequantizePlanner(given, for_quantize=True)
 
     def by_default(self, entry: Entry[Reader]) -> bool:
-        dtype, rank = entry.values.dtype, len(entry.values.shape)
-        meant = dtype.is_wide_float if self.options.input_scale is None else dtype.quantized
-        return meant and (self.granularity.per_tensor or rank >= 2)
+        rank = len(entry.values.shape)
+        return self.is_meant(entry) and (self.granularity.per_tensor or rank >= 2)
 
     def accepts(self, entry: Entry[Reader]) -> bool:
-        readable = entry.values.dtype.is_wide_float or self.decoder.accepts(entry)
-        return readable and (self.granularity.per_tensor or bool(entry.values.shape))
+        return self.is_readable(entry) and (self.granularity.per_tensor or bool(entry.values.shape))
 
     def matching(self, runtime: str) -> Planner:
         changed = replace(self.options, match=runtime, rounding=None, stats=False, min_sqnr=None)
@@ -171,19 +202,11 @@ class QuantizePlanner(Planner):
 
     def _feed(self, entry: Entry[Reader]) -> Feed:
         options, source = self.options, entry.values.dtype
-        if source.is_wide_float:
-            reason = f"is for quantized input, not {source}"
-            refuse_unused(
-                reason, input_scale=options.input_scale, input_offset=options.input_offset
-            )
+        decoder = self.decoder_of(entry)
+        if decoder is None:
             return Feed(entry, Loading(source))
-        if not source.quantized:
-            raise InputError(
-                f"{source} is neither float nor quantized: qtool cast makes it float32"
-            )
-        decoder = self.decoder.plan(entry)
         feed = Feed(entry, Loading(FLOAT32), decoder, decoder.warnings)
-        if decoder.given["scale"].shape == () and not source.block_size:
+        if not source.block_size and decoder.given["scale"].shape == ():
             scale, offset = (reader.values().item() for reader in decoder.given.values())
             feed = feed._replace(loading=Loading(source, scale, offset), decoder=None)
         runtimes.require(self.runtime, "quantize of quantized input", lambda r: r.requantize)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -22,7 +23,7 @@ WIDE_WINDOW = 1 << 18  # blocks; see `call_given`
 
 def run_dequantize(stream: Stream, job: DequantizeJob, out: Entry[Writer]) -> list[str]:
     def compute(chunk: Chunk) -> None:
-        stream.count(call_given(stream, job.op, chunk, job.given))
+        stream.count(_decode(stream, job, chunk))
 
     stream.map(stream.through(job.source.values, job.op.target, compute), out.values)
     return overflow_warnings(stream.tally.saturated, job.op.target)
@@ -30,9 +31,13 @@ def run_dequantize(stream: Stream, job: DequantizeJob, out: Entry[Writer]) -> li
 
 def dequantized(stream: Stream, job: DequantizeJob) -> Reader:
     """The job's result, computed as it is read."""
-    return stream.through(
-        job.source.values, job.op.target, lambda chunk: call_given(stream, job.op, chunk, job.given)
-    )
+    return stream.through(job.source.values, job.op.target, partial(_decode, stream, job))
+
+
+def _decode(stream: Stream, job: DequantizeJob, chunk: Chunk) -> Tally:
+    if isinstance(job.op, Dequantize):
+        return call_given(stream, job.op, chunk, job.given)
+    return stream.call(job.op, chunk)
 
 
 def overflow_warnings(count: int, dtype: DType) -> list[str]:

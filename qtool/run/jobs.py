@@ -12,12 +12,14 @@ from qtool.ops.base import Tally
 from qtool.plan.cast import CastJob
 from qtool.plan.dequantize import DequantizeJob
 from qtool.plan.gemm import GemmJob
+from qtool.plan.ggml import GgmlJob
 from qtool.plan.job import Job, Plan
 from qtool.plan.quantize import QuantizeJob
 from qtool.run.cast import run_cast
 from qtool.run.dequantize import run_dequantize
 from qtool.run.fitting import Fitting, reads_once
 from qtool.run.gemm import run_gemm
+from qtool.run.ggml import run_ggml
 from qtool.run.quantize import Coder
 from qtool.run.stream import Stream
 
@@ -109,5 +111,6 @@ RUNNERS: Mapping[type[Job], Callable[[Stream, Any, Entry[Writer]], list[str]]] =
     CastJob: run_cast,
     DequantizeJob: run_dequantize,
     QuantizeJob: _run_quantize,
+    GgmlJob: run_ggml,
     GemmJob: run_gemm,
 }

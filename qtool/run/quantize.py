@@ -26,6 +26,10 @@ def values_of(stream: Stream, feed: Feed) -> Reader:
     return dequantized(stream, feed.decoder) if feed.decoder else feed.entry.values
 
 
+def nan_error(count: int, first: list[int]) -> InputError:
+    return InputError(f"{count} NaN, the first at {first}; --nan zero gives NaN the code of 0.0")
+
+
 class Coder:
     """One job's pass that writes its result, and what that pass finds."""
 
@@ -74,10 +78,7 @@ class Coder:
         """The warnings; or the error for NaN, which waits until all of them are counted."""
         job, tally = self.job, self.stream.tally
         if self._first_nans:
-            first = position(min(self._first_nans), self.values.shape)
-            raise InputError(
-                f"{tally.nans} NaN, the first at {first}; --nan zero gives NaN the code of 0.0"
-            )
+            raise nan_error(tally.nans, position(min(self._first_nans), self.values.shape))
         encoding, warnings = job.op.encoding, []
         if tally.subnormal:
             warnings.append(f"{tally.subnormal} scales are subnormal as {encoding.scale_dtype}")

@@ -76,6 +76,9 @@ class DType:
         """How many items of `storage` hold `count` values."""
         return self.nbytes(count) if self.packed else count
 
+    def check_rows(self, shape: Shape) -> None:
+        """Refuse a shape that this type cannot have. Most types can have any."""
+
     def stored_shape(self, shape: Shape) -> Shape:
         """The shape of the stored data. Packed values are flat bytes."""
         return (self.nbytes(math.prod(shape)),) if self.packed else shape

@@ -123,7 +123,7 @@ def revise(dataset: Handle, old: Entry[Header], new: Entry[Header]) -> Revision:
     changes: dict[str, NDArray | None] = {}
     lost, inexact = [], []
     for name, value in _numbers(dataset, (*_MARKERS, *_RANGES)).items():
-        if holds_numbers and not old.parameters and (is_cast or name in _MARKERS):
+        if holds_numbers and not old.quantized and (is_cast or name in _MARKERS):
             changes[name], close = _cast(value, target)
             inexact += [name] * (name in _MARKERS and not close)
         else:
@@ -149,12 +149,12 @@ def revise(dataset: Handle, old: Entry[Header], new: Entry[Header]) -> Revision:
 def unreadable(program: Program, results: Collection[Entry[Header]]) -> list[str]:
     """Warnings about the converted tensors that this program would not read as they are meant."""
     warnings = []
-    if codes := [entry.name for entry in results if entry.parameters]:
+    if codes := [entry.name for entry in results if entry.quantized]:
         warnings.append(
             f"this is a {program.name} file, and {program.name} reads the codes of {listed(codes)} "
             "without scaling them, if at all: for a file that it is to read, use --fake"
         )
-    plain = [entry for entry in results if not entry.parameters]
+    plain = [entry for entry in results if not entry.quantized]
     if types := sorted({entry.values.dtype.name for entry in plain}.difference(program.types)):
         warnings.append(
             f"this is a {program.name} file, and {program.name} cannot read {', '.join(types)}: "

@@ -1,0 +1,66 @@
+"""To and from ggml's types, with the bytes of llama-quantize's default x86-64 build (b9222).
+
+fits.py has the searches for a scale, and blocks.py says how each type puts them to use.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qtool.ops.base import Chunk, Loading, Op, Tally, count
+from qtool.types.dtype import DType
+from qtool.types.ggml import GgmlType
+
+TOO_LARGE = 2.0**30  # no block reaches this: the most is 65504 * 128 * 32, in q6_k
+
+
+@dataclass(frozen=True)
+class EncodeBlocks(Op):
+    """Floats to whole blocks. A NaN is taken for 0.0, and tallied.
+
+    If `weighted`, the chunk holds whole rows, and `chunk.given.scale` is the float32 importance of
+    each column. A block is `unfit` if it has a value of `TOO_LARGE` or more, or if float16 cannot
+    hold its scale or its min. The bytes and the error sums then mean nothing.
+    """
+
+    source: DType  # float16, bfloat16, float32 or float64
+    target: GgmlType
+    weighted: bool = False
+    stats: bool = False
+
+    def reference(self, chunk: Chunk) -> Tally:
+        from qtool.ops.ggml.blocks import encode
+
+        values = Loading(self.source).load(chunk)
+        nans = np.isnan(values)
+        values[nans] = 0
+        blocks = encode(self.target, values, chunk.given.scale if chunk.given else None)
+        chunk.out[:] = self.target.packing.join(blocks)
+
+        fits = np.abs(values).reshape(len(blocks.codes), -1).max(axis=1) < TOO_LARGE
+        for stored in (blocks.scale, blocks.min):
+            if stored is not None:
+                fits &= np.isfinite(stored[:, 0])
+        tally = Tally(nans=count(nans), unfit=count(~fits))
+        if self.stats:
+            error = np.abs(values - self.target.values(blocks).reshape(-1)).astype(np.float64)
+            tally.signal = float(np.square(values, dtype=np.float64).sum())
+            tally.noise, tally.max_error = float(np.square(error).sum()), float(error.max())
+        return tally
+
+
+@dataclass(frozen=True)
+class DecodeBlocks(Op):
+    """Whole blocks to float32, then rounded to `target`. Overflow to infinity is `saturated`."""
+
+    source: GgmlType
+    target: DType  # float32, float16 or bfloat16
+
+    def reference(self, chunk: Chunk) -> Tally:
+        values = self.source.decode(chunk.data, chunk.count)
+        rounded = self.target.as_float.round(values)
+        overflow = np.abs(rounded) > self.target.highest
+        chunk.out[:] = self.target.encode(np.where(overflow, rounded * np.inf, rounded))
+        return Tally(saturated=count(overflow & np.isfinite(values)))

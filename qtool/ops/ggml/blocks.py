@@ -1,0 +1,199 @@
+"""How each of ggml's types chooses the fields of its blocks.
+
+Values are laid out as [value, sub-block, block]. A fit along axis 0 gives each sub-block a scale.
+A second one, along the same axis of those scales, gives the block's scale and its sub-scales.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from qtool.ops.base import round_to_integer
+from qtool.ops.ggml import fits
+from qtool.ops.ggml.fits import F32, NEGLIGIBLE, Fit, Sweep, nearest, peak, ratio, total
+from qtool.types import ggml
+from qtool.types.dtype import NDArray
+from qtool.types.ggml import Blocks, GgmlType
+
+WEIGHTED_SWEEP = Sweep(first=-0.9, step=0.05, tries=37)
+PLAIN_SWEEPS = {
+    ggml.Q2_K: Sweep(first=-0.5, step=0.1, tries=16, power=np.abs),
+    ggml.Q4_K: Sweep(first=-1.0, step=0.1, tries=21),
+    ggml.Q5_K: Sweep(first=-0.5, step=0.1, tries=16),
+}
+
+
+def encode(dtype: GgmlType, values: NDArray, importance: NDArray | None) -> Blocks:
+    """`values` are flat float32: whole blocks, or with each column's `importance` whole rows."""
+
+    def laid_out(flat: NDArray) -> NDArray:
+        return np.ascontiguousarray(flat.reshape(-1, dtype.sub_blocks, dtype.sub_block).T)
+
+    method, weights = METHODS[dtype], None
+    if importance is not None:
+        weights = np.tile(importance, values.size // importance.size)
+        if method.spread:
+            squares = np.square(values).reshape(
+                -1, importance.size if method.by_row else dtype.group
+            )
+            mean = method.spread * np.cumsum(squares, axis=1)[:, -1:] / F32(squares.shape[1])
+            weights *= np.sqrt(mean + squares).reshape(-1)
+        weights = laid_out(weights)
+    found = method.choose(dtype, laid_out(values), weights)
+
+    def by_block(field: NDArray | None, stored: type) -> NDArray | None:
+        return None if field is None else field.T.reshape(field.shape[-1], -1).astype(stored)
+
+    stored = (np.uint8, np.float16, np.float16, np.uint8, np.uint8)
+    return Blocks._make(map(by_block, found, stored))
+
+
+def _as_stored(scale: NDArray) -> NDArray:
+    return scale.astype(np.float16).astype(F32)
+
+
+def _finite(codes: NDArray) -> NDArray:
+    """A subnormal scale has an infinite inverse, and x86 then makes every code 0."""
+    return np.where(np.isfinite(codes), codes, F32(0))
+
+
+# Blocks of 32. With no importance there is no search, and the codes come from the unrounded scale.
+
+
+def _bytes(dtype: GgmlType, x: NDArray, w: NDArray | None) -> Blocks:
+    scale = np.abs(x).max(axis=0) / 127
+    level = round_to_integer(x * ratio(1, scale), "half-away")
+    return Blocks(fits.low_byte(_finite(level)), scale)
+
+
+def _centred(dtype: GgmlType, x: NDArray, w: NDArray | None) -> Blocks:
+    half = -int(dtype.lowest)
+    if w is not None:
+        fit = fits.fit_centred(x, w, half)
+        return Blocks(fit.codes, fit.scale)
+    scale = peak(x) / -half
+    codes = np.trunc(_finite(x * ratio(1, scale) + F32(half + 0.5)))
+    return Blocks(np.minimum(codes, 2 * half - 1), scale)
+
+
+def _with_min(dtype: GgmlType, x: NDArray, w: NDArray | None) -> Blocks:
+    top = int(dtype.highest)
+    if w is not None:
+        fit = fits.fit_with_min(x, w, top, WEIGHTED_SWEEP)
+        return Blocks(fit.codes, fit.scale, fit.min)
+    low, high = fits.pick(x, x.argmin(axis=0)), fits.pick(x, x.argmax(axis=0))
+    scale = (high - low) / top
+    return Blocks(np.trunc(_finite((x - low) * ratio(1, scale) + F32(0.5))), scale, low)
+
+
+# Blocks of 256. The codes are made again for the scales as stored. Where a stored scale is 0 they
+# do not matter, and those of the search stay.
+
+
+def _recoded(dtype: GgmlType, x: NDArray, step: NDArray, searched: NDArray) -> NDArray:
+    codes = nearest(x / step, dtype.lowest, dtype.highest) - dtype.lowest
+    return np.where(step != 0, codes, searched)
+
+
+def _k_with_min(dtype: GgmlType, x: NDArray, w: NDArray | None) -> Blocks:
+    top, sub_top = int(dtype.highest), int(dtype.sub_element.highest)
+
+    def shared(numbers: NDArray) -> Fit:
+        if w is not None:
+            return fits.fit_unsigned(numbers, total(w), sub_top)
+        largest = fits.highest(numbers)
+        return Fit(largest / sub_top, fits.low_byte(nearest(ratio(sub_top, largest) * numbers)))
+
+    if w is None:
+        floor = 0 if dtype is ggml.Q2_K else np.sqrt(total(x * x) / len(x))
+        fit = fits.fit_with_min(x, floor + np.abs(x), top, PLAIN_SWEEPS[dtype])
+    else:
+        fit = fits.fit_with_min(x, w, top, WEIGHTED_SWEEP)
+    assert fit.min is not None
+    scales, mins = shared(fit.scale), shared(-fit.min)
+    sub_scales, sub_mins = _within_bits(dtype, scales.codes, mins.codes, w is not None)
+    step, lift = _as_stored(scales.scale) * sub_scales, _as_stored(mins.scale) * sub_mins
+    codes = _recoded(dtype, x + lift, step, fit.codes)
+    return Blocks(codes, scales.scale, mins.scale, sub_scales, sub_mins)
+
+
+def _within_bits(dtype: GgmlType, scales: NDArray, mins: NDArray, weighted: bool) -> NDArray:
+    """What becomes of codes that wrapped around: ggml caps them, or lets their top bits spill."""
+    both = np.stack([scales, mins]).astype(np.uint8)
+    if dtype is ggml.Q2_K:
+        both[1] |= both[0] >> 4
+        return both & 15
+    if dtype is ggml.Q4_K and weighted:
+        both[:, 4:] |= both[:, :4] >> 6 << 4
+        return both & 63
+    return np.minimum(both, 63)
+
+
+def _by_peak(scales: NDArray, half: int) -> tuple[NDArray, NDArray]:
+    """A block's scale, with which the peak of `scales` is -half, and their integers."""
+    inverse = -half / peak(scales)
+    return 1 / inverse, nearest(inverse * scales, -half, half - 1)
+
+
+def _three_bits(dtype: GgmlType, x: NDArray, w: NDArray | None) -> Blocks:
+    if w is None:
+        fit = fits.fit_refined(x, x * x, 4)
+        scale, level = _by_peak(fit.scale, 32)
+        used = peak(fit.scale) != 0
+        shared = Fit(np.where(used, scale, F32(0)), np.where(used, level + 32, F32(0)))
+    else:
+        fit = fits.fit_centred(x, w, 4)
+        shared = fits.fit_centred(fit.scale, total(w), 32)
+    codes = _recoded(dtype, x, _as_stored(shared.scale) * (shared.codes - 32), fit.codes)
+    return Blocks(codes, shared.scale, sub_scales=shared.codes)
+
+
+def _six_bits(dtype: GgmlType, x: NDArray, w: NDArray | None) -> Blocks:
+    fit = fits.fit_centred(x, x * x if w is None else w, 32)
+    scale, level = _by_peak(fit.scale, 128)
+    codes = _recoded(dtype, x, _as_stored(scale) * level, fit.codes)
+    used = np.abs(peak(fit.scale)) >= NEGLIGIBLE
+    codes, scale, level = (np.where(used, field, F32(0)) for field in (codes, scale, level))
+    return Blocks(codes, scale, sub_scales=fits.low_byte(level))
+
+
+def _uneven(dtype: GgmlType, x: NDArray, w: NDArray | None) -> Blocks:
+    """iq4_nl and iq4_xs. Their codes come from scales that are not yet rounded to float16."""
+    levels = dtype.element.levels
+    scale = step = fits.fit_uneven(x, x * x if w is None else w, levels)
+    sub_scales = None
+    if dtype.sub_blocks > 1:
+        scale = -peak(step) / 32
+        level = nearest(ratio(1, scale) * step, -32, 31)
+        step, sub_scales = scale * level, level + 32
+    return Blocks(fits.nearest_code(levels, ratio(1, step) * x), scale, sub_scales=sub_scales)
+
+
+class Method(NamedTuple):
+    """A value x weighs `importance * sqrt(spread * mean + x^2)`, or with no spread its importance.
+
+    The mean is that of the squares in its block, or in its whole row.
+    """
+
+    choose: Callable[[GgmlType, NDArray, NDArray | None], Blocks]
+    spread: int = 0
+    by_row: bool = False
+
+
+METHODS = {
+    ggml.Q8_0: Method(_bytes),
+    ggml.Q4_0: Method(_centred, spread=1, by_row=True),
+    ggml.Q4_1: Method(_with_min, spread=1, by_row=True),
+    ggml.Q5_0: Method(_centred, spread=1, by_row=True),
+    ggml.Q5_1: Method(_with_min, spread=1, by_row=True),
+    ggml.Q2_K: Method(_k_with_min, spread=1),
+    ggml.Q3_K: Method(_three_bits, spread=2),
+    ggml.Q4_K: Method(_k_with_min, spread=2),
+    ggml.Q5_K: Method(_k_with_min, spread=2),
+    ggml.Q6_K: Method(_six_bits),
+    ggml.IQ4_NL: Method(_uneven, spread=2),
+    ggml.IQ4_XS: Method(_uneven, spread=2),
+}

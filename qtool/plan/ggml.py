@@ -1,0 +1,114 @@
+"""Plans quantize to ggml's types, which leave no choices but the importance of each column."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, fields
+
+from qtool.arrays import Entry, Header, Reader
+from qtool.errors import InputError
+from qtool.ops.base import Loading, Op
+from qtool.ops.ggml import DecodeBlocks, EncodeBlocks
+from qtool.plan.dequantize import QUANTIZED_AGAIN
+from qtool.plan.job import Job, Planner
+from qtool.plan.options import QuantizeOptions
+from qtool.plan.parsing import as_reader, flag_of
+from qtool.plan.quantize import WIDEN, CodesPlanner, Feed, QuantizePlanner
+from qtool.types import table as dtypes
+from qtool.types.dtype import Shape
+from qtool.types.ggml import GGML_TYPES, Q8_0, GgmlType
+from qtool.types.table import FLOAT32, FLOAT64
+
+APPLICABLE = (
+    "dtype",
+    "importance",
+    "input_scale",
+    "input_offset",
+    "nan",
+    "fake",
+    "stats",
+    "min_sqnr",
+)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True, eq=False, repr=False)
+class GgmlJob(Job):
+    """`importance` has one row, or one for each matrix of a stack of experts."""
+
+    feed: Feed
+    op: EncodeBlocks
+    restore: tuple[Op, ...]  # with `fake`, the ops that lead from the blocks back to floats
+    importance: Reader | None
+    zero_nan: bool
+
+
+def quantize_planner(options: QuantizeOptions) -> Planner:
+    """The planner for the type that the options name."""
+    dtype = dtypes.parse(options.dtype or dtypes.UINT8, [*dtypes.QUANTIZED_TYPES, *GGML_TYPES])
+    return GgmlPlanner(options) if dtype.self_scaled else QuantizePlanner(options)
+
+
+class GgmlPlanner(CodesPlanner):
+    def __init__(self, options: QuantizeOptions) -> None:
+        dtype = dtypes.parse(options.dtype, [*GGML_TYPES])
+        assert isinstance(dtype, GgmlType)
+        for option in fields(options):
+            value = getattr(options, option.name)
+            if option.name not in APPLICABLE and value is not option.default:
+                name = "asymmetric" if option.name == "symmetric" and not value else option.name
+                raise InputError(
+                    f"{flag_of(name)} does not apply to {dtype}, which chooses its own scales for "
+                    f"every {dtype.group} values of a row, as llama-quantize does"
+                )
+        super().__init__(options)
+        self.dtype = dtype
+
+    def by_default(self, entry: Entry[Reader]) -> bool:
+        return self.is_meant(entry) and len(entry.values.shape) >= 2
+
+    def accepts(self, entry: Entry[Reader]) -> bool:
+        return self.is_readable(entry) and bool(entry.values.shape)
+
+    def plan(self, entry: Entry[Reader], importance: Reader | None = None) -> GgmlJob:
+        """`importance` takes the place of that in the options."""
+        options, source, shape = self.options, entry.values.dtype, entry.values.shape
+        decoder = self.decoder_of(entry)
+        feed = Feed(entry, Loading(FLOAT32 if decoder else source), decoder)
+        self.dtype.check_rows(shape)
+        if importance is None and options.importance is not None:
+            importance = as_reader(options.importance, "importance")
+        if importance:
+            _check_importance(importance.shape, shape)
+        if self.dtype is Q8_0:  # it has no search to weigh
+            importance = None
+        op = EncodeBlocks(feed.loading.dtype, self.dtype, bool(importance), self.stats)
+
+        result = feed.loading.dtype if options.fake else self.dtype
+        restore: tuple[Op, ...] = ()
+        if result is FLOAT64:
+            restore = (DecodeBlocks(self.dtype, FLOAT32), WIDEN)
+        elif options.fake:
+            restore = (DecodeBlocks(self.dtype, result),)
+        return GgmlJob(
+            source=entry,
+            result=Entry(entry.name, Header(result, shape)),
+            ops=(op, *restore, *(decoder.ops if decoder else ())),
+            warnings=tuple(dict.fromkeys([*decoder.warnings, QUANTIZED_AGAIN] if decoder else [])),
+            measures_error=self.stats,
+            min_sqnr=options.min_sqnr,
+            feed=feed,
+            op=op,
+            restore=restore,
+            importance=importance,
+            zero_nan=self.zero_nan,
+        )
+
+
+def _check_importance(given: Shape, shape: Shape) -> None:
+    width, experts = shape[-1], math.prod(shape[:-2])
+    if given[-1:] != (width,) or math.prod(given[:-1]) not in (1, experts):
+        each = f", or {[experts, width]} with a row for each expert" if experts > 1 else ""
+        raise InputError(
+            f"the importance has the shape {list(given)}, and a tensor of {list(shape)} needs "
+            f"[{width}]{each}: was it measured on another model?"
+        )
