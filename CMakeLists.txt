@@ -28,17 +28,17 @@ if(CMAKE_C_COMPILER_ID STREQUAL "GNU")
   add_compile_options(-fno-tree-loop-distribute-patterns -fno-thread-jumps -fno-split-paths)
 endif()
 
-set(tile_sources
-    quantize.c dequantize.c ranges.c costs.c fit.c histogram.c cast.c stage.c tile.c walk.c core.c)
-list(TRANSFORM tile_sources PREPEND qtool/native/)
+set(strip_sources
+    quantize.c dequantize.c ranges.c costs.c fit.c histogram.c cast.c stage.c strip.c walk.c core.c)
+list(TRANSFORM strip_sources PREPEND qtool/native/)
 
-# A library with the product built for `isa`, and the other kernels for `tiles`.
-function(add_core isa tiles)
-  if(isa STREQUAL tiles)
-    add_library(tiles-${isa} OBJECT ${tile_sources})
-    target_compile_options(tiles-${isa} PRIVATE ${ARGN})
+# A library with the product built for `isa`, and the other kernels for `strips`.
+function(add_core isa strips)
+  if(isa STREQUAL strips)
+    add_library(strips-${isa} OBJECT ${strip_sources})
+    target_compile_options(strips-${isa} PRIVATE ${ARGN})
   endif()
-  add_library(core-${isa} MODULE qtool/native/product.c $<TARGET_OBJECTS:tiles-${tiles}>)
+  add_library(core-${isa} MODULE qtool/native/product.c $<TARGET_OBJECTS:strips-${strips}>)
   target_compile_options(core-${isa} PRIVATE ${ARGN})
   target_link_libraries(core-${isa} PRIVATE m)
   set_target_properties(core-${isa} PROPERTIES PREFIX "" SUFFIX ".so")

@@ -166,7 +166,7 @@ def _cast(rng, small):
     if small:
         pairs = [(t, types[(5 * i + 3) % len(types)]) for i, t in enumerate(types)]
         pairs += [(FLOAT32, t) for t in (UINT8, FLOAT16, BFLOAT16, dtypes.E4M3, dtypes.INT64)]
-        pairs += [(FLOAT32, dtypes.E5M2FNUZ), (FLOAT32, dtypes.E8M0)]
+        pairs += [(FLOAT32, dtypes.E5M2FNUZ), (FLOAT32, dtypes.E8M0), (dtypes.E4M3FNUZ, FLOAT16)]
     pools = {source: values_of(rng, source) for source in types}
     for source, target in pairs:
         ops = [Cast(source, target)]
@@ -176,6 +176,8 @@ def _cast(rng, small):
             ops.append(Cast(source, target, True))
         if target.is_float and target.bits <= 8 and source in (FLOAT32, FLOAT64):
             ops += [Cast(source, target, wrap, as_onnx=True) for wrap in (False, True)]
+        if target.is_float and source is dtypes.E4M3FNUZ:
+            ops.append(Cast(source, target, True, as_onnx=True))
         pool = pools[source]
         for op in ops:
             for values in (pool, rng.choice(pool, pick(rng, LENGTHS))):
@@ -365,6 +367,7 @@ def _stage(rng, small):
 def _product(rng, small):
     shapes = [(1, 1, 1), (3, 5, 0), (7, 33, 2), (13, 65, 67), (2, 17, 1), (64, 128, 64)]
     shapes += [(131, 79, 259), (9, 300, 31), (5, 19, 4500), (270, 3, 5), (1, 70, 1031)]
+    shapes += [] if small else [(1100, 4, 4), (300, 1, 16), (140, 21, 17)]
     variants = itertools.cycle(["double"] if small else itertools.chain(*FAMILIES.values()))
     for a_type, b_type in itertools.product([UINT8, INT8], repeat=2):
         for i, (rows, columns, depth) in enumerate([*shapes, (2, 3, 70001)]):

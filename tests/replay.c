@@ -1,9 +1,9 @@
 /* Serves calls into one build of the core over standard input and output, so that the tests can
  * run it under an emulator or a sanitizer: replay LIBRARY ISA.
  *
- * A request is the kernel's number, a qt_op, a qt_call, and for each of the call's six buffers its
- * size (-1 for none) and bytes. The reply is the result, the qt_call, and the buffers that a kernel
- * may write. Each buffer starts at an odd address and ends with its allocation. */
+ * A request is the routine's number, a qt_op, a qt_call, and for each of the call's six buffers its
+ * size (-1 for none) and bytes. The reply is the result, the qt_call, and the buffers that a
+ * routine may write. Each buffer starts at an odd address and ends with its allocation. */
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -19,11 +19,11 @@ static void receive(void *data, size_t size) {
 int main(int argc, char **argv) {
     void *library = argc == 3 ? dlopen(argv[1], RTLD_NOW) : NULL;
     if (!library) return FAILED;
-    __typeof__(qt_run) *run = dlsym(library, "qt_run");
+    __typeof__(qt_execute) *execute = dlsym(library, "qt_execute");
     __typeof__(qt_supports) *supports = dlsym(library, "qt_supports");
     if (!supports(argv[2])) return UNSUPPORTED;
 
-    for (i64 kernel; fread(&kernel, sizeof kernel, 1, stdin); fflush(stdout)) {
+    for (i64 routine; fread(&routine, sizeof routine, 1, stdin); fflush(stdout)) {
         qt_op op;
         qt_call call;
         i64 sizes[BUFFERS];
@@ -40,7 +40,7 @@ int main(int argc, char **argv) {
         call.data = at[0], call.out = at[1], call.scale = at[2], call.offset = at[3];
         call.table = at[4], call.packed = at[5];
 
-        i64 result = run((i32)kernel, &op, &call);
+        i64 result = execute((i32)routine, &op, &call);
 
         fwrite(&result, sizeof result, 1, stdout);
         fwrite(&call, sizeof call, 1, stdout);

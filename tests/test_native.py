@@ -15,10 +15,11 @@ import pytest
 from conftest import require_device
 from kernel_cases import GROUPS, MSE, cases, check, check_all, output_of
 
+from qtool.arrays import Memory
+from qtool.devices import cpu_vectorised, open_device
 from qtool.devices import cpu_vectorised_abi as abi
-from qtool.devices import open_device
 from qtool.errors import DeviceError
-from qtool.ops.base import Chunk, Encoding, Loading, Rounding
+from qtool.ops.base import Chunk, Encoding, Loading, Parameters, Rounding
 from qtool.ops.calibrate import Fit, Ranges
 from qtool.ops.cast import Cast
 from qtool.ops.dequantize import Dequantize
@@ -84,11 +85,12 @@ def test_any_chunk_of_any_grid(native):
     for i, grid in enumerate(random_grids(rng, 240)):
         size = math.prod(grid.shape)
         x = rng.standard_normal(size, np.float32)
-        encoding = Encoding(dtypes.UINT4, grid, offset=None)
+        dtype = [dtypes.UINT4, dtypes.UINT2][i % 2]
+        encoding = Encoding(dtype, grid, offset=None)
 
-        start = int(rng.integers(size)) // 2 * 2
+        start = int(rng.integers(size)) // dtype.group * dtype.group
         count = int(rng.integers(1, size - start + 1))
-        spans = list(grid.spans(9000, 4))
+        spans = list(grid.spans(9000, dtype.group))
         whole = spans[i % len(spans)]
         for op, first, n in [
             (Quantize(FLOATS, encoding), start, count),
@@ -96,53 +98,50 @@ def test_any_chunk_of_any_grid(native):
             (Quantize(FLOATS, encoding, fit=MSE if i % 5 == 0 else Fit()), whole.start, len(whole)),
         ]:
             blocks = len(grid.window(first, n))
-            scale, offset = rng.random(blocks, np.float32) + 0.1, rng.integers(0, 16, blocks, "u1")
-            out = (
-                np.zeros(2 * blocks, "f4")
-                if isinstance(op, Ranges)
-                else np.zeros((n + 1) // 2, "u1")
-            )
-            check(native.prepare(op), op, Chunk(first, n, x[first : first + n], out, scale, offset))
+            scale, offset = rng.random(blocks, np.float32) + 0.1, rng.integers(0, 4, blocks, "u1")
+            chunk = Chunk(first, n, x[first : first + n], np.zeros(2 * blocks, "f4"))
+            if isinstance(op, Quantize):
+                role = {"chosen" if op.fit else "given": Parameters(scale, offset)}
+                chunk = chunk._replace(out=output_of(dtype, n), **role)
+            check(native.prepare(op), op, chunk)
 
 
 def test_indices_beyond_32_bits(native):
     rng, start, count = np.random.default_rng(1), 2**33 + 6, 5000
     for granularity in (Granularity(0), Granularity(1), Granularity(None, 32, 1)):
         grid = granularity.grid((2**24, 1001))
-        op, scale = (
-            Quantize(FLOATS, Encoding(dtypes.INT8, grid)),
-            rng.random(len(grid.window(start, count)), "f4"),
-        )
-        chunk = Chunk(start, count, rng.standard_normal(count, "f4"), np.zeros(count, "i1"), scale)
+        op = Quantize(FLOATS, Encoding(dtypes.INT8, grid))
+        given = Parameters(rng.random(len(grid.window(start, count)), "f4"))
+        chunk = Chunk(start, count, rng.standard_normal(count, "f4"), np.zeros(count, "i1"), given)
         check(native.prepare(op), op, chunk)
 
 
 def test_large_calls_that_bypass_the_cache(native, rng):
     count = 2**21 + 37
     x = rng.standard_normal(count, np.float32) * 90
-    # Their tiles are written twice: quickly, then with care.
+    # Their strips are written twice: quickly, then with care.
     x[[100_000, 200_000, 300_000, 400_000]] = 1e10, np.nan, -np.inf, -32768
-    for name in ("float16", "fp8", "int32", "uint16", "int8", "uint8", "int4"):
+    for name in ("float16", "fp8", "int32", "uint16", "int8", "uint8", "int4", "int2"):
         op = Cast(dtypes.FLOAT32, dtypes.parse(name))
         check(native.prepare(op), op, Chunk(0, count, x, output_of(op.target, count)))
 
 
-def test_large_products_that_bypass_the_cache(native, rng):
-    rows, depth, columns = 2100, 8, 1040
-    b = rng.integers(-128, 128, (depth, columns), np.int8)
+@pytest.mark.parametrize("rows, depth, columns", [(2100, 8, 1040), (2**19 + 1, 3, 4)])
+def test_large_products_that_bypass_the_cache(native, rng, rows, depth, columns):
+    b = Memory.of(rng.integers(-128, 128, (depth, columns)), dtypes.INT8)
     zeros = np.zeros(columns, np.int32)
     multiplier = rng.uniform(0.001, 0.01, columns).astype(np.float32)
     a = rng.integers(0, 256, rows * depth, np.uint8)
     for target in (dtypes.INT8, dtypes.INT16):
         stage = Stage(dtypes.INT32, target, "float", zeros, multiplier, zeros, 3, -100, 120)
-        op = Product(dtypes.UINT8, 3, b, zeros, stage)
+        op = Product(dtypes.UINT8, 3, b, False, zeros, stage)
         check(
             native.prepare(op), op, Chunk(0, rows * columns, a, output_of(target, rows * columns))
         )
 
 
 @pytest.mark.parametrize("name", ["int4", "uint4", "int8", "uint8"])
-def test_whole_tiles_of_short_codes_under_every_rule(native, name, rng):
+def test_whole_strips_of_short_codes_under_every_rule(native, name, rng):
     dtype, count = dtypes.parse(name), 5 * 2048 + 64
     x = (rng.integers(-700, 700, count) / 4).astype(np.float32)
     x[2048::2048] = np.nan, 3e9, -3e9, -32768, 32768
@@ -154,7 +153,11 @@ def test_whole_tiles_of_short_codes_under_every_rule(native, name, rng):
         scale = rng.choice(np.float32([0.5, 1, 0.7, 24]), blocks)
         offset = rng.integers(0, 8, blocks, offset_dtype(dtype).storage)
         op = Quantize(FLOATS, Encoding(dtype, grid, offset=None), rule)
-        check(native.prepare(op), op, Chunk(0, count, x, output_of(dtype, count), scale, offset))
+        check(
+            native.prepare(op),
+            op,
+            Chunk(0, count, x, output_of(dtype, count), Parameters(scale, offset)),
+        )
 
 
 @pytest.mark.parametrize("name", ["int4", "uint4", "mxfp4"])
@@ -172,13 +175,15 @@ def test_four_bit_blocks_to_16_bit_floats(native, name, target, rng):
         op = Dequantize(Encoding(dtype, grid, offset=0 if offset is None else None), target)
         codes = rng.integers(0, 256, count // 2, np.uint8)
         check(
-            native.prepare(op), op, Chunk(0, count, codes, output_of(target, count), scale, offset)
+            native.prepare(op),
+            op,
+            Chunk(0, count, codes, output_of(target, count), Parameters(scale, offset)),
         )
 
 
 def at_odd_address(array):
-    if array is None:
-        return None
+    if not isinstance(array, np.ndarray):
+        return array and Parameters(*map(at_odd_address, array))
     moved = np.empty(array.nbytes + 1, np.uint8)[1:].view(array.dtype)
     moved[:] = array
     return moved
@@ -186,15 +191,16 @@ def at_odd_address(array):
 
 def test_buffers_need_no_alignment(native):
     def misaligned(kernel):
-        def run(chunk):
+        def call(chunk):
             moved = Chunk(chunk.start, chunk.count, *map(at_odd_address, chunk[2:]))
             tally = kernel(moved)
-            for array, result in zip(chunk[3:], moved[3:], strict=True):
+            chunk.out[:] = moved.out
+            for array, result in zip(chunk.chosen or (), moved.chosen or (), strict=True):
                 if array is not None:
                     array[:] = result
             return tally
 
-        return run
+        return call
 
     for _, op, chunk in itertools.islice(cases(small=True), 0, None, 3):
         check(misaligned(native.prepare(op)), op, chunk)
@@ -231,17 +237,58 @@ def test_the_callers_flush_mode_changes_nothing_and_stays(native):
                 assert not (tiny * np.float32(2)).view(np.uint32)[0]
             return tally
 
-        check(flushing, op, Chunk(0, 3, data, np.zeros(3, out), tiny[:1].copy()))
+        role = {"chosen" if getattr(op, "fit", None) else "given": Parameters(tiny[:1].copy())}
+        check(flushing, op, Chunk(0, 3, data, np.zeros(3, out), **role))
 
 
-def test_threads_share_one_product_kernel(native):
-    rng = np.random.default_rng(2)
-    b = rng.integers(-128, 128, (300, 1500), np.int8)
-    op = Product(dtypes.UINT8, 3, b, rng.integers(-128, 128, 1500, np.int32), None)
-    kernel, out = native.prepare(op), np.zeros(2 * 1500, np.int32)
-    chunks = [Chunk(0, out.size, rng.integers(0, 256, 600, np.uint8), out) for _ in range(16)]
+class Watched(Memory):
+    """A matrix of int8 that notes how long each read is, and fails as often as it is told to."""
+
+    def __init__(self, rng, shape, failures=0):
+        super().__init__(dtypes.INT8, shape, rng.integers(-128, 128, math.prod(shape), np.int8))
+        self.reads, self.failures = [], failures
+
+    def read(self, start, count, buffer):
+        if start and self.failures:
+            self.failures -= 1
+            raise OSError("the disk failed")
+        self.reads.append(count)
+        return super().read(start, count, buffer)
+
+
+def product_with(rng, b, transposed):
+    """A product, and a chunk of two rows for it."""
+    depth, columns = b.shape[:: -1 if transposed else 1]
+    op = Product(dtypes.UINT8, 3, b, transposed, rng.integers(-128, 128, columns, np.int32), None)
+    a = rng.integers(0, 256, 2 * depth, np.uint8)
+    return op, Chunk(0, 2 * columns, a, np.zeros(2 * columns, np.int32))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("shape", [(301, 150), (75, 2500), (5003, 3)], ids=str)
+def test_threads_share_the_packing_of_b_in_pieces(native, shape, transposed, rng, monkeypatch):
+    monkeypatch.setattr(cpu_vectorised, "PACK_VALUES", 4096)
+    b = Watched(rng, shape)
+    op, chunk = product_with(rng, b, transposed)
+    kernel = native.prepare(op)
+    assert not b.reads
+    chunks = [chunk._replace(out=chunk.out.copy()) for _ in range(8)]
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda chunk: check(kernel, op, chunk), chunks))
+        list(pool.map(kernel, chunks))
+    assert sum(b.reads) == b.size and max(b.reads) <= max(4096, 4 * shape[1])
+    assert kernel.packed.nbytes <= b.nbytes + 3 * op.columns + 256
+    check(kernel, op, chunk)
+    kernel(chunk)
+    assert all(np.array_equal(other.out, chunk.out) for other in chunks)
+
+
+def test_a_failed_read_of_b_leaves_no_gap_in_it(native, rng, monkeypatch):
+    monkeypatch.setattr(cpu_vectorised, "PACK_VALUES", 4096)
+    op, chunk = product_with(rng, Watched(rng, (100, 100), failures=1), False)
+    kernel = native.prepare(op)
+    with pytest.raises(OSError, match="the disk failed"):
+        kernel(chunk)
+    check(kernel, op, chunk)
 
 
 def test_the_best_instruction_set_is_the_default(monkeypatch):

@@ -55,20 +55,20 @@ class Replay:
     def __init__(self, process):
         self.process = process
 
-    def run(self, entry, op, start, count, *buffers):
+    def execute(self, routine, op, start, count, *buffers):
         buffers = [*buffers, *[None] * 6][:6]
-        request = [struct.pack("q", entry), bytes(op), bytes(abi.Call(start, count))]
+        request = [struct.pack("q", routine), bytes(op), bytes(abi.QtCall(start, count))]
         for buffer in buffers:
             data = b"" if buffer is None else buffer.tobytes("A")
             request += [struct.pack("q", -1 if buffer is None else len(data)), data]
         self.process.stdin.write(b"".join(request))
         self.process.stdin.flush()
-        (result,) = struct.unpack("q", self._receive(8))
-        call = abi.Call.from_buffer_copy(self._receive(ctypes.sizeof(abi.Call)))
+        assert self._receive(8) == bytes(8), "the core ran out of memory"
+        call = abi.QtCall.from_buffer_copy(self._receive(ctypes.sizeof(abi.QtCall)))
         for buffer in buffers[1:4]:
             if buffer is not None:
                 buffer[:] = np.frombuffer(self._receive(buffer.nbytes), buffer.dtype)
-        return result, call
+        return call
 
     def _receive(self, size):
         data = self.process.stdout.read(size)

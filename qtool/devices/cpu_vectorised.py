@@ -10,7 +10,7 @@ import numpy as np
 
 from qtool.devices import cpu_vectorised_abi as abi
 from qtool.devices.base import Device
-from qtool.devices.cpu_vectorised_abi import Core, Entry, Parameters
+from qtool.devices.cpu_vectorised_abi import Core, QtOp, Routine
 from qtool.devices.kernel_type import kernel_type
 from qtool.errors import DeviceError
 from qtool.ops.base import Chunk, Encoding, Kernel, Loading, Op, Rounding, Tally
@@ -24,7 +24,7 @@ from qtool.types.dtype import NDArray
 from qtool.types.table import offset_dtype
 
 ROUNDINGS, VARIANTS = get_args(Rounding), get_args(Variant)
-PACK_COLUMNS = 256  # columns of B that one thread packs at a time
+PACK_VALUES = 1 << 19  # about how much of B one thread reads and packs at a time
 
 Fields = dict[str, Any]
 
@@ -41,94 +41,91 @@ class Vectorised(Device):
     def prepare(self, op: Op) -> Kernel:
         if isinstance(op, Product):
             return ProductKernel(self.core, op)
-        entry, fields, table = _describe(op)
-        core, parameters = self.core, Parameters(**fields)
-        return lambda chunk: _run(core, entry, parameters, *_buffers(chunk), table)
+        routine, fields, table = _describe(op)
+        core, qt_op = self.core, QtOp(**fields)
+
+        def kernel(chunk: Chunk) -> Tally:
+            parameters = chunk.given or chunk.chosen or chunk.candidates or (None, None)
+            return _tally(core.execute(routine, qt_op, *chunk[:4], *parameters, table))
+
+        return kernel
 
 
 class ProductKernel:
-    """Its first callers share the work of packing B."""
+    """Its first callers share the work of reading and packing B, a few stored lines at a time."""
 
     def __init__(self, core: Core, op: Product) -> None:
         self.core, self.op = core, op
-        depth, self.columns = op.depth, op.columns
         self.table: NDArray | None
         fields, self.table = _stage(op.stage) if op.stage else ({}, None)
-        fields["source"] = kernel_type(op.a_dtype)
-        self.parameters = Parameters(
-            offset_type=kernel_type(op.b.dtype),
-            a_offset=op.a_offset,
-            b_transposed=op.transposed,
-            depth=depth,
-            columns=self.columns,
-            **fields,
-        )
-        self.packed = np.empty(core.run(Entry.PACKED_SIZE, self.parameters, 0, 0)[0], np.uint8)
-        self.unpacked = {first: threading.Lock() for first in range(0, self.columns, PACK_COLUMNS)}
+        fields.update(source=kernel_type(op.a_dtype), offset_type=kernel_type(op.b.dtype))
+        fields.update(a_offset=op.a_offset, b_transposed=op.transposed)
+        self.qt_op = QtOp(depth=op.depth, columns=op.columns, **fields)
+        padded = op.depth + -op.depth % abi.PACKED_DEPTH
+        self.packed = np.empty(padded * op.columns + abi.PACKED_SPARE, np.uint8)
+        self.offsets = np.ascontiguousarray(op.b_offset, np.int32)
+        self.sums, self.adding = np.zeros(op.columns, np.uint32), threading.Lock()
+        lines, length = op.b.shape
+        # A power of two, so that pieces hold whole panels and whole steps of the packed layout.
+        fewest = 1 if op.transposed else abi.PACKED_DEPTH
+        self.lines = max(fewest, PACK_VALUES >> (length - 1).bit_length())
+        self.unpacked = {first: threading.Lock() for first in range(0, lines, self.lines)}
 
     def __call__(self, chunk: Chunk) -> Tally:
-        for wait in (False, True):  # take the parts that are free, then wait for the others
+        for wait in (False, True):  # take the pieces that are free, then wait for the others
             for first, lock in self.unpacked.copy().items():
                 if lock.acquire(wait):
                     try:
                         self._pack(first)
                     finally:
                         lock.release()
-        return _run(
-            self.core, Entry.PRODUCT, self.parameters, *_buffers(chunk), self.table, self.packed
-        )
+        buffers = self.sums, self.offsets, self.table, self.packed
+        return _tally(self.core.execute(Routine.PRODUCT, self.qt_op, *chunk[:4], *buffers))
 
     def _pack(self, first: int) -> None:
-        if first in self.unpacked:
-            count = min(PACK_COLUMNS, self.columns - first)
-            buffers = (
-                self.op.b.values(),
-                self.packed,
-                None,
-                np.ascontiguousarray(self.op.b_offset, np.int32),
-            )
-            _run(self.core, Entry.PACK, self.parameters, first, count, *buffers)
-            del self.unpacked[first]
+        if first not in self.unpacked:
+            return
+        lines, length = self.op.b.shape
+        count = min(self.lines, lines - first)
+        piece = self.op.b.chunk(first * length, count * length)
+        totals = self.sums[first : first + count] if self.op.transposed else self.sums
+        sums = np.zeros_like(totals)
+        self.core.execute(Routine.PACK, self.qt_op, first, count, piece, self.packed, sums)
+        with self.adding:
+            totals += sums
+        del self.unpacked[first]
 
 
-def _buffers(chunk: Chunk) -> tuple[Any, ...]:
-    """The fields of `Call`, which has one pair of pointers for any kind of parameters."""
-    return (*chunk[:4], *(chunk.given or chunk.chosen or chunk.candidates or (None, None)))
-
-
-def _run(core: Core, entry: int, parameters: Parameters, *arguments: Any) -> Tally:
-    status, c = core.run(entry, parameters, *arguments)
-    if status < 0:
-        raise MemoryError
+def _tally(c: abi.QtCall) -> Tally:
     return Tally(c.saturated, c.nans, c.unfit, c.subnormal, c.signal, c.noise, c.max_error)
 
 
 def _describe(op: Op) -> tuple[int, Fields, NDArray | None]:
-    """An op's entry point, its fields of `Parameters`, and its table."""
+    """An op's routine, its fields of `QtOp`, and its table."""
     fields: Fields
     match op:
         case Quantize():
             fields = _source(op.source) | _encoding(op.encoding, "target") | _rule(op.rule)
             ratios = np.array(op.fit.ratios, np.float32) if op.fit else None
             fields.update(stats=op.stats, candidates=len(op.fit.ratios) if op.fit else 0)
-            return Entry.QUANTIZE, fields, ratios
+            return Routine.QUANTIZE, fields, ratios
         case Dequantize():
             fields = {"target": kernel_type(op.target), "distribute": op.distribute}
-            return Entry.DEQUANTIZE, fields | _encoding(op.encoding, "source"), None
+            return Routine.DEQUANTIZE, fields | _encoding(op.encoding, "source"), None
         case Cast():
             fields = {"source": kernel_type(op.source), "target": kernel_type(op.target)}
             fields.update(wrap=op.wrap, as_onnx=op.as_onnx)
-            return Entry.CAST, fields | _rule(Rule(rounding=op.rounding)), None
+            return Routine.CAST, fields | _rule(Rule(rounding=op.rounding)), None
         case Stage():
-            return Entry.STAGE, *_stage(op)
+            return Routine.STAGE, *_stage(op)
         case Ranges():
-            return Entry.RANGES, _source(op.source) | _encoding(op.encoding, "target"), None
+            return Routine.RANGES, _source(op.source) | _encoding(op.encoding, "target"), None
         case Costs():
             fields = _source(op.source) | _encoding(op.encoding, "target") | _rule(op.rule)
-            return Entry.COSTS, fields | {"candidates": op.candidates}, None
+            return Routine.COSTS, fields | {"candidates": op.candidates}, None
         case Histogram():
             fields = {"shift": op.shift, "prefixes": op.prefixes}
-            return Entry.HISTOGRAM, fields | _source(op.source), None
+            return Routine.HISTOGRAM, fields | _source(op.source), None
     raise DeviceError(f"cpu-vectorised has no kernel for {type(op).__name__}: use --device cpu-ref")
 
 

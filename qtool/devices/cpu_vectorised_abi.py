@@ -15,11 +15,10 @@ FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "native")
 # Of those that are built, each needs more of the CPU than the one before.
 INSTRUCTION_SETS = ["baseline", "avx2", "avx512", "avx512-vnni", "neon", "neon-dot"]
 STAGE_REPEAT = 2048
+PACKED_DEPTH, PACKED_SPARE = 4, 256
 
-Entry = IntEnum(
-    "Entry",
-    "CAST QUANTIZE DEQUANTIZE RANGES COSTS HISTOGRAM STAGE PACKED_SIZE PACK PRODUCT",
-    start=0,
+Routine = IntEnum(
+    "Routine", "CAST QUANTIZE DEQUANTIZE RANGES COSTS HISTOGRAM STAGE PACK PRODUCT", start=0
 )
 Type = ctypes.c_int32 * len(KernelType._fields)
 
@@ -28,8 +27,8 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
-class Parameters(ctypes.Structure):
-    """`qt_op`"""
+class QtOp(ctypes.Structure):
+    """`qt_op`: the frozen parameters of any op."""
 
     _fields_ = [
         *_fields(Type, "source target scale_type offset_type"),
@@ -43,8 +42,8 @@ class Parameters(ctypes.Structure):
     ]
 
 
-class Call(ctypes.Structure):
-    """`qt_call`"""
+class QtCall(ctypes.Structure):
+    """`qt_call`: one chunk, and its tally."""
 
     _fields_ = [
         *_fields(ctypes.c_int64, "start count"),
@@ -64,15 +63,15 @@ class Core:
             raise DeviceError(
                 f"the compiled core does not load: {error}; reinstall qtool"
             ) from None
-        self._run = self.library.qt_run
-        self._run.restype = ctypes.c_int64
 
-    def run(
-        self, entry: int, op: Parameters, start: int, count: int, *buffers: NDArray | None
-    ) -> tuple[int, Call]:
-        """`qt_run` on the buffers of `Call`, in its order: the result, and the call's tally."""
-        call = Call(start, count, *[None if b is None else b.ctypes.data for b in buffers])
-        return self._run(entry, ctypes.byref(op), ctypes.byref(call)), call
+    def execute(
+        self, routine: int, op: QtOp, start: int, count: int, *buffers: NDArray | None
+    ) -> QtCall:
+        """Call a routine with the buffers of `QtCall`, in its order. The result holds the tally."""
+        call = QtCall(start, count, *[None if b is None else b.ctypes.data for b in buffers])
+        if self.library.qt_execute(routine, ctypes.byref(op), ctypes.byref(call)):
+            raise MemoryError
+        return call
 
 
 @cache

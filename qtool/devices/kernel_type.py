@@ -15,7 +15,11 @@ from qtool.types.table import BFLOAT16, E4M3, E8M0, FLOAT16, FLOAT32, FLOAT64, S
 # These three are in the order of the enums in native/arithmetic.h.
 KINDS = [(Bool, False), (Integer, False), (Integer, True), (Float, False), (PowerOfTwo, False)]
 SPECIALS = ["ieee", "nan", "none", "fnuz"]
-SCALES_BY_METHOD = {"range": [None, *SCALE_TYPES], "power-of-two": [E8M0], "two-level": [E4M3]}
+SCALES_BY_METHOD: dict[str, list[DType | None]] = {
+    "range": [None, *SCALE_TYPES],
+    "power-of-two": [E8M0],
+    "two-level": [E4M3],
+}
 
 
 class KernelType(NamedTuple):

@@ -31,8 +31,20 @@ typedef uint32_t u32;
 typedef int64_t i64;
 typedef uint64_t u64;
 #define QT_INLINE static inline __attribute__((always_inline))
-QT_INLINE u32 qt_bits(float x) { return (union { float f; u32 u; }){.f = x}.u; }
-QT_INLINE float qt_float(u32 x) { return (union { u32 u; float f; }){.u = x}.f; }
+QT_INLINE u32 qt_bits(float x) {
+    return (union {
+               float f;
+               u32 u;
+           }){.f = x}
+        .u;
+}
+QT_INLINE float qt_float(u32 x) {
+    return (union {
+               u32 u;
+               float f;
+           }){.u = x}
+        .f;
+}
 #define qt_abs fabsf
 #define qt_copysign copysignf
 #define qt_fma fmaf
@@ -63,8 +75,14 @@ enum { QT_BOOL, QT_INT, QT_UINT, QT_FLOAT, QT_EXPONENT };
 enum { QT_IEEE, QT_NAN_ONLY, QT_FINITE, QT_FNUZ };
 enum { QT_RANGE, QT_POWER_OF_TWO, QT_TWO_LEVEL };
 enum {
-    QT_STAGE_FLOAT, QT_STAGE_FLOAT_EVEN, QT_STAGE_FLOAT64, QT_STAGE_DOUBLE, QT_STAGE_DOUBLE_UP,
-    QT_STAGE_SINGLE, QT_STAGE_INTEGER, QT_STAGE_INTEGER_AWAY
+    QT_STAGE_FLOAT,
+    QT_STAGE_FLOAT_EVEN,
+    QT_STAGE_FLOAT64,
+    QT_STAGE_DOUBLE,
+    QT_STAGE_DOUBLE_UP,
+    QT_STAGE_SINGLE,
+    QT_STAGE_INTEGER,
+    QT_STAGE_INTEGER_AWAY
 };
 
 /* A row of the type table. devices/kernel_type.py fills it in, and refuses what does not fit. */
@@ -86,7 +104,9 @@ QT_INLINE i32 qt_is_float(qt_type t) { return t.kind == QT_FLOAT || t.kind == QT
 QT_INLINE i32 qt_has_global_scale(qt_type t) { return t.method == QT_TWO_LEVEL; }
 
 /* A quantize rule. */
-typedef struct { i32 reciprocal, offset, rounding; } qt_rule;
+typedef struct {
+    i32 reciprocal, offset, rounding;
+} qt_rule;
 
 /* A NaN in `a` gives `b`. */
 QT_INLINE float qt_min(float a, float b) { return a < b ? a : b; }
@@ -159,10 +179,9 @@ QT_INLINE float qt_widen(u32 code, qt_type t) {
     u32 bits = ((u32)magnitude << (23 - mantissa_bits)) + ((u32)(127 - t.bias) << 23);
     u32 subnormal = qt_bits((float)magnitude * qt_power(qt_min_exponent(t) - mantissa_bits));
     bits = magnitude < (1 << mantissa_bits) ? subnormal : bits;
-    u32 special =
-        t.specials == QT_IEEE && magnitude == highest + 1 ? QT_INFINITY_BITS : QT_NAN_BITS;
-    i32 is_fnuz_nan = (t.specials == QT_FNUZ) & (code == 1u << (t.bits - 1));
-    bits = (magnitude > highest) | is_fnuz_nan ? special : bits;
+    bits = magnitude > highest ? QT_NAN_BITS : bits;
+    if (t.specials == QT_IEEE) bits = magnitude == highest + 1 ? QT_INFINITY_BITS : bits;
+    if (t.specials == QT_FNUZ) bits = code == 1u << (t.bits - 1) ? QT_NAN_BITS : bits;
     return qt_float(bits | (code >> (t.bits - 1)) << 31);
 }
 
@@ -192,6 +211,13 @@ QT_INLINE u32 qt_cast_float(float x, qt_type t, i32 wrap, i32 as_onnx, i32 *satu
     u32 code = qt_with_sign(over ? highest + (u32)(wraps | stays_infinite) : magnitude, x, t);
     i32 drops_sign = wraps & (t.specials == QT_NAN_ONLY) & !as_onnx;
     return (x != x) | (over & drops_sign) ? qt_nan_code(t) : code;
+}
+
+/* The bits that a cast adds to the code of a NaN: under ONNX, that of an fnuz type keeps its sign.
+ */
+QT_INLINE u64 qt_nan_sign(qt_type source, qt_type target, i32 as_onnx) {
+    i32 is_signed = target.specials == QT_IEEE || target.specials == QT_NAN_ONLY;
+    return (u64)(as_onnx && source.specials == QT_FNUZ && is_signed) << (target.bits - 1);
 }
 
 /* ---- quantize and dequantize ---- */
@@ -226,12 +252,15 @@ QT_INLINE i32 qt_outside(float code, qt_type t) {
     return (code < qt_lowest(t)) | is_left_out | (code >= qt_power(t.bits - (t.kind == QT_INT)));
 }
 
+/* What is added to a quotient: 0.0 turns -0.0 into 0.0, and -0.0 changes nothing. */
+QT_INLINE float qt_added_zero(qt_type t) { return t.adds_zero ? 0.0f : -0.0f; }
+
 /* The code of a quotient in a small float type. *saturated is set to whether it was clamped. */
 QT_INLINE i32 qt_float_code(float scaled, qt_type t, i32 *saturated) {
     i32 magnitude = (i32)qt_narrow_magnitude(scaled, t), highest = (i32)qt_highest_code(t);
     *saturated = magnitude > highest;
-    float sign = t.adds_zero ? scaled + 0.0f : scaled; /* -0.0 + 0.0 is 0.0 */
-    return (i32)qt_with_sign((u32)(magnitude > highest ? highest : magnitude), sign, t);
+    return (i32)qt_with_sign((u32)(magnitude > highest ? highest : magnitude),
+                             scaled + qt_added_zero(t), t);
 }
 
 /* The stored bits for x in a type of codes. *saturated is set to whether it was clamped. */
@@ -301,7 +330,11 @@ QT_INLINE double qt_integer_to_odd(i64 x, i32 is_unsigned) {
 /* ---- Scales from the data ---- */
 
 /* One candidate for a block: the scale's bits as stored, and what they stand for. */
-typedef struct { u32 stored; float scale, offset; i32 subnormal, unfit; } qt_fit;
+typedef struct {
+    u32 stored;
+    float scale, offset;
+    i32 subnormal, unfit;
+} qt_fit;
 
 /* The scale that stored bits stand for, for codes of the type t. */
 QT_INLINE float qt_scale(u32 stored, qt_type t, qt_type scale_type, float global_scale) {
@@ -310,7 +343,10 @@ QT_INLINE float qt_scale(u32 stored, qt_type t, qt_type scale_type, float global
 }
 
 /* What a fit derives from a type of codes. A loop over blocks works it out once. */
-typedef struct { float lowest, highest; i32 max_exponent; } qt_limits;
+typedef struct {
+    float lowest, highest;
+    i32 max_exponent;
+} qt_limits;
 
 QT_INLINE qt_limits qt_limits_of(qt_type t) {
     qt_limits limits = {qt_lowest(t), qt_highest(t), t.kind == QT_FLOAT ? qt_max_exponent(t) : 0};

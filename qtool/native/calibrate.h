@@ -1,4 +1,4 @@
-/* The reductions behind scales from the data. Each covers the rest of a walk. */
+/* The reductions behind scales from the data. Each takes a walk through its remaining strips. */
 #ifndef QT_CALIBRATE_H
 #define QT_CALIBRATE_H
 

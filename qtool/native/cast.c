@@ -1,4 +1,4 @@
-/* cast. A tile holds int32, float32, int64 or float64: the narrowest that keeps its values exact.
+/* cast. A strip holds int32, float32, int64 or float64: the narrowest that keeps its values exact.
  */
 #include "dequantize.h"
 #include "quantize.h"
@@ -15,13 +15,12 @@ typedef struct {
     Ahead ahead;
 } Cast;
 
-#define TO_BOOL(c, values)                                                                         \
-    EACH((c)->n) ((any_u8 *)(c)->out.data)[i] = (values)[i] != 0
+#define TO_BOOL(c, values) EACH((c)->n)((any_u8 *)(c)->out.data)[i] = (values)[i] != 0
 
 static bool fits_int32(qt_type t) { return t.bits < 32 || qt_same_element(t, INT(32)); }
 
 static void store_wide_codes(const Cast *c, const any_i64 *codes) {
-    i32 low[TILE] ALIGNED;
+    i32 low[STRIP] ALIGNED;
     i64 n = c->n;
     if (c->op->target.bits == 64) {
         memcpy(c->out.data, codes, n * sizeof(i64));
@@ -46,13 +45,13 @@ QT_INLINE bool narrow_ordinary(const Cast *c, i32 *codes, const any_float *x, qt
     return max_lanes(largest) <= magnitude_bits(qt_highest(t));
 }
 
-/* A value that a cast to this type tallies nothing for, once `quantize_into` has allowed for it. */
+/* What fills up the last vector, so that it adds nothing to the tally of a cast to this type. */
 static float padding(qt_type t) { return t.kind == QT_FLOAT ? 0 : t.kind == QT_EXPONENT ? 1 : NAN; }
 
 /* `x` is filled up to whole vectors with `padding`. */
 static void float32_to_float(const Cast *c, const any_float *x) {
     qt_type t = c->op->target;
-    i32 codes[TILE] ALIGNED;
+    i32 codes[STRIP] ALIGNED;
     i64 n = c->n;
     bool ordinary = false;
     if (t.kind == QT_FLOAT && t.bits < 32) {
@@ -73,7 +72,7 @@ static void float32_to_float(const Cast *c, const any_float *x) {
 }
 
 QT_INLINE void float64_to_integer(const Cast *c, const any_double *x, i32 rounding) {
-    i64 codes[TILE] ALIGNED, n = c->n, saturated = 0, nans = 0;
+    i64 codes[STRIP] ALIGNED, n = c->n, saturated = 0, nans = 0;
     qt_type t = c->op->target;
     EACH(n) {
         i32 outside;
@@ -112,7 +111,7 @@ static void from_float64(const Cast *c, const any_double *x) {
     } else if (t.bits == 32) {
         float64_to_float32(c, x);
     } else {
-        float odd[TILE] ALIGNED;
+        float odd[STRIP] ALIGNED;
         EACH(n) odd[i] = qt_float64_to_odd(x[i]);
         while (n % LANES) odd[n++] = padding(t);
         float32_to_float(c, odd);
@@ -121,13 +120,12 @@ static void from_float64(const Cast *c, const any_double *x) {
 
 static void from_float32(const Cast *c, const void *data) {
     qt_type t = c->op->target;
-    float tile[TILE] ALIGNED;
+    float strip[STRIP] ALIGNED;
     i64 n = c->n;
-    bool is_wide = t.kind == QT_FLOAT && (t.bits == 16 || t.bits == 32);
-    if (is_wide && c->op->source.kind != QT_EXPONENT &&
+    if (t.kind == QT_FLOAT && (t.bits == 16 || t.bits == 32) &&
         dequantize_quickly(c->out, c->op, &(Codes){data, &ONE, &ZERO, n, EVERY_VALUE}, c->ahead))
         return;
-    const any_float *x = load_floats(tile, data, c->op->source, n, padding(t));
+    const any_float *x = load_floats(strip, data, c->op->source, n, padding(t));
     if (t.kind == QT_BOOL) {
         TO_BOOL(c, x);
     } else if (qt_is_float(t) && t.bits <= 32) {
@@ -137,7 +135,7 @@ static void from_float32(const Cast *c, const void *data) {
         Operands in = {{x, FLOAT32}, &ONE, &ONE, &ZERO, n, EVERY_VALUE};
         quantize_into(c->out, &in, t, rule, c->ahead, c->call);
     } else {
-        double wide[TILE] ALIGNED;
+        double wide[STRIP] ALIGNED;
         EACH(n) wide[i] = x[i];
         from_float64(c, wide);
     }
@@ -153,7 +151,7 @@ static void from_int64(const Cast *c, const any_i64 *x) {
     if (t.kind == QT_BOOL) {
         TO_BOOL(c, x);
     } else if (qt_is_float(t)) {
-        double wide[TILE] ALIGNED;
+        double wide[STRIP] ALIGNED;
         if (t.bits == 64 && is_unsigned) {
             EACH(n) wide[i] = (double)(u64)x[i];
         } else if (t.bits == 64) {
@@ -166,7 +164,7 @@ static void from_int64(const Cast *c, const any_i64 *x) {
         from_float64(c, wide);
     } else {
         /* Flipping the top bit orders unsigned values as signed ones. */
-        i64 flip = is_unsigned ? INT64_MIN : 0, codes[TILE] ALIGNED, saturated = 0;
+        i64 flip = is_unsigned ? INT64_MIN : 0, codes[STRIP] ALIGNED, saturated = 0;
         i64 lowest = is_unsigned ? INT64_MIN : qt_lowest_integer(t);
         i64 highest = (i64)MIN(qt_highest_integer(t), is_unsigned ? UINT64_MAX : INT64_MAX) ^ flip;
         EACH(n) {
@@ -183,7 +181,7 @@ static void int32_to_integer(const Cast *c, const any_i32 *x) {
     qt_type t = c->op->target;
     i32 lowest = (i32)MAX(qt_lowest_integer(t), INT32_MIN),
         highest = (i32)MIN(qt_highest_integer(t), INT32_MAX);
-    i32 codes[TILE] ALIGNED, saturated[LANES] = {0};
+    i32 codes[STRIP] ALIGNED, saturated[LANES] = {0};
     Ahead ahead = c->ahead;
     i64 n = c->n;
     EACH_VECTOR(n) {
@@ -206,12 +204,12 @@ static void from_int32(const Cast *c, const void *data) {
         from_float32(c, data);
         return;
     }
-    i32 tile[TILE] ALIGNED;
-    const any_i32 *x = load_integers(tile, data, source, n);
+    i32 strip[STRIP] ALIGNED;
+    const any_i32 *x = load_integers(strip, data, source, n);
     if (t.kind == QT_BOOL) {
         TO_BOOL(c, x);
     } else if (qt_is_float(t)) {
-        double wide[TILE] ALIGNED;
+        double wide[STRIP] ALIGNED;
         EACH(n) wide[i] = x[i];
         from_float64(c, wide);
     } else {
@@ -219,20 +217,29 @@ static void from_int32(const Cast *c, const void *data) {
     }
 }
 
-i64 run_cast(const qt_op *op, qt_call *call) {
+/* Gives each NaN that has been written its `qt_nan_sign`, which is the top bit of its code. */
+static void sign_nans(const Cast *c, const void *data) {
+    float strip[STRIP] ALIGNED;
+    const any_float *x = load_floats(strip, data, c->op->source, c->n, 0);
+    for (i64 i = 0, bits = c->op->target.bits, top = bits - 1; i < c->n; i++, top += bits)
+        if (x[i] != x[i]) ((any_u8 *)c->out.data)[top / 8] |= 1 << top % 8;
+}
+
+i32 cast_chunk(const qt_op *op, qt_call *call) {
     qt_type source = op->source;
-    for (i64 index = 0; index < call->count; index += TILE) {
+    for (i64 index = 0; index < call->count; index += STRIP) {
         const void *data = address(call->data, source, index);
-        i64 n = MIN(TILE, call->count - index);
+        i64 n = MIN(STRIP, call->count - index);
         Cast c = {op, call, output(op, call, index, n), n, look_ahead(op, call, index, LEAD)};
         if (qt_is_float(source)) {
             source.bits == 64 ? from_float64(&c, data) : from_float32(&c, data);
+            if (qt_nan_sign(source, op->target, op->as_onnx)) sign_nans(&c, data);
         } else if (fits_int32(source)) {
             from_int32(&c, data);
         } else if (source.bits == 64) {
             from_int64(&c, data);
         } else {
-            i64 wide[TILE] ALIGNED;
+            i64 wide[STRIP] ALIGNED;
             EACH(n) wide[i] = ((const any_u32 *)data)[i];
             from_int64(&c, wide);
         }

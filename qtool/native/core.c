@@ -1,4 +1,4 @@
-/* The entry points. */
+/* The two functions that the library exports. */
 #include "core.h"
 
 #include <fenv.h>
@@ -7,24 +7,24 @@
 #include <sys/auxv.h>
 #endif
 
-i64 qt_run(i32 kernel, const qt_op *op, qt_call *call) {
-    static qt_kernel *const kernels[] = {
-        [QT_CAST] = run_cast,
-        [QT_QUANTIZE] = run_quantize,
-        [QT_DEQUANTIZE] = run_dequantize,
-        [QT_RANGES] = run_ranges,
-        [QT_COSTS] = run_costs,
-        [QT_HISTOGRAM] = run_histogram,
-        [QT_STAGE] = run_stage,
-        [QT_PACKED_SIZE] = run_packed_size,
-        [QT_PACK] = run_pack,
-        [QT_PRODUCT] = run_product,
+i32 qt_execute(i32 routine, const qt_op *op, qt_call *call) {
+    static qt_routine *const routines[] = {
+        [QT_CAST] = cast_chunk,
+        [QT_QUANTIZE] = quantize_chunk,
+        [QT_DEQUANTIZE] = dequantize_chunk,
+        [QT_RANGES] = ranges_chunk,
+        [QT_COSTS] = costs_chunk,
+        [QT_HISTOGRAM] = histogram_chunk,
+        [QT_STAGE] = stage_chunk,
+        [QT_PACK] = pack_chunk,
+        [QT_PRODUCT] = product_chunk,
     };
     /* Other libraries in the process may have set flush-to-zero or another rounding mode. */
     fenv_t callers;
     fegetenv(&callers);
     fesetenv(FE_DFL_ENV);
-    i64 result = (kernel == QT_QUANTIZE && op->candidates ? run_fit : kernels[kernel])(op, call);
+    i32 result =
+        (routine == QT_QUANTIZE && op->candidates ? fit_chunk : routines[routine])(op, call);
     fesetenv(&callers);
 #ifdef __AVX2__
     __builtin_ia32_sfence(); /* see store_bytes */

@@ -6,6 +6,7 @@
 
 #define QT_EXPORT __attribute__((visibility("default")))
 
+/* The routines. Each op has one, and the product also one that packs B. */
 enum {
     QT_CAST,
     QT_QUANTIZE,
@@ -14,10 +15,12 @@ enum {
     QT_COSTS,
     QT_HISTOGRAM,
     QT_STAGE,
-    QT_PACKED_SIZE,
     QT_PACK,
     QT_PRODUCT
 };
+
+/* Packed B takes K x N bytes, with K rounded up to a multiple of the first, plus the second. */
+enum { QT_PACKED_DEPTH = 4, QT_PACKED_SPARE = 256 };
 
 /* An op's frozen parameters; qtool/ops/ says what they mean. Each op sets those that it has.
  * Real numbers come as float64, since narrowing a denormal depends on the caller's flush mode. */
@@ -34,7 +37,8 @@ typedef struct {
     double source_scale, source_offset, offset, global_scale;
 } qt_op;
 
-/* One chunk, and its tally. Buffers need no alignment. What `table` holds depends on the op. */
+/* One chunk, and its tally. Buffers need no alignment. `scale` and `offset` are the chunk's
+ * parameters: given, chosen or candidates. Each routine says what it takes in `table`. */
 typedef struct {
     i64 start, count;
     const void *data;
@@ -44,14 +48,14 @@ typedef struct {
     double signal, noise, max_error;
 } qt_call;
 
-/* Runs one kernel. Returns -1 if memory ran out; else 0, or for QT_PACKED_SIZE the size. */
-QT_EXPORT i64 qt_run(i32 kernel, const qt_op *op, qt_call *call);
+/* Calls one routine. Returns 0, or -1 if memory ran out. */
+QT_EXPORT i32 qt_execute(i32 routine, const qt_op *op, qt_call *call);
 
 /* Whether this CPU runs the named build. Only the first build of an architecture is safe to ask. */
 QT_EXPORT i32 qt_supports(const char *isa);
 
-typedef i64 qt_kernel(const qt_op *op, qt_call *call);
-qt_kernel run_cast, run_quantize, run_fit, run_dequantize, run_ranges, run_costs, run_histogram,
-    run_stage, run_packed_size, run_pack, run_product;
+typedef i32 qt_routine(const qt_op *op, qt_call *call);
+qt_routine cast_chunk, quantize_chunk, fit_chunk, dequantize_chunk, ranges_chunk, costs_chunk,
+    histogram_chunk, stage_chunk, pack_chunk, product_chunk;
 
 #endif

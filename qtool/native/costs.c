@@ -1,8 +1,8 @@
 /* The squared error of each block with a candidate scale, as a sum of integers. */
 #include "calibrate.h"
 
-QT_INLINE void cost_tile(u32 *costs, const i32 *codes, qt_type t, Operands in, FORM,
-                         const any_float *first_scale, float parts, i32 is_first) {
+QT_INLINE void cost_strip(u32 *costs, const i32 *codes, qt_type t, Operands in, FORM,
+                          const any_float *first_scale, float parts, i32 is_first) {
     EACH_VECTOR(in.n) {
         LANES_OF(x, load_values(in.x.data, X, at));
         LANES_OF(restored, restore(codes, t, in, SHIFTED, at));
@@ -40,9 +40,9 @@ static void add_costs(any_u64 *sums, const u32 *costs, const Walk *w) {
 
 void find_costs(any_u64 *sums, const qt_op *op, const qt_call *call, Walk *walk, const void *scale,
                 const void *offset, const void *first_scale, bool is_first) {
-    float tile[TILE] ALIGNED, parts = qt_error_parts(op->target);
-    i32 codes[TILE] ALIGNED;
-    u32 costs[TILE] ALIGNED;
+    float strip[STRIP] ALIGNED, parts = qt_error_parts(op->target);
+    i32 codes[STRIP] ALIGNED;
+    u32 costs[STRIP] ALIGNED;
     qt_call unused = {0};
     Parameters p;
     Parameter first;
@@ -50,16 +50,16 @@ void find_costs(any_u64 *sums, const qt_op *op, const qt_call *call, Walk *walk,
     parameter_stored(&first, first_scale, FLOAT32, 1, false);
     memset(sums, 0, walk->window * sizeof(u64));
     while (walk_next(walk)) {
-        Operands in = load_operands(tile, op, call, walk, &p, true);
+        Operands in = load_operands(strip, op, call, walk, &p, true);
         const any_float *firsts = spread(&first, walk);
-        quantize_tile(codes, &in, op->target, op->rule, stay_at(tile), &unused);
-        WITH_CODES(op->target, WITH_OPERANDS(&in, cost_tile(costs, codes, T, in, X, SHIFTED, firsts,
-                                                            parts, is_first)))
+        quantize_strip(codes, &in, op->target, op->rule, stay_at(strip), &unused);
+        WITH_CODES(op->target, WITH_OPERANDS(&in, cost_strip(costs, codes, T, in, X, SHIFTED,
+                                                             firsts, parts, is_first)))
         add_costs(sums, costs, walk);
     }
 }
 
-i64 run_costs(const qt_op *op, qt_call *call) {
+i32 costs_chunk(const qt_op *op, qt_call *call) {
     Walk walk;
     for (i64 k = 0; k < op->candidates; k++) {
         walk_start(&walk, op, call->start, 0, call->count);

@@ -26,26 +26,28 @@ QT_INLINE bool dequantize_as(Out out, qt_type target, Codes in, qt_type t, bool 
     return max_lanes(largest) <= magnitude_bits(qt_highest(target));
 }
 
+static bool dequantize_from(Out out, qt_type target, const Codes *in, qt_type t, Ahead ahead) {
+#define AS return dequantize_as(out, TARGET, *in, T, SHIFTED, 0, ahead)
+    WITH_WIDE_FLOAT(target, TARGET, WITH_SHIFT(in->shift, IF_COMMON_TYPE(t, AS){}))
+    /* A rarer type has no loop of its own: it is widened first. */
+    float strip[STRIP] ALIGNED;
+    Codes wide = *in;
+    wide.data = load_floats(strip, in->data, t, in->n, 0);
+    return dequantize_from(out, target, &wide, FLOAT32, ahead);
+}
+
 bool dequantize_quickly(Out out, const qt_op *op, const Codes *in, Ahead ahead) {
     if (in->n % LANES) return false;
-    if (op->distribute) {
-        if (in->shift) {
-            WITH_WIDE_FLOAT(
-                op->target, TARGET,
-                IF_INTEGER(op->source, return dequantize_as(out, TARGET, *in, T, true, 1, ahead)){})
-        }
-        return false;
-    }
-    WITH_WIDE_FLOAT(
-        op->target, TARGET,
-        WITH_SHIFT(in->shift, WITH_ANY_TYPE(op->source, return dequantize_as(out, TARGET, *in, T,
-                                                                             SHIFTED, 0, ahead))))
+    if (!op->distribute) return dequantize_from(out, op->target, in, op->source, ahead);
+#define DISTRIBUTED return dequantize_as(out, TARGET, *in, T, true, 1, ahead)
+    if (in->shift) { WITH_WIDE_FLOAT(op->target, TARGET, IF_INTEGER(op->source, DISTRIBUTED){}) }
+    return false;
 }
 
 /* Returns how many values overflowed. */
 static i64 dequantize_with_care(Out out, const qt_op *op, Codes in) {
-    float tile[TILE] ALIGNED, values[TILE] ALIGNED;
-    const any_float *codes = in.data = load_floats(tile, in.data, op->source, in.n, 0);
+    float strip[STRIP] ALIGNED, values[STRIP] ALIGNED;
+    const any_float *codes = in.data = load_floats(strip, in.data, op->source, in.n, 0);
     EACH_VECTOR(in.n) dequantize_vector(values + at, in, FLOAT32, in.shift, op->distribute, at);
     for (i64 i = in.n; i % LANES; i++) values[i] = 0;
     i32 infinite = 0; /* a product may overflow float32 itself, before it is narrowed */
@@ -53,7 +55,7 @@ static i64 dequantize_with_care(Out out, const qt_op *op, Codes in) {
     return infinite + store_floats(out, op->target, values, in.n, true, false);
 }
 
-i64 run_dequantize(const qt_op *op, qt_call *call) {
+i32 dequantize_chunk(const qt_op *op, qt_call *call) {
     Walk walk;
     Parameter scales, offsets;
     walk_start(&walk, op, call->start, 0, call->count);

@@ -11,7 +11,7 @@ typedef struct {
     i32 shift;
 } Codes;
 
-/* Writes a tile of whole vectors straight to `out`, as a float type of 16 or 32 bits. False if it
+/* Writes a strip of whole vectors straight to `out`, as a float type of 16 or 32 bits. False if it
  * has to be done again with care: a result is NaN or beyond that type, or a vector is partial. */
 bool dequantize_quickly(Out out, const qt_op *op, const Codes *in, Ahead ahead);
 

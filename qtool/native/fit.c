@@ -43,25 +43,28 @@ QT_INLINE i64 choose_as(Candidate c, const Scratch *s, i64 n, float ratio, const
     qt_limits limits = qt_limits_of(op->target);
     float offset = (float)op->offset, global_scale = (float)op->global_scale;
     i32 unfit[LANES] = {0};
-    EACH_VECTOR(n) EACH_LANE {
-            qt_fit fit = qt_choose_within(low[i], high[i], ratio, codes, limits, scale_type, asymmetric,
-                                          offset, global_scale);
-            c.stored[i] = (i32)fit.stored;
-            c.subnormal[i] = fit.subnormal;
-            c.scale[i] = fit.unfit ? INFINITY : fit.scale;
-            c.offset[i] = fit.offset;
-            unfit[lane] += fit.unfit;
-        }
+    EACH_PADDED(n) {
+        qt_fit fit = qt_choose_within(low[i], high[i], ratio, codes, limits, scale_type, asymmetric,
+                                      offset, global_scale);
+        c.stored[i] = (i32)fit.stored;
+        c.subnormal[i] = fit.subnormal;
+        c.scale[i] = fit.unfit ? INFINITY : fit.scale;
+        c.offset[i] = fit.offset;
+        unfit[lane] += fit.unfit;
+    }
     return sum_lanes(unfit);
 }
 
 /* Returns how many blocks are unfit. */
 static i64 choose(Candidate c, const Scratch *s, i64 n, float ratio, const qt_op *op,
                   bool asymmetric) {
-    if (op->target.method == QT_POWER_OF_TWO) return choose_as(c, s, n, ratio, op, QT_POWER_OF_TWO, E8M0, 0);
-    if (op->target.method == QT_TWO_LEVEL) return choose_as(c, s, n, ratio, op, QT_TWO_LEVEL, E4M3, 0);
-    WITH_WIDE_FLOAT(op->scale_type, T, return asymmetric ? choose_as(c, s, n, ratio, op, QT_RANGE, T, 1)
-                                                    : choose_as(c, s, n, ratio, op, QT_RANGE, T, 0))
+    if (op->target.method == QT_POWER_OF_TWO)
+        return choose_as(c, s, n, ratio, op, QT_POWER_OF_TWO, E8M0, 0);
+    if (op->target.method == QT_TWO_LEVEL)
+        return choose_as(c, s, n, ratio, op, QT_TWO_LEVEL, E4M3, 0);
+    WITH_WIDE_FLOAT(op->scale_type, T,
+                    return asymmetric ? choose_as(c, s, n, ratio, op, QT_RANGE, T, 1)
+                                      : choose_as(c, s, n, ratio, op, QT_RANGE, T, 0))
 }
 
 static void keep_cheaper(Candidate best, Candidate next, i64 n) {
@@ -73,23 +76,23 @@ static void keep_cheaper(Candidate best, Candidate next, i64 n) {
 }
 
 static void store_best(Candidate best, const qt_op *op, qt_call *call, i64 first, i64 count) {
-    i32 offsets[TILE] ALIGNED;
-    for (i64 from = 0; from < count; from += TILE) {
-        i64 n = MIN(TILE, count - from);
+    i32 offsets[STRIP] ALIGNED;
+    for (i64 from = 0; from < count; from += STRIP) {
+        i64 n = MIN(STRIP, count - from);
         i32 subnormal = 0;
         for (i64 i = 0; i < n; i++) subnormal += best.subnormal[from + i];
         call->subnormal += subnormal;
         store_codes(cached(address(call->scale, op->scale_type, first + from)), op->scale_type.bits,
                     best.stored + from, n);
         if (!call->offset) continue;
-        EACH_VECTOR(n) EACH_LANE offsets[i] = (i32)best.offset[from + i];
+        EACH_PADDED(n) offsets[i] = (i32)best.offset[from + i];
         store_codes(cached(address(call->offset, op->offset_type, first + from)),
                     op->offset_type.bits, offsets, n);
     }
 }
 
 /* `table` holds the float32 ratios. */
-i64 run_fit(const qt_op *op, qt_call *call) {
+i32 fit_chunk(const qt_op *op, qt_call *call) {
     const any_float *ratios = call->table;
     bool asymmetric = call->offset;
     Scratch s = {0};

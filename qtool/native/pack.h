@@ -5,22 +5,22 @@
 #ifndef QT_PACK_H
 #define QT_PACK_H
 
-#include "tile.h"
+#include "strip.h"
 
 #if LANES >= 8
 #define PACKED (4 * LANES)
 
 #if LANES == 16
 #define X86(name) _mm512_##name
-#define in_order(v)                                                                                \
+#define in_order(v) \
     X86(permutexvar_epi32)((Bits)(Ints){0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}, v)
 #define low_bytes(v) (Shorts) _mm512_cvtepi16_epi8((Bits)(v))
 typedef __m512i Bits;
 #else
 #define X86(name) _mm256_##name
 #define in_order(v) X86(permutevar8x32_epi32)(v, (Bits)(Ints){0, 4, 1, 5, 2, 6, 3, 7})
-#define low_bytes(v)                                                                               \
-    (Shorts) _mm_packus_epi16(_mm256_castsi256_si128((Bits)(v)),                                   \
+#define low_bytes(v) \
+    (Shorts) _mm_packus_epi16(_mm256_castsi256_si128((Bits)(v)), \
                               _mm256_extracti128_si256((Bits)(v), 1))
 typedef __m256i Bits;
 #endif

@@ -3,15 +3,15 @@
 
 #include "pack.h"
 
-#define LOAD_OPERANDS                                                                              \
-    LANES_OF(x, load_values(in.x.data, X, at));                                                    \
-    LANES_OF(factor, SPREAD(in.factor, in.shift));                                                 \
+#define LOAD_OPERANDS \
+    LANES_OF(x, load_values(in.x.data, X, at)); \
+    LANES_OF(factor, SPREAD(in.factor, in.shift)); \
     LANES_OF(offset, SPREAD(in.offset, in.shift))
 
 /* The loop for all but int32 codes. It takes a NaN for a saturated value, and returns whether
  * there may have been one: a product with zero is the cheapest way to see that. */
 QT_INLINE bool quantize_as(i32 *codes, Operands in, FORM, qt_type t, float lowest, float highest,
-                           qt_rule rule, Ahead ahead, qt_call *tally) {
+                           float added_zero, qt_rule rule, Ahead ahead, qt_call *tally) {
     i32 saturated[LANES] = {0};
     Floats zero = {0};
     EACH_VECTOR(in.n) {
@@ -21,7 +21,8 @@ QT_INLINE bool quantize_as(i32 *codes, Operands in, FORM, qt_type t, float lowes
         EACH_LANE {
             i32 outside;
             if (t.kind == QT_FLOAT) {
-                codes[i] = qt_float_code(qt_divide(x[lane], factor[lane]), t, &outside);
+                codes[i] =
+                    qt_float_code(qt_divide(x[lane], factor[lane]) + added_zero, t, &outside);
             } else {
                 float code = qt_integer_code(x[lane], factor[lane], offset[lane], rule);
                 float clamped = qt_clamp(code, lowest, highest);
@@ -52,7 +53,8 @@ QT_INLINE void mend_nans(i32 *codes, Operands in, FORM, float lowest, float high
     tally->nans += sum_lanes(nans);
 }
 
-QT_INLINE void quantize_to_int32(i32 *codes, Operands in, FORM, i32 narrow, qt_rule rule, Ahead ahead, qt_call *tally) {
+QT_INLINE void quantize_to_int32(i32 *codes, Operands in, FORM, i32 narrow, qt_rule rule,
+                                 Ahead ahead, qt_call *tally) {
     i32 saturated[LANES] = {0}, nans[LANES] = {0};
     qt_type t = INT(32);
     t.narrow = narrow;
@@ -70,41 +72,36 @@ QT_INLINE void quantize_to_int32(i32 *codes, Operands in, FORM, i32 narrow, qt_r
     tally->nans += sum_lanes(nans);
 }
 
-#define IF_RULE(is_reciprocal, when, ...)                                                          \
-    if (rule.reciprocal == is_reciprocal && rule.offset == when) {                                 \
-        WITH_ROUNDING(rule.rounding, const qt_rule RULE = {is_reciprocal, when, ROUNDING};         \
-                      __VA_ARGS__)                                                                 \
+#define IF_RULE(is_reciprocal, when, ...) \
+    if (rule.reciprocal == is_reciprocal && rule.offset == when) { \
+        WITH_ROUNDING(rule.rounding, const qt_rule RULE = {is_reciprocal, when, ROUNDING}; \
+                      __VA_ARGS__) \
     }
-#define WITH_RULE(...)                                                                             \
-    IF_RULE(0, QT_OFFSET_AFTER, __VA_ARGS__)                                                       \
-    IF_RULE(0, QT_OFFSET_BEFORE, __VA_ARGS__)                                                      \
-    IF_RULE(1, QT_OFFSET_AFTER, __VA_ARGS__)                                                       \
-    IF_RULE(1, QT_OFFSET_BEFORE, __VA_ARGS__)                                                      \
+#define WITH_RULE(...) \
+    IF_RULE(0, QT_OFFSET_AFTER, __VA_ARGS__) \
+    IF_RULE(0, QT_OFFSET_BEFORE, __VA_ARGS__) \
+    IF_RULE(1, QT_OFFSET_AFTER, __VA_ARGS__) \
+    IF_RULE(1, QT_OFFSET_BEFORE, __VA_ARGS__) \
     IF_RULE(1, QT_OFFSET_FUSED, __VA_ARGS__)
 
-void quantize_tile(i32 *codes, const Operands *in, qt_type t, qt_rule rule, Ahead ahead,
-                   qt_call *tally) {
+void quantize_strip(i32 *codes, const Operands *in, qt_type t, qt_rule rule, Ahead ahead,
+                    qt_call *tally) {
     float lowest = qt_lowest(t), highest = qt_highest(t);
     bool suspect = false;
     if (t.kind == QT_FLOAT) {
-#define AS(type) WITH_OPERANDS(in, suspect = quantize_as(codes, *in, X, SHIFTED, type, 0, 0, (qt_rule){0}, ahead, tally))
-        /* The constant types state only the element, so one that adds zero goes another way. */
-        if (t.adds_zero) {
-            qt_type any = small_float(t), e2m1 = E2M1;
-            e2m1.adds_zero = any.adds_zero = 1;
-            if (qt_same_element(t, e2m1)) { AS(e2m1) } else { AS(any) }
-        } else {
-            WITH_SMALL_FLOAT(t, AS(T))
-        }
+        float zero = qt_added_zero(t); /* T states only the element */
+        WITH_SMALL_FLOAT(t,
+                         WITH_OPERANDS(in, suspect = quantize_as(codes, *in, X, SHIFTED, T, 0, 0,
+                                                                 zero, (qt_rule){0}, ahead, tally)))
     } else if (t.bits < 32) {
         WITH_RULE(WITH_OPERANDS(in, suspect = quantize_as(codes, *in, X, SHIFTED, INT(16), lowest,
-                                                          highest, RULE, ahead, tally)))
+                                                          highest, 0, RULE, ahead, tally)))
     } else {
-        WITH_RULE(WITH_SHIFT(in->shift,
-                             quantize_to_int32(codes, *in, FLOAT32, SHIFTED, t.narrow, RULE, ahead, tally)))
+        WITH_RULE(WITH_SHIFT(in->shift, quantize_to_int32(codes, *in, FLOAT32, SHIFTED, t.narrow,
+                                                          RULE, ahead, tally)))
     }
     if (suspect) { WITH_OPERANDS(in, mend_nans(codes, *in, X, SHIFTED, lowest, highest, tally)) }
-    tally->nans -= -in->n & (LANES - 1);
+    tally->nans -= -in->n & (LANES - 1); /* the padding */
 }
 
 #ifdef PACKED
@@ -137,8 +134,8 @@ void quantize_into(Out out, const Operands *in, qt_type t, qt_rule rule, Ahead a
         if (done) return;
     }
 #endif
-    i32 codes[TILE] ALIGNED;
-    quantize_tile(codes, in, t, rule, ahead, tally);
+    i32 codes[STRIP] ALIGNED;
+    quantize_strip(codes, in, t, rule, ahead, tally);
     store_codes(out, t.bits, codes, in->n);
 }
 
@@ -183,48 +180,49 @@ QT_INLINE void measure(const i32 *codes, qt_type t, Operands in, FORM, qt_call *
     tally->max_error = MAX(tally->max_error, qt_float(max_lanes(largest)));
 }
 
-static void measure_tile(const i32 *codes, qt_type t, const Operands *in, qt_call *tally) {
+static void measure_strip(const i32 *codes, qt_type t, const Operands *in, qt_call *tally) {
     WITH_CODES(t, WITH_OPERANDS(in, measure(codes, T, *in, X, SHIFTED, tally)))
 }
 
-void parameters_start(Parameters *p, const qt_op *op, const void *scale, qt_type scale_type, float global_scale,
-                      const void *offset, qt_type offset_type) {
+void parameters_start(Parameters *p, const qt_op *op, const void *scale, qt_type scale_type,
+                      float global_scale, const void *offset, qt_type offset_type) {
     bool reciprocal = op->rule.reciprocal && op->target.kind != QT_FLOAT;
     parameter_stored(&p->scale, scale, scale_type, global_scale, false);
     parameter_stored(&p->factor, scale, scale_type, global_scale, reciprocal);
     parameter_offsets(&p->offset, op, offset, offset_type);
 }
 
-Operands load_operands(float *tile, const qt_op *op, const qt_call *call, const Walk *walk,
+Operands load_operands(float *strip, const qt_op *op, const qt_call *call, const Walk *walk,
                        Parameters *p, bool wanted) {
     const any_float *factor = spread(&p->factor, walk);
     const any_float *scale = wanted && p->factor.reciprocal ? spread(&p->scale, walk) : factor;
-    Values x = load_source(tile, op, call, walk->index, walk->n, op->target.bits == 32);
+    Values x = load_source(strip, op, call, walk->index, walk->n, op->target.bits == 32);
     return (Operands){x, scale, factor, spread(&p->offset, walk), walk->n, walk->shift};
 }
 
 void quantize_walk(const qt_op *op, qt_call *call, Walk *walk, Parameters *p, i64 lead) {
-    float tile[TILE] ALIGNED;
-    i32 codes[TILE] ALIGNED;
+    float strip[STRIP] ALIGNED;
+    i32 codes[STRIP] ALIGNED;
     while (walk_next(walk)) {
-        Operands in = load_operands(tile, op, call, walk, p, op->stats);
+        Operands in = load_operands(strip, op, call, walk, p, op->stats);
         Out out = output(op, call, walk->index, in.n);
         Ahead ahead = look_ahead(op, call, walk->index, lead);
         if (op->stats) {
-            quantize_tile(codes, &in, op->target, op->rule, ahead, call);
+            quantize_strip(codes, &in, op->target, op->rule, ahead, call);
             store_codes(out, op->target.bits, codes, in.n);
-            measure_tile(codes, op->target, &in, call);
+            measure_strip(codes, op->target, &in, call);
         } else {
             quantize_into(out, &in, op->target, op->rule, ahead, call);
         }
     }
 }
 
-i64 run_quantize(const qt_op *op, qt_call *call) {
+i32 quantize_chunk(const qt_op *op, qt_call *call) {
     Walk walk;
     Parameters p;
     walk_start(&walk, op, call->start, 0, call->count);
-    parameters_start(&p, op, call->scale, op->scale_type, global_scale_of(op, op->target), call->offset, op->offset_type);
+    parameters_start(&p, op, call->scale, op->scale_type, global_scale_of(op, op->target),
+                     call->offset, op->offset_type);
     quantize_walk(op, call, &walk, &p, LEAD);
     return 0;
 }

@@ -4,7 +4,7 @@
 
 #include "walk.h"
 
-/* A tile's input and parameters. `factor` is as qt_factor gives it. */
+/* A strip's input and parameters. `factor` is as qt_factor gives it. */
 typedef struct {
     Values x;
     const any_float *scale, *factor, *offset;
@@ -12,24 +12,26 @@ typedef struct {
     i32 shift;
 } Operands;
 
-/* Runs a statement with the tile's form as constants: X is the input's type, and SHIFTED. */
-#define WITH_OPERANDS(in, ...)                                                                     \
+/* Compiles a statement for each form that a strip can have, as two constants: X is the input's
+ * type, and SHIFTED says whether the walk has a `shift`. FORM declares both as parameters. */
+#define WITH_OPERANDS(in, ...) \
     WITH_WIDE_FLOAT((in)->x.type, X, WITH_SHIFT((in)->shift, __VA_ARGS__))
 #define FORM const qt_type X, const bool SHIFTED
 
-/* Writes the codes of a tile that is padded with NaN, and tallies `saturated` and `nans`. */
-void quantize_tile(i32 *codes, const Operands *in, qt_type t, qt_rule rule, Ahead ahead,
-                   qt_call *tally);
+/* Writes the codes of a strip that is padded with NaN, and tallies `saturated` and `nans`. */
+void quantize_strip(i32 *codes, const Operands *in, qt_type t, qt_rule rule, Ahead ahead,
+                    qt_call *tally);
 
 /* The same, and stores them. */
 void quantize_into(Out out, const Operands *in, qt_type t, qt_rule rule, Ahead ahead,
                    qt_call *tally);
 
-/* Runs a statement with T as the type of codes that are in 32-bit lanes. */
-#define WITH_CODES(t, ...)                                                                         \
-    if ((t).kind != QT_FLOAT) {                                                                    \
-        const qt_type T = INT(32);                                                                 \
-        __VA_ARGS__;                                                                               \
+/* Compiles a statement with T as the type of codes in 32-bit lanes, where integers are all alike.
+ */
+#define WITH_CODES(t, ...) \
+    if ((t).kind != QT_FLOAT) { \
+        const qt_type T = INT(32); \
+        __VA_ARGS__; \
     } else WITH_SMALL_FLOAT(t, __VA_ARGS__)
 
 /* The values that a vector of codes stands for. */
@@ -43,16 +45,16 @@ QT_INLINE Floats restore(const i32 *codes, qt_type t, Operands in, bool SHIFTED,
     return *(Floats *)values;
 }
 
-/* The parameters of a window of blocks. */
+/* The parameters of a window of blocks. `factor` is the scale, or its reciprocal for some rules. */
 typedef struct {
     Parameter scale, factor, offset;
 } Parameters;
 
-void parameters_start(Parameters *p, const qt_op *op, const void *scale, qt_type scale_type, float global_scale,
-                      const void *offset, qt_type offset_type);
+void parameters_start(Parameters *p, const qt_op *op, const void *scale, qt_type scale_type,
+                      float global_scale, const void *offset, qt_type offset_type);
 
-/* Loads the walk's current tile, with `scale` only if it is `wanted`. */
-Operands load_operands(float *tile, const qt_op *op, const qt_call *call, const Walk *walk,
+/* Loads the walk's current strip, with `scale` only if it is `wanted`. */
+Operands load_operands(float *strip, const qt_op *op, const qt_call *call, const Walk *walk,
                        Parameters *p, bool wanted);
 
 /* Quantizes the rest of a walk, and prefetches the input `lead` values ahead. */

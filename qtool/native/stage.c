@@ -1,3 +1,4 @@
+/* The output stage: accumulators to codes. */
 #include "stage.h"
 
 #include "pack.h"
@@ -49,7 +50,7 @@ QT_INLINE i64 stage_as(Out out, const qt_op *op, const any_i32 *accumulators, Co
         return count_clamped(&p);
     }
 #endif
-    i32 codes[TILE] ALIGNED, saturated[LANES] = {0}, last[LANES] = {0};
+    i32 codes[STRIP] ALIGNED, saturated[LANES] = {0}, last[LANES] = {0};
     EACH_VECTOR(n) {
         prefetch(&ahead);
         i32 scaled[LANES];
@@ -69,8 +70,8 @@ QT_INLINE i64 stage_as(Out out, const qt_op *op, const any_i32 *accumulators, Co
     return sum_lanes(saturated);
 }
 
-void stage_tile(const qt_op *op, qt_call *call, const any_i32 *accumulators, i64 index, i64 n,
-                Ahead ahead) {
+void stage_strip(const qt_op *op, qt_call *call, const any_i32 *accumulators, i64 index, i64 n,
+                 Ahead ahead) {
     Out out = output(op, call, index, n);
     i64 length = op->stage_columns + STAGE_REPEAT,
         column = (call->start + index) % op->stage_columns;
@@ -78,11 +79,11 @@ void stage_tile(const qt_op *op, qt_call *call, const any_i32 *accumulators, i64
     i64 words = op->variant == QT_STAGE_FLOAT64 ? 2 : 1;
     Columns columns = {table + column, table + length + column,
                        table + 2 * length + words * column};
-#define AS(variant, rightward)                                                                     \
+#define AS(variant, rightward) \
     stage_as(out, op, accumulators, columns, n, ahead, variant, rightward)
-#define PLAIN(variant)                                                                             \
+#define PLAIN(variant) \
     case variant: call->saturated += AS(variant, false); break;
-#define FIXED_POINT(variant)                                                                       \
+#define FIXED_POINT(variant) \
     case variant: call->saturated += op->shift >= 0 ? AS(variant, true) : AS(variant, false); break;
     switch (op->variant) {
         PLAIN(QT_STAGE_FLOAT)
@@ -96,13 +97,13 @@ void stage_tile(const qt_op *op, qt_call *call, const any_i32 *accumulators, i64
     }
 }
 
-i64 run_stage(const qt_op *op, qt_call *call) {
-    i32 tile[TILE] ALIGNED;
-    for (i64 index = 0; index < call->count; index += TILE) {
-        i64 n = MIN(TILE, call->count - index);
+i32 stage_chunk(const qt_op *op, qt_call *call) {
+    i32 strip[STRIP] ALIGNED;
+    for (i64 index = 0; index < call->count; index += STRIP) {
+        i64 n = MIN(STRIP, call->count - index);
         const any_i32 *accumulators =
-            load_integers(tile, address(call->data, op->source, index), op->source, n);
-        stage_tile(op, call, accumulators, index, n, look_ahead(op, call, index, LEAD));
+            load_integers(strip, address(call->data, op->source, index), op->source, n);
+        stage_strip(op, call, accumulators, index, n, look_ahead(op, call, index, LEAD));
     }
     return 0;
 }

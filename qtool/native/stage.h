@@ -2,15 +2,15 @@
 #ifndef QT_STAGE_H
 #define QT_STAGE_H
 
-#include "tile.h"
+#include "strip.h"
 
 /* A stage's `table` holds its biases, its shifts and then its multipliers. Each list repeats for
- * this many more items than there are columns, so that no tile has to wrap around. */
+ * this many more items than there are columns, so that no strip has to wrap around. */
 #define STAGE_REPEAT 2048
-_Static_assert(TILE <= STAGE_REPEAT, "a tile must fit into the repeated part");
+_Static_assert(STRIP <= STAGE_REPEAT, "a strip must fit into the repeated part");
 
 /* Writes the codes of `n` accumulators, which are padded to whole vectors, from `index` on. */
-void stage_tile(const qt_op *op, qt_call *call, const any_i32 *accumulators, i64 index, i64 n,
-                Ahead ahead);
+void stage_strip(const qt_op *op, qt_call *call, const any_i32 *accumulators, i64 index, i64 n,
+                 Ahead ahead);
 
 #endif

@@ -1,7 +1,7 @@
-/* One vector of LANES values at a time: what compilers do not find by themselves.
+/* Vectors of LANES values. A lane is one value's place in a vector register.
  *
- * That is widening loads, narrowing stores and shuffles. Arithmetic is written for one value, and
- * EACH_LANE makes it a vector operation. */
+ * This file spells out what compilers do not find by themselves: widening loads, narrowing stores
+ * and shuffles. Arithmetic is written for one value, and EACH_LANE makes it a vector operation. */
 #ifndef QT_VECTOR_H
 #define QT_VECTOR_H
 
@@ -38,8 +38,11 @@ typedef u32 Words VECTOR(u32);
 typedef float Floats VECTOR(float);
 typedef u64 Pairs VECTOR(u32);
 
-/* EACH_LANE runs once, as vector instructions. That leaves the loop around it free to prefetch,
- * and to keep its state in arrays of LANES, which become registers. */
+/* EACH(n) counts `i` up to n, in a loop that the compiler vectorises as it likes.
+ * EACH_VECTOR(n) steps `at` through n values, a vector at a time. Inside it, EACH_LANE counts
+ * `lane` from 0 and `i` from `at`, and compiles to straight vector code. The outer loop is then
+ * free to prefetch, and to keep its state in arrays of LANES, which become registers. LANES_OF
+ * declares such an array, filled from a vector. */
 #ifdef __clang__
 #define VECTORISED _Pragma("clang loop vectorize(assume_safety) unroll(disable)")
 #else
@@ -50,12 +53,18 @@ typedef u64 Pairs VECTOR(u32);
 #define EACH(n) VECTORISED for (i64 i = 0; i < (n); i++)
 #define EACH_VECTOR(n) for (i64 at = 0; at < (n); at += LANES)
 #define EACH_LANE VECTORISED for (i64 lane = 0, i = at; lane < LANES; lane++, i++)
-#define LANES_OF(name, vector)                                                                     \
-    float name[LANES];                                                                             \
+#define EACH_PADDED(n) EACH_VECTOR(n) EACH_LANE /* n values, and the rest of their last vector */
+#define LANES_OF(name, vector) \
+    float name[LANES]; \
     *(Floats *)name = vector
 
 /* The elements that get loops of their own. */
-#define FLOAT_TYPE(width, exponent, codes, excess) ((qt_type){.kind = QT_FLOAT, .bits = width, .exponent_bits = exponent, .specials = codes, .bias = excess})
+#define FLOAT_TYPE(width, exponent, codes, excess) \
+    ((qt_type){.kind = QT_FLOAT, \
+               .bits = width, \
+               .exponent_bits = exponent, \
+               .specials = codes, \
+               .bias = excess})
 #define PLAIN_TYPE(sort, width) ((qt_type){.kind = sort, .bits = width, .specials = QT_FINITE})
 #define FLOAT32 FLOAT_TYPE(32, 8, QT_IEEE, 127)
 #define FLOAT16 FLOAT_TYPE(16, 5, QT_IEEE, 15)
@@ -68,8 +77,8 @@ typedef u64 Pairs VECTOR(u32);
 #define INT(bits) PLAIN_TYPE(QT_INT, bits)
 #define UINT(bits) PLAIN_TYPE(QT_UINT, bits)
 
-/* ---- Each instruction set's primitives. `sign` is i or u; HALVES says that float16 converts. ----
- */
+/* ---- Each instruction set's primitives ----
+ * `sign` is i or u. HALVES is defined where an instruction converts float16. */
 
 #if LANES == 16
 #include <immintrin.h>
@@ -81,13 +90,13 @@ typedef u64 Pairs VECTOR(u32);
 #define from_halves(v) _mm512_cvtph_ps((__m256i)(v))
 #define to_halves(v) (Shorts) _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)
 #define look_up(table, v) _mm512_permutexvar_ps((__m512i)(v), table)
-#define nibble_words(p)                                                                            \
-    (Words) _mm512_mask_set1_epi32(_mm512_set1_epi32(((const any_i32 *)(p))[0]), 0xff00,           \
+#define nibble_words(p) \
+    (Words) _mm512_mask_set1_epi32(_mm512_set1_epi32(((const any_i32 *)(p))[0]), 0xff00, \
                                    ((const any_i32 *)(p))[1])
 #define multiply_even(a, b) (Pairs) _mm512_mul_epi32((__m512i)(a), (__m512i)(b))
 #define greater(a, b) _mm512_max_ps(a, b)
 #define lesser(a, b) _mm512_min_ps(a, b)
-#define EVERY_OTHER(n)                                                                             \
+#define EVERY_OTHER(n) \
     n, n + 2, n + 4, n + 6, n + 8, n + 10, n + 12, n + 14, n + 16, n + 18, n + 20, n + 22, n + 24, \
         n + 26, n + 28, n + 30
 
@@ -96,8 +105,8 @@ typedef u64 Pairs VECTOR(u32);
 #define HALVES
 #define widen_8(sign, p) (Ints) _mm256_cvtep##sign##8_epi32(_mm_loadu_si64(p))
 #define widen_16(sign, p) (Ints) _mm256_cvtep##sign##16_epi32(_mm_loadu_si128(p))
-#define narrow_16(v)                                                                               \
-    (Shorts) _mm_packus_epi32(_mm256_castsi256_si128((__m256i)(v)),                                \
+#define narrow_16(v) \
+    (Shorts) _mm_packus_epi32(_mm256_castsi256_si128((__m256i)(v)), \
                               _mm256_extracti128_si256((__m256i)(v), 1))
 #define bytes_to_shorts(p) (Shorts) _mm_cvtepi8_epi16(_mm_loadu_si64(p))
 #define from_halves(v) _mm256_cvtph_ps((__m128i)(v))
@@ -124,7 +133,7 @@ typedef u64 Pairs VECTOR(u32);
 #define from_halves(v) (Floats) vcvt_f32_f16((float16x4_t)(v))
 #define to_halves(v) (Shorts) vcvt_f16_f32((float32x4_t)(v))
 #else
-#define four(type, p)                                                                              \
+#define four(type, p) \
     (Ints) { ((type *)(p))[0], ((type *)(p))[1], ((type *)(p))[2], ((type *)(p))[3] }
 #define widen_8(sign, p) four(const any_##sign##8, p)
 #define widen_16(sign, p) four(const any_##sign##16, p)
@@ -165,7 +174,7 @@ QT_INLINE Ints multiply_high(Ints a, Ints b, Ints c) {
 }
 
 /* With `past_cache`, `out` and `bytes` are multiples of 16, and the CPU need not read the memory
- * before it writes it. qt_run orders such stores before it returns. */
+ * before it writes it. qt_execute orders such stores before it returns. */
 QT_INLINE void store_bytes(void *out, const void *from, i64 bytes, bool past_cache) {
 #ifdef __AVX2__
     if (past_cache) {
@@ -182,7 +191,8 @@ QT_INLINE void store_bytes(void *out, const void *from, i64 bytes, bool past_cac
 
 /* Where value `index` lies; for a packed type, it is the first of its byte. */
 QT_INLINE void *address(const void *data, qt_type t, i64 index) {
-    return (char *)data + (t.bits < 8 ? index * t.bits >> 3 : index * (t.bits >> 3));
+    i64 bytes = t.bits == 2 ? index >> 2 : t.bits == 4 ? index >> 1 : index * (t.bits >> 3);
+    return (char *)data + bytes;
 }
 
 /* The stored bits, sign-extended for a signed integer. A bool is 0 or 1. */
@@ -198,7 +208,9 @@ QT_INLINE Ints load_codes(const void *data, qt_type t, i64 at) {
     if (t.bits == 4) {
         on_top = nibble_words(p) << (28 - 2 * twice_lane % 32);
     } else {
-        u32 word = LANES == 16 ? *(const any_u32 *)p : LANES == 8 ? *(const any_u16 *)p : *(const any_u8 *)p;
+        u32 word = LANES == 16  ? *(const any_u32 *)p
+                   : LANES == 8 ? *(const any_u16 *)p
+                                : *(const any_u8 *)p;
         on_top = ((Words){0} + word) << (30 - twice_lane);
     }
     return is_signed ? (Ints)on_top >> (32 - t.bits) : (Ints)(on_top >> (32 - t.bits));

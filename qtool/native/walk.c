@@ -5,7 +5,7 @@ static i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 /* The fewest values that fill whole bytes of both the input and the output: 1, 2 or 4. */
 static i64 group_of(const qt_op *op) { return ceil_div(8, MIN(op->source.bits, op->target.bits)); }
 
-/* The op's grid. Rows of whole blocks are joined into one, so that tiles need not stop at each. */
+/* The op's grid. Rows of whole blocks are joined into one, so that strips need not stop at each. */
 static void simplify(const qt_op *op, i64 *shape, i64 *block) {
     memcpy(shape, op->shape, sizeof op->shape);
     memcpy(block, op->block, sizeof op->block);
@@ -23,8 +23,8 @@ static void locate(i64 *place, const i64 *shape, i64 index) {
 
 void walk_start(Walk *w, const qt_op *op, i64 origin, i64 index, i64 count) {
     i64 last[3], low = 0, high = 0;
-    bool apart = false,
-         split = false; /* within a block of an outer dimension, values wrap around */
+    /* Within one block of an outer dimension, the values wrap around the inner ones. */
+    bool apart = false, split = false;
     simplify(op, w->shape, w->block);
     locate(w->place, w->shape, origin + index);
     locate(last, w->shape, origin + index + count - 1);
@@ -40,12 +40,12 @@ void walk_start(Walk *w, const qt_op *op, i64 origin, i64 index, i64 count) {
     w->first_block = low;
     w->window = high - low + 1;
 
-    /* Where the blocks repeat after a few values, tiles of whole periods are all alike. */
+    /* Where the blocks repeat after a few values, strips of whole periods are all alike. */
     i64 period = w->shape[2] * (w->blocks[1] == 1 ? 1 : w->shape[1]);
-    i64 unit = period * (period * LANES <= TILE ? LANES : 1);
+    i64 unit = period * (period * LANES <= STRIP ? LANES : 1);
     while (unit % group_of(op)) unit *= 2;
-    w->periodic = w->blocks[0] == 1 && unit <= TILE;
-    w->tile = w->periodic ? TILE / unit * unit : TILE;
+    w->periodic = w->blocks[0] == 1 && unit <= STRIP;
+    w->strip = w->periodic ? STRIP / unit * unit : STRIP;
     w->index = index;
     w->stop = index + count;
     w->n = w->pattern = 0;
@@ -67,7 +67,7 @@ static i64 only_block(const Walk *w) {
 bool walk_next(Walk *w) {
     i64 before = w->n;
     w->index += w->n;
-    w->n = MIN(w->tile, w->stop - w->index);
+    w->n = MIN(w->strip, w->stop - w->index);
     if (w->n == 0 || (w->periodic && w->n == before)) return w->n > 0;
     i64 block_before = w->n == before ? only_block(w) : -1;
     w->piece_count = 0;
@@ -123,24 +123,23 @@ void parameter_stored(Parameter *p, const void *stored, qt_type t, float global_
 
 void parameter_offsets(Parameter *p, const qt_op *op, const void *stored, qt_type t) {
     parameter_stored(p, stored, t, 1, false);
-    if (!stored)
-        EACH_VECTOR(TILE) EACH_LANE p->spread[i] = (float)op->offset;
+    if (!stored) EACH_PADDED(STRIP) p->spread[i] = (float)op->offset;
 }
 
 /* The values of `count` blocks from `block` on. */
 static const any_float *decode(Parameter *p, const Walk *w, i64 block, i64 count) {
     if (block < p->first || block + count > p->first + p->count) {
-        i64 n = p->count = MIN(TILE, w->window - block);
+        i64 n = p->count = MIN(STRIP, w->window - block);
         p->first = block;
         p->decoded = load_floats(p->cache, address(p->stored, p->type, block), p->type, n, 1);
         if (p->global_scale != 1) {
             const any_float *stored = p->decoded;
-            EACH_VECTOR(n) EACH_LANE p->cache[i] = qt_divide(stored[i], p->global_scale);
+            EACH_PADDED(n) p->cache[i] = qt_divide(stored[i], p->global_scale);
             p->decoded = p->cache;
         }
         if (p->reciprocal) {
             const any_float *scale = p->decoded;
-            EACH_VECTOR(n) EACH_LANE p->cache[i] = qt_factor(scale[i], (qt_rule){.reciprocal = 1});
+            EACH_PADDED(n) p->cache[i] = qt_factor(scale[i], (qt_rule){.reciprocal = 1});
             p->decoded = p->cache;
         }
     }
@@ -149,7 +148,7 @@ static const any_float *decode(Parameter *p, const Walk *w, i64 block, i64 count
 
 /* Writes whole vectors: what spills over is overwritten next, or is padding. */
 QT_INLINE void fill(float *out, float value, i64 n) {
-    EACH_VECTOR(n) EACH_LANE out[i] = value;
+    EACH_PADDED(n) out[i] = value;
 }
 
 const any_float *spread(Parameter *p, const Walk *w) {

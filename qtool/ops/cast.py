@@ -21,7 +21,8 @@ class Cast(Op):
     wrap: bool = False
     rounding: Rounding = "toward-zero"  # from a float to an integer
     # ONNX's conventions for floats of 8 bits: an infinity overflows like any large value, an
-    # overflow that becomes NaN keeps its sign, and a power of two is rounded up.
+    # overflow that becomes NaN keeps its sign, the NaN of an fnuz type (whose code is that of -0)
+    # is negative, and a power of two is rounded up.
     as_onnx: bool = False
 
     def reference(self, chunk: Chunk) -> Tally:
@@ -52,9 +53,12 @@ class Cast(Op):
             overflow &= np.isfinite(values)
         beyond = {"ieee": np.inf, "none": target.highest}.get(target.specials, np.nan)
         limit = np.copysign(beyond if self.wrap else target.highest, values)
-        stored = self.target.encode(np.where(overflow, limit, rounded))
-        if self.as_onnx and target.specials == "nan":
-            stored[overflow & (values < 0)] |= 1 << (target.bits - 1)
+        result = np.where(overflow, limit, rounded)
+        codes = target.encode(result)
+        if self.as_onnx and target.specials in ("ieee", "nan"):
+            is_fnuz = getattr(self.source.element, "specials", None) == "fnuz"
+            codes[np.isnan(result) & ((values < 0) | is_fnuz)] |= 1 << (target.bits - 1)
+        stored = self.target.packing.pack(codes, target.bits).view(self.target.storage)
         nans = count(np.isnan(values)) if target.specials == "none" else 0
         return stored, Tally(saturated=count(overflow), nans=nans)
 
