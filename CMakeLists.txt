@@ -32,6 +32,12 @@ set(strip_sources
     quantize.c dequantize.c ranges.c costs.c fit.c histogram.c cast.c stage.c strip.c walk.c core.c)
 list(TRANSFORM strip_sources PREPEND qtool/native/)
 
+# An editable install imports qtool from the checkout, so the libraries must lie there.
+set(destination qtool/native)
+if(SKBUILD_STATE STREQUAL "editable")
+  set(destination ${CMAKE_CURRENT_SOURCE_DIR}/qtool/native)
+endif()
+
 # A library with the product built for `isa`, and the other kernels for `strips`.
 function(add_core isa strips)
   if(isa STREQUAL strips)
@@ -42,7 +48,7 @@ function(add_core isa strips)
   target_compile_options(core-${isa} PRIVATE ${ARGN})
   target_link_libraries(core-${isa} PRIVATE m)
   set_target_properties(core-${isa} PROPERTIES PREFIX "" SUFFIX ".so")
-  install(TARGETS core-${isa} LIBRARY DESTINATION qtool/native)
+  install(TARGETS core-${isa} LIBRARY DESTINATION ${destination})
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$" AND CMAKE_SIZEOF_VOID_P EQUAL 8)

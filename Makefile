@@ -1,9 +1,10 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCES := pyproject.toml CMakeLists.txt $(shell find qtool -type f ! -name '*.pyc' ! -name '*.so')
+CORE := $(wildcard qtool/native/*.[ch])
+C_SOURCES := $(CORE) $(wildcard qtool/cl/*.cl tests/*.c)
 
-.PHONY: demo test test-oldest test-toolchain test-consumers lint docs bench clean
+.PHONY: demo test test-oldest test-toolchain test-consumers lint format docs bench clean
 
 demo: .venv/with-pocl
 	mkdir -p build/demo
@@ -33,7 +34,12 @@ test-consumers: .venv/with-test .venv/with-consumers
 lint: .venv/with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
 	$(BIN)/mypy
+
+format: .venv/with-lint
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(C_SOURCES)
 
 # Rewrites the parts of the docs that come from the code.
 docs: .venv/installed
@@ -48,10 +54,8 @@ clean:
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-# The compiled core is copied back, for Python started in this folder imports the checkout.
-.venv/installed: $(SOURCES) | $(BIN)/pip
-	$(BIN)/pip install -q .
-	find .venv -path '*/qtool/native/*.so' -exec cp -f {} qtool/native/ \;
+.venv/installed: pyproject.toml CMakeLists.txt $(CORE) | $(BIN)/pip
+	$(BIN)/pip install -q -e .
 	touch $@
 
 .venv/with-%: pyproject.toml | .venv/installed

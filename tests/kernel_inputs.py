@@ -36,6 +36,14 @@ def midpoints(dtype):
     return np.append((values[1:] + values[:-1]) / 2, 1.5 * values[-1] - values[-2] / 2)
 
 
+def probes(values):
+    """Each finite value, each midpoint, and the float32 neighbours of both."""
+    values = np.unique(values[np.isfinite(values)]).astype(np.float64)
+    points = np.concatenate([values, (values[1:] + values[:-1]) / 2]).astype(np.float32)
+    near = np.concatenate([points, np.nextafter(points, np.inf), np.nextafter(points, -np.inf)])
+    return near[np.abs(near) <= values[-1]]
+
+
 def values_of(rng, dtype):
     """One item per value: all bit patterns of a type of 16 bits or fewer, else hard ones."""
     if dtype.bits <= 16:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -20,9 +21,9 @@ def call(*command, status=0, **env):
     return done
 
 
-def install(requirement, **env):
+def install(*requirement, **env):
     call(sys.executable, "-m", "venv", "venv")
-    call("venv/bin/pip", "install", "--no-cache-dir", requirement, **env)
+    call("venv/bin/pip", "install", "--no-cache-dir", *requirement, **env)
     np.save("in.npy", np.float32([0, 0.25, 0.75, 200]))
 
 
@@ -56,6 +57,16 @@ def test_a_git_url(folder):
     install(f"qtool[pocl] @ git+file://localhost{ROOT}")
     assert main_job("auto")["device"] == "cpu-vectorised"
     assert main_job("cl")["device"] == "cl"
+
+
+def test_an_editable_install(folder):
+    shutil.copytree(ROOT / "qtool", "checkout/qtool", ignore=shutil.ignore_patterns("*.so"))
+    for name in ("CMakeLists.txt", "README.md", "pyproject.toml"):
+        shutil.copy(ROOT / name, "checkout")
+    install("--editable", "checkout")
+    assert main_job("auto")["device"] == "cpu-vectorised"
+    where = call("venv/bin/python", "-c", "import qtool; print(qtool.__file__)").stdout
+    assert Path(where.strip()).samefile("checkout/qtool/__init__.py")
 
 
 def test_without_a_c_compiler(folder):

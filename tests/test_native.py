@@ -305,10 +305,16 @@ def test_a_missing_instruction_set_is_refused(monkeypatch):
         open_device("cpu-vectorised")
 
 
-def test_without_the_core_auto_says_why_it_is_slow(monkeypatch, tmp_path):
-    monkeypatch.setattr(abi, "FOLDER", str(tmp_path))
+@pytest.mark.parametrize(
+    "beside, reason",
+    [("numpy", "installed without a C compiler"), ("CMakeLists.txt", "not built in this checkout")],
+)
+def test_without_the_core_auto_says_why_it_is_slow(beside, reason, monkeypatch, tmp_path):
+    (tmp_path / "qtool/native").mkdir(parents=True)
+    (tmp_path / beside).touch()
+    monkeypatch.setattr(abi, "FOLDER", str(tmp_path / "qtool/native"))
     monkeypatch.setattr(abi, "supported", abi.supported.__wrapped__)
-    with pytest.raises(DeviceError, match="without a C compiler"):
+    with pytest.raises(DeviceError, match=reason):
         open_device("cpu-vectorised")
     device, notice = open_device("auto")
-    assert device.name == "cpu-ref" and "without a C compiler" in notice
+    assert device.name == "cpu-ref" and reason in notice

@@ -6,23 +6,24 @@ import ml_dtypes
 import numpy as np
 import pytest
 from conftest import assert_same
+from kernel_inputs import probes
 
 import qtool
+from qtool.types import table
 
-FLOATS = ["float8_e4m3fn", "float8_e5m2", "bfloat16", "float16"]
+FLOATS = [
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float8_e4m3fnuz",
+    "float8_e5m2fnuz",
+    "bfloat16",
+    "float16",
+]
 
 
 def every_code(name):
     dtype = np.dtype(getattr(ml_dtypes, name, name))
     return np.arange(256**dtype.itemsize).astype(f"u{dtype.itemsize}").view(dtype)
-
-
-def probes(values):
-    """Each finite value, each midpoint, and the float32 neighbours of both."""
-    values = np.unique(values[np.isfinite(values)]).astype(np.float64)
-    points = np.concatenate([values, (values[1:] + values[:-1]) / 2]).astype(np.float32)
-    near = np.concatenate([points, np.nextafter(points, np.inf), np.nextafter(points, -np.inf)])
-    return near[np.abs(near) <= values[-1]]
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
@@ -35,20 +36,34 @@ def test_casts_equal_ml_dtypes(name, device):
     assert qtool.cast(x, name, device=device).data.tobytes() == x.astype(codes.dtype).tobytes()
 
 
-@pytest.mark.parametrize("name", ["int4", "uint4"])
-def test_four_bit_casts_equal_ml_dtypes(name, device):
-    codes = np.arange(16, dtype=np.uint8).view(getattr(ml_dtypes, name))
+@pytest.mark.parametrize("name", ["int4", "uint4", "int2", "uint2", "float4_e2m1fn"])
+def test_packed_casts_equal_ml_dtypes(name, device):
+    row = table.parse(name)
+    codes = np.arange(1 << row.bits, dtype=np.uint8).view(getattr(ml_dtypes, name))
     x = probes(codes.astype(np.float32))
-    assert_same(qtool.cast(codes, "int8", device=device), codes.astype(np.int8))
-    assert (
-        np.asarray(qtool.cast(x, name, device=device)).tolist()
-        == x.astype(codes.dtype).astype(int).tolist()
-    )
+    assert_same(qtool.cast(codes, "float32", device=device), codes.astype(np.float32))
+    got = np.asarray(qtool.cast(x, name, device=device)).astype(np.float32)
+    assert_same(got, x.astype(codes.dtype).astype(np.float32))
+
+
+def test_powers_of_two_equal_ml_dtypes(device):
+    codes = every_code("float8_e8m0fnu")
+    wide = codes.astype(np.float32)
+    assert_same(qtool.cast(codes, "float32", device=device), wide)
+    # Between the two lowest powers, which are subnormal in float32, ml_dtypes always rounds up.
+    x = np.append(probes(wide[1:]), np.float32([2.0**-127, 0, -1, np.inf, np.nan, 3e38]))
+    got = qtool.cast(x, "e8m0", overflow="wrap", device=device)
+    assert got.data.tobytes() == x.astype(codes.dtype).tobytes()
 
 
 def test_int4_packing(device):
     q = qtool.cast([1, -2, 3], "int4", device=device)
     assert (q.data.tobytes().hex(" "), q.shape) == ("e1 03", (3,))
+
+
+def test_int2_packing(device):
+    q = qtool.cast([1, -2, 0, -1, 1], "int2", device=device)
+    assert (q.data.tobytes().hex(" "), q.shape) == ("c9 01", (5,))
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,8 @@ class Core:
     def __init__(self, path: str) -> None:
         try:
             self.library = ctypes.CDLL(path)
-        except OSError as error:
+            self._execute = self.library.qt_execute
+        except (OSError, AttributeError) as error:
             raise DeviceError(
                 f"the compiled core does not load: {error}; reinstall qtool"
             ) from None
@@ -69,7 +70,7 @@ class Core:
     ) -> QtCall:
         """Call a routine with the buffers of `QtCall`, in its order. The result holds the tally."""
         call = QtCall(start, count, *[None if b is None else b.ctypes.data for b in buffers])
-        if self.library.qt_execute(routine, ctypes.byref(op), ctypes.byref(call)):
+        if self._execute(routine, ctypes.byref(op), ctypes.byref(call)):
             raise MemoryError
         return call
 
@@ -83,10 +84,15 @@ def load(isa: str) -> Core:
 def supported() -> list[str]:
     """The instruction sets that are built and that this CPU has, the best last."""
     built = [isa for isa in INSTRUCTION_SETS if os.path.exists(_path(isa))]
+    if not built and os.path.exists(os.path.join(FOLDER, "..", "..", "CMakeLists.txt")):
+        raise DeviceError(
+            "cpu-vectorised is not built in this checkout: with GCC or Clang as the C compiler, "
+            "run `pip install -e .` in it"
+        )
     if not built:
         raise DeviceError(
-            "cpu-vectorised was not built, since qtool was installed without a C compiler: "
-            "install GCC or Clang, then reinstall qtool"
+            "cpu-vectorised was not built, since qtool was installed without a C compiler that it "
+            "can use: install GCC or Clang, then reinstall qtool"
         )
     return [isa for isa in built if load(built[0]).library.qt_supports(isa.encode())]
 
