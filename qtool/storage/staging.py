@@ -48,13 +48,9 @@ class Staged(Reader):
                     pass
             buffer[:] = whole.view(start, count)
             return buffer
-        try:
-            while self._work is None or self._ready < start + count:
-                with _ONE_AT_A_TIME:
-                    self._advance(start + count)
-        except (KeyboardInterrupt, SystemExit):  # a signal, which only the main thread receives
-            self._failure = InterruptedError()
-            raise
+        while self._work is None or self._ready < start + count:
+            with _ONE_AT_A_TIME:
+                self._advance(start + count)
         return self._work[0].read(start, count, buffer)
 
     def _advance(self, wanted: int) -> None:
