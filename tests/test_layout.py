@@ -132,7 +132,7 @@ def test_a_compressed_checkpoint_is_dequantized_whole_or_not_at_all(run, rng):
         ("_scale", None, "without weight_scale"),
         ("_scale", np.ones((5, 1), np.float32), "in place of float32"),
         ("_shape", np.int64([12, 200]), "packed in 8 bits"),
-        ("_g_idx", np.arange(96, dtype=np.int32), "activation order"),
+        ("_g_idx", np.arange(96, dtype=np.int32), "and the strategy channel"),
     ],
 )
 def test_a_damaged_checkpoint_is_named(suffix, array, message, run, rng):

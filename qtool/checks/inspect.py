@@ -29,6 +29,8 @@ def inspect(source: Input, stream: Stream) -> dict[str, Any]:
         "tensors": tensors,
         "links": dict(source.aliases),
         "others": dict(source.others),
+        "quant_method": source.vendor.method if source.vendor else None,
+        "unread": source.vendor.unread if source.vendor else None,
     }
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from qtool.arrays import Writer
@@ -30,8 +30,13 @@ __all__ = [
 ]
 
 
-def open_input(spec: str, options: ReadOptions) -> Input:
-    """Open a path, `FILE:NAME` or `-`, and check its headers."""
+def open_input(
+    spec: str, options: ReadOptions, view: Callable[[Input, str | None], None] | None = None
+) -> Input:
+    """Open a path, `FILE:NAME` or `-`, and check its headers.
+
+    `view` is told the input and NAME, and may rearrange the entries before one is picked.
+    """
     path, name = _split(spec)
     if path != "-" and os.path.isdir(path):
         from qtool.formats.folder import FolderInput
@@ -48,6 +53,8 @@ def open_input(spec: str, options: ReadOptions) -> Input:
             file.close()
             raise
     try:
+        if view:
+            view(opened, name)
         if name is not None:
             opened.pick(name)
         if opened.refusals:

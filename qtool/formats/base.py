@@ -36,6 +36,15 @@ class Opaque(NamedTuple):
     pieces: Iterable[bytes]  # its bytes, in pieces of any size, read as they are asked for
 
 
+class Vendor(NamedTuple):
+    """What layouts/ found in an input that another program quantized."""
+
+    method: str | None  # its `quant_method`; None if no config states one
+    stored: Mapping[str, Entry[Reader]]  # the tensors as the files hold them
+    weight_of: Mapping[str, str]  # for those that are a part of a weight, its name in `entries`
+    unread: str | None = None  # why `entries` has the stored tensors, and no weights
+
+
 class Input:
     """An open file or folder. Its headers are checked; its data is read on demand."""
 
@@ -58,6 +67,7 @@ class Input:
     identities: frozenset[tuple[int, int]] = frozenset()
     # The names that `FILE:NAME` passed over.
     unpicked: Sequence[str] = ()
+    vendor: Vendor | None = None
 
     def pick(self, name: str) -> None:
         """Narrow this input to one tensor, as `FILE:NAME` does."""
@@ -145,6 +155,7 @@ class Output(NamedTuple):
     # the source's.
     origins: Mapping[str, str] = {}
     files: Mapping[str, bytes] = {}
+    outdated: Sequence[str] = ()  # files of the source that would be untrue of the output
 
     @property
     def carried(self) -> Input | None:

@@ -55,7 +55,8 @@ def _begin(output: Output, path: str, files: ExitStack) -> Writers:
     source, shards = output.carried, _placements(output)
     texts, copies = dict(output.files), {}
     if isinstance(source, FolderInput):
-        copies = {name: source.path / name for name in source.files if name not in texts}
+        replaced = {*texts, *output.outdated}
+        copies = {name: source.path / name for name in source.files if name not in replaced}
         if source.index_name:
             texts[source.index_name] = _index(source.index, shards)
     texts[MARKER] = _json({record.KEY: record.VERSION, "files": sorted([*shards, *texts, *copies])})

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-import os
+from collections.abc import Container, Iterable
 
 from qtool import formats
-from qtool.arrays import Entry, Header, Writer
+from qtool.arrays import Entry, Header, Reader, Writer
+from qtool.errors import InputError
 from qtool.formats.base import Input, Output, ReadOptions, Writers
 from qtool.formats.foreign import suffix_of
 from qtool.formats.table import BY_SUFFIX
 
 LAYOUTS = ("compressed-tensors",)
 CONFIG = "config.json"
+GPTQ_CONFIG = "quantize_config.json"  # early GPTQ checkpoints have their settings only here
 
 
 class Layout:
     """qtool's own layout, in which each tensor is stored with its record."""
+
+    def inputs(
+        self, source: Input, converted: Container[str], target: str
+    ) -> Iterable[Entry[Reader]]:
+        """The tensors to plan: those that are `converted`, and the others as they are copied."""
+        return source.entries.values()
 
     def arrange(self, output: Output) -> Output:
         """What is stored for the planned tensors; or a refusal, before anything is written."""
@@ -35,37 +43,50 @@ class Layout:
 
 
 def open_input(spec: str, options: ReadOptions) -> Input:
-    """`formats.open_input`, with a compressed-tensors checkpoint's weights as quantized tensors."""
-    path, _, name = (spec, "", "") if os.path.lexists(spec) else spec.rpartition(":")
-    if not os.path.isfile(os.path.join(path or os.devnull, CONFIG)):
-        return formats.open_input(spec, options)
-    from qtool.layouts.compressed_tensors.reading import unpack
+    """`formats.open_input`, with the weights that another program quantized joined together."""
+    return formats.open_input(spec, options, _join_weights)
 
-    source = formats.open_input(path, options)
-    try:
+
+def _join_weights(source: Input, picked: str | None) -> None:
+    described = any(source.read_file(name) is not None for name in (CONFIG, GPTQ_CONFIG))
+    in_safetensors = source.suffix in ("", ".safetensors")
+    if described or (in_safetensors and any(n.endswith(".weight_scale") for n in source.entries)):
+        from qtool.layouts.vendors import unpack
+
         unpack(source)
-        if name:
-            source.pick(name)
-    except BaseException:
-        source.close()
-        raise
-    return source
+    if source.vendor and picked in source.vendor.stored and picked not in source.entries:
+        source.entries, source.vendor = dict(source.vendor.stored), None  # one part of a weight
+
+
+def refuse_unread(source: Input) -> None:
+    """Refuse a checkpoint that is quantized in a way that qtool does not read."""
+    if source.vendor and source.vendor.unread:
+        raise InputError(
+            f"{source.label}: {source.vendor.unread}. Start from the original model, or "
+            "dequantize this one with the program that made it"
+        )
+
+
+def outdated_files(source: Input, converted: Container[str]) -> list[str]:
+    """The files that describe weights which the run stores in another way."""
+    weights = source.vendor.weight_of.values() if source.vendor else ()
+    return [GPTQ_CONFIG] if any(name in converted for name in weights) else []
 
 
 def layout_of(source: Input) -> Layout:
     """The layout in which to write what was read from `source`."""
-    if not (source.container and source.read_file(CONFIG)):
+    described = source.read_file(CONFIG)
+    if not (source.container and (described or source.vendor)):
         return Layout()
-    from qtool.layouts.plain_model import PlainModel
+    from qtool.layouts.plain_model import PlainFile, PlainModel
 
-    return PlainModel(source)
+    return PlainModel(source) if described else PlainFile(source)
 
 
 def model_dtype(source: Input) -> str | None:
-    """The type that the weights of a compressed-tensors checkpoint stand for."""
-    if not (source.container and source.read_file(CONFIG)):
+    """The type that the quantized weights of another program's checkpoint stand for."""
+    if not (source.container and source.vendor and source.read_file(CONFIG)):
         return None
     from qtool.layouts.compressed_tensors.model import Model
 
-    model = Model(source)
-    return model.dtype.name if model.compression else None
+    return Model(source).dtype.name

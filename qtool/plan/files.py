@@ -8,7 +8,7 @@ from typing import NamedTuple
 from qtool import formats
 from qtool.errors import InputError, about
 from qtool.formats.base import Input, Output
-from qtool.layouts import Layout
+from qtool.layouts import Layout, outdated_files
 from qtool.plan.job import Plan, Planner, copy_job
 from qtool.plan.select import Selection
 
@@ -26,13 +26,14 @@ def plan_files(source: Input, selection: Selection, layout: Layout, output: Outp
     planners, warnings = selection.assign(source)
     plan, jobs = Plan((), source.label, source.container), []
     keeps_others = formats.is_container(output.target, source)
-    for name, entry in source.entries.items():
-        if name in planners:
-            with about(plan.subject(name)):
-                jobs.append(planners[name].plan(entry))
+    for entry in layout.inputs(source, planners, output.target):
+        if entry.name in planners:
+            with about(plan.subject(entry.name)):
+                jobs.append(planners[entry.name].plan(entry))
         elif keeps_others:
             jobs.append(copy_job(entry))
     plan = plan._replace(jobs=tuple(jobs))
+    output = output._replace(outdated=outdated_files(source, planners))
     output = layout.arrange(output._replace(entries=[job.result for job in jobs]))
     _check_parameters_survive(plan, output)
     formats.check_output(output)

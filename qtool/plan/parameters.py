@@ -6,13 +6,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from qtool.arrays import Memory, Reader, position
+from qtool.arrays import Memory, Reader, Shifted, position
 from qtool.errors import InputError
 from qtool.plan.parsing import Numbers, as_reader
 from qtool.types.dtype import DType, NDArray, Shape
 from qtool.types.table import E8M0, FLOAT32, INT32, TYPES, offset_dtype
 
-HELD = 1 << 16  # up to this many values are checked at once and kept; more are checked as they pass
+HELD = 1 << 16  # up to this many values are checked at once; more are checked as they pass
+FEW = 1 << 6  # up to this many are always kept in memory
 
 
 class _Checked(Reader):
@@ -26,9 +27,12 @@ class _Checked(Reader):
         return self.check(self.given.chunk(start, count), start)
 
     def held(self) -> Reader:
-        return (
-            Memory(self.dtype, self.shape, self.chunk(0, self.size)) if self.size <= HELD else self
-        )
+        if self.size > HELD:
+            return self
+        checked = Memory(self.dtype, self.shape, self.chunk(0, self.size))
+        # A model has many tensors, so what a file holds as it is needed is read again from there.
+        in_a_file = self.given.dtype is self.dtype and not isinstance(self.given, Memory)
+        return Shifted(self.given, self.shape, 0) if in_a_file and self.size > FEW else checked
 
 
 def scales(

@@ -32,6 +32,8 @@ def choose_planners(
     """Which planner takes which tensors, and how their results are stored."""
     if op != "quantize":
         refuse_unused("is for quantize", layout=layout, scheme=scheme, recipe=recipe)
+    if op == "dequantize" and options.scale is None and source.container:
+        layouts.refuse_unread(source)
     if op == "dequantize":
         options = replace(options, dtype=options.dtype or layouts.model_dtype(source))
     if layout is not None:

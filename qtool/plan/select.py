@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
 from qtool.formats.base import Input, listed
+from qtool.layouts import refuse_unread
 from qtool.plan.job import Planner
+from qtool.types.table import FLOAT32
 
 
 class RecipeRule(NamedTuple):
@@ -28,6 +31,15 @@ class Selection(NamedTuple):
         entries = source.entries
         planners: dict[str, Planner | None] = {}
         named: set[str] = set()  # selected by a glob, whatever the default would be
+        weights = set(source.vendor.weight_of.values() if source.vendor else ())
+
+        def by_default(name: str, planner: Planner) -> bool:
+            """To quantize, another program's weights count as the floats that they stand for."""
+            entry = entries[name]
+            if planner.scales and name in weights:
+                entry = Entry(name, Reader(FLOAT32, entry.values.shape))
+            return planner.by_default(entry)
+
         for rule in self.rules:
             names = _matches(source, rule.glob, "the recipe's rule")
             names = [name for name in names if name not in planners]
@@ -36,7 +48,7 @@ class Selection(NamedTuple):
                     f"earlier rules take all that the recipe's rule {rule.glob!r} matches"
                 )
             planners |= dict.fromkeys(names, rule.planner)
-            if rule.planner and not any(rule.planner.by_default(entries[n]) for n in names):
+            if rule.planner and not any(by_default(n, rule.planner) for n in names):
                 named.update(names)
         planners = {name: planners.get(name, self.planner) for name in entries}
 
@@ -56,10 +68,12 @@ class Selection(NamedTuple):
         def wanted(name: str, planner: Planner) -> bool:
             if name in named or not source.container:
                 return True
-            return not self.tensors and planner.by_default(entries[name])
+            return not self.tensors and by_default(name, planner)
 
         chosen = {n: planner for n, planner in planners.items() if planner and wanted(n, planner)}
         notes = self._leave_reserved(source, chosen, warnings)
+        if not chosen:
+            refuse_unread(source)
         if not chosen and notes:
             raise InputError(f"{source.label}: {'; '.join(notes)}. Name one with --tensor")
         if not chosen:

@@ -62,6 +62,10 @@ def inspect_blocks(report: Report) -> list[Block]:
         blocks += ["", Table(("from ", "values ", ""), bars)]
     blocks += [f"{name}: another name of {target}" for name, target in report["links"].items()]
     blocks += [f"{name}: {kind}" for name, kind in report["others"].items()]
+    if report["unread"]:
+        blocks.append(f"{report['unread']}. These are its stored tensors")
+    elif report["quant_method"]:
+        blocks.append(f"read as quant_method {report['quant_method']}")
     return [*blocks, f"{words.plural(len(tensors), 'tensor')}, {words.size(report['bytes'])}"]
 
 

@@ -76,6 +76,8 @@ class Model:
     def config_file(self, quantization: object, dtype: DType | None = None) -> dict[str, bytes]:
         """config.json with this quantization config, or with none."""
         config = {key: value for key, value in self.config.items() if key != QUANTIZATION}
+        if isinstance(text := config.get("text_config"), dict):
+            config["text_config"] = {key: text[key] for key in text if key != QUANTIZATION}
         if dtype:
             keys = [key for key in DTYPE_KEYS if key in config] or DTYPE_KEYS
             config = _retyped(config, dtype) if dtype is not self.dtype else config

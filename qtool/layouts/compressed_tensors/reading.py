@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from qtool.arrays import Entry, Memory, Reader
 from qtool.errors import InputError
 from qtool.formats import limits
-from qtool.formats.base import Input
 from qtool.formats.record import Retyped
-from qtool.layouts.compressed_tensors.model import WEIGHT, Model
+from qtool.layouts.compressed_tensors.model import WEIGHT
 from qtool.layouts.compressed_tensors.packing import PackedReader, WordPacking
+from qtool.layouts.vendors.parts import Config, Tensors, Unread, Weight, in_column_order
 from qtool.types.dtype import DType, Shape
 from qtool.types.grid import Granularity
 from qtool.types.table import (
@@ -30,50 +31,36 @@ from qtool.types.table import (
 SUFFIXES = ("", "_packed", "_shape", "_scale", "_zero_point", "_global_scale", "_g_idx")
 
 
-def unpack(source: Input) -> None:
-    """Replace the stored tensors in `source.entries` by the weights that they make up."""
-    config = Model(source).compression
-    if config is None:
-        return
+def weights(tensors: Tensors, config: Config) -> Iterator[Weight]:
     sparsity = config.get("sparsity_config")
     if config.get("transform_config") or (
         isinstance(sparsity, dict) and sparsity.get("format", "dense") != "dense"
     ):
-        raise InputError(
-            f"{source.label}: qtool reads no checkpoint with transforms or sparse storage"
-        )
-    entries: dict[str, Entry[Reader]] = {}
-    used: set[str] = set()
-    for name, entry in source.entries.items():
+        raise Unread("it reads no transforms and no sparse storage")
+    for name, stored in tensors.items():
         module, _, last = name.rpartition(".")
-        if last == "weight_packed" or (last == "weight" and entry.values.dtype.quantized):
+        if last == "weight_packed" or (last == "weight" and stored.dtype.quantized):
             weight = module + WEIGHT
-            parts = {
-                s: source.entries[weight + s].values
-                for s in SUFFIXES
-                if weight + s in source.entries
-            }
-            entries[weight] = _weight(f"{source.label}: {weight!r}", module, parts, config)
-            used.update(weight + suffix for suffix in parts if suffix)
-        else:
-            entries.setdefault(name, entry)
-    source.entries = {name: entry for name, entry in entries.items() if name not in used}
+            parts = {end: tensors[weight + end] for end in SUFFIXES if weight + end in tensors}
+            entry = _weight(module, parts, config)
+            # Columns in their own order have no g_idx, or one that is filled with -1.
+            if "_g_idx" in parts and (parts["_g_idx"].values() != -1).any():
+                entry = in_column_order(entry, tensors, weight + "_g_idx")
+            yield Weight(entry, [name, *(weight + end for end in parts)])
 
 
-def _weight(
-    subject: str, module: str, parts: dict[str, Reader], config: dict[str, Any]
-) -> Entry[Reader]:
-    """The config is the user's JSON, so any part of it may be missing or of another type."""
+def _weight(module: str, parts: dict[str, Reader], config: Config) -> Entry[Reader]:
+    name = module + WEIGHT
     try:
-        return _joined(module + WEIGHT, parts, _arguments(config, module))
+        return _joined(name, parts, _arguments(config, module))
     except KeyError as error:
         missing = re.sub("^_", "weight_", str(error.args[0]))
-        raise InputError(f"{subject} cannot be read without {missing}") from None
+        raise InputError(f"{name!r} cannot be read without {missing}") from None
     except (TypeError, ValueError, AttributeError, re.error, InputError) as error:
-        raise InputError(f"{subject} does not fit its quantization_config: {error}") from None
+        raise InputError(f"{name!r} does not fit its quantization_config: {error}") from None
 
 
-def _arguments(config: dict[str, Any], module: str) -> dict[str, Any]:
+def _arguments(config: Config, module: str) -> dict[str, Any]:
     """The weights' arguments of the group that names this module: itself, by pattern, by class."""
     ranked = []
     for group in config["config_groups"].values():
@@ -93,8 +80,6 @@ def _arguments(config: dict[str, Any], module: str) -> dict[str, Any]:
 
 
 def _joined(name: str, parts: dict[str, Reader], arguments: dict[str, Any]) -> Entry[Reader]:
-    if "_g_idx" in parts:
-        raise InputError("qtool does not read groups in activation order (weight_g_idx)")
     values = _codes(parts, arguments)
     dtype, strategy = values.dtype, arguments["strategy"]
     block = {
@@ -104,6 +89,8 @@ def _joined(name: str, parts: dict[str, Reader], arguments: dict[str, Any]) -> E
         "channel": None,
         "tensor": None,
     }[strategy]
+    if "_g_idx" in parts and strategy != "group":
+        raise InputError(f"it has a weight_g_idx, and the strategy {strategy}")
     grain = Granularity(0 if strategy == "channel" else None, block).resolve(values.shape)
     shape, scale = grain.scale_shape(values.shape), parts["_scale"]
     allowed = [UINT8, dtype.scale_dtype] if dtype.scale_dtype else SCALE_TYPES
@@ -135,9 +122,7 @@ def _codes(parts: dict[str, Reader], arguments: dict[str, Any]) -> Reader:
             [UINT8],
         )
     if kind not in (("int", 4), ("int", 8)):
-        raise InputError(
-            "qtool reads packed integers of 4 and 8 bits, not {1}-bit {0}".format(*kind)
-        )
+        raise Unread("it reads packed integers of 4 and 8 bits, not {1}-bit {0}".format(*kind))
     dtype = INT4 if kind[1] == 4 else INT8
     lengths = _relabelled(parts["_shape"], parts["_shape"].dtype, (2,), [parts["_shape"].dtype])
     shape = limits.checked_shape(tuple(lengths.values().tolist()), "weight_shape")
