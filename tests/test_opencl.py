@@ -73,6 +73,7 @@ KINDS = {
     "to two bits": ("cast", lambda op: op == Cast(FLOAT64, dtypes.INT2)),
     "to a power of two": ("cast", lambda op: op == Cast(FLOAT32, dtypes.E8M0, as_onnx=True)),
     "NaN is lost": ("cast", lambda op: op == Cast(dtypes.E8M0, dtypes.E2M1)),
+    "NaN has a sign": ("cast", lambda op: op == Cast(dtypes.E4M3FNUZ, FLOAT32, True, as_onnx=True)),
     "NaN is true": ("cast", lambda op: op == Cast(dtypes.E4M3FNUZ, dtypes.BOOL)),
     "narrow": ("quantize", lambda op: op.encoding.narrow and op.encoding.dtype.packed),
     "adds zero": ("quantize", lambda op: op.encoding.dtype is dtypes.E2M1),

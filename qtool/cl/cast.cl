@@ -83,8 +83,10 @@ QT_INLINE int to_bool(const Vector *in, int k) {
 QT_INLINE ulong convert(const Vector *in, int k, int *saturated, int *lost_nan) {
     if (TARGET.kind == QT_BOOL) return to_bool(in, k);
     int has_nan = TARGET.kind == QT_EXPONENT || (TARGET.kind == QT_FLOAT && TARGET.specials != QT_FINITE);
-    *lost_nan = !has_nan && qt_is_float(SOURCE) && isnan(get_float(in, k, SOURCE));
-    if (qt_is_float(TARGET)) return to_float(in, k, saturated);
+    int is_nan = qt_is_float(SOURCE) && isnan(get_float(in, k, SOURCE));
+    *lost_nan = is_nan && !has_nan;
+    if (qt_is_float(TARGET))
+        return to_float(in, k, saturated) | (is_nan ? qt_nan_sign(SOURCE, TARGET, AS_ONNX) : 0);
     if (qt_is_float(SOURCE)) return float_to_integer(in, k, saturated);
     return integer_to_integer(get_integer(in, k), saturated);
 }
