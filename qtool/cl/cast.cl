@@ -7,7 +7,8 @@ typedef ulong Unsigned;
 #else
 typedef int Integer;
 typedef uint Unsigned;
-#define get_integer(vector, k) (SOURCE.kind == QT_BOOL ? get(vector, k, SOURCE) != 0 : get(vector, k, SOURCE))
+#define get_integer(vector, k) \
+    (SOURCE.kind == QT_BOOL ? get(vector, k, SOURCE) != 0 : get(vector, k, SOURCE))
 #endif
 
 #define IS_SIGNED (SOURCE.kind == QT_INT)
@@ -57,7 +58,8 @@ QT_INLINE ulong float_to_integer(const Vector *in, int k, int *saturated) {
     *saturated = qt_outside(whole, TARGET);
     whole = x != x ? 0.0f : whole;
     if (TARGET.bits < 32) return (int)fmin(fmax(whole, qt_lowest(TARGET)), qt_highest(TARGET));
-    if (*saturated) return whole < 0.0f ? (ulong)qt_lowest_integer(TARGET) : qt_highest_integer(TARGET);
+    if (*saturated)
+        return whole < 0.0f ? (ulong)qt_lowest_integer(TARGET) : qt_highest_integer(TARGET);
     if (TARGET.bits == 32) return TARGET.kind == QT_INT ? (uint)(int)whole : (uint)whole;
     return TARGET.kind == QT_INT ? (ulong)(long)whole : (ulong)whole;
 }
@@ -65,7 +67,8 @@ QT_INLINE ulong float_to_integer(const Vector *in, int k, int *saturated) {
 QT_INLINE ulong integer_to_integer(Integer v, int *saturated) {
     Integer lowest = max(qt_lowest_integer(SOURCE), qt_lowest_integer(TARGET));
     Integer highest = min(qt_highest_integer(SOURCE), qt_highest_integer(TARGET));
-    Integer clamped = IS_SIGNED ? min(max(v, lowest), highest) : (Integer)min((Unsigned)v, (Unsigned)highest);
+    Integer clamped =
+        IS_SIGNED ? min(max(v, lowest), highest) : (Integer)min((Unsigned)v, (Unsigned)highest);
     *saturated = clamped != v;
     v = WRAP ? v : clamped;
     return IS_SIGNED ? (ulong)(long)v : (ulong)(Unsigned)v;
@@ -82,7 +85,8 @@ QT_INLINE int to_bool(const Vector *in, int k) {
 /* The stored bits of value k in TARGET. *lost_nan is set if it is NaN, and TARGET has none. */
 QT_INLINE ulong convert(const Vector *in, int k, int *saturated, int *lost_nan) {
     if (TARGET.kind == QT_BOOL) return to_bool(in, k);
-    int has_nan = TARGET.kind == QT_EXPONENT || (TARGET.kind == QT_FLOAT && TARGET.specials != QT_FINITE);
+    int has_nan =
+        TARGET.kind == QT_EXPONENT || (TARGET.kind == QT_FLOAT && TARGET.specials != QT_FINITE);
     int is_nan = qt_is_float(SOURCE) && isnan(get_float(in, k, SOURCE));
     *lost_nan = is_nan && !has_nan;
     if (qt_is_float(TARGET))

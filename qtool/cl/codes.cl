@@ -51,7 +51,8 @@ QT_INLINE int ordinary_code(float x, float scale, float offset, int *saturated) 
 }
 
 QT_INLINE Vector quantize_vector(const Vector *in, const Parameters *parameters, Loading loading,
-                           Encoding encoding, uint start, uint count, uint *counts, Errors *errors) {
+                                 Encoding encoding, uint start, uint count, uint *counts,
+                                 Errors *errors) {
     float x[WIDTH], scale[WIDTH], offset[WIDTH], scaled[WIDTH], r = 0.0f, size = 0.0f;
     UNROLLED(k, WIDTH) {
         x[k] = get_input(in, k, loading);
@@ -77,7 +78,8 @@ QT_INLINE Vector quantize_vector(const Vector *in, const Parameters *parameters,
     } else {
         UNROLLED(k, WIDTH) {
             float factor = DIVIDES ? scale[k] : qt_factor(scale[k], RULE);
-            put(&codes, k, qt_quantize(x[k], factor, offset[k], CODES, RULE, &saturated), CODES.bits);
+            put(&codes, k, qt_quantize(x[k], factor, offset[k], CODES, RULE, &saturated),
+                CODES.bits);
             counts[SATURATED] += saturated & is_live(start, k, count);
             counts[NANS] += isnan(x[k]) & is_live(start, k, count);
         }

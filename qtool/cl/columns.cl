@@ -2,8 +2,12 @@
 
 #define WORD ((qt_type){QT_INT, 32})
 
-typedef struct { int offset, lowest, highest; } Limits;
-typedef struct { Vector bias, multiplier, shift; } Columns;
+typedef struct {
+    int offset, lowest, highest;
+} Limits;
+typedef struct {
+    Vector bias, multiplier, shift;
+} Columns;
 
 QT_INLINE Columns load_columns(global const uchar *bias, global const uchar *multiplier,
                                global const uchar *shift, Grid grid, uint start, uint count) {
@@ -15,7 +19,8 @@ QT_INLINE Columns load_columns(global const uchar *bias, global const uchar *mul
     return columns;
 }
 
-QT_INLINE int stage_code(int accumulator, const Columns *columns, int k, Limits limits, int *saturated) {
+QT_INLINE int stage_code(int accumulator, const Columns *columns, int k, Limits limits,
+                         int *saturated) {
     int a = qt_wrapping_add(accumulator, gathered(&columns->bias, k, WORD)), code;
     int multiplier = gathered(&columns->multiplier, k, WORD);
     /* The mask tells the compiler that the work of a left shift can go. */
@@ -26,8 +31,7 @@ QT_INLINE int stage_code(int accumulator, const Columns *columns, int k, Limits 
     else if (VARIANT == QT_STAGE_FLOAT64)
         code = qt_float64_stage(a, as_double(get_wide(&columns->multiplier, k)), limits.offset);
 #endif
-    else
-        code = qt_integer_stage(a, multiplier, shift, limits.offset, VARIANT);
+    else code = qt_integer_stage(a, multiplier, shift, limits.offset, VARIANT);
     int clamped = min(max(code, limits.lowest), limits.highest);
     *saturated = clamped != code;
     return clamped;

@@ -2,10 +2,18 @@
  * PTX is the device's compute capability times ten, or 0. */
 
 /* The four elements that have instructions. Any other float of 8 bits takes the portable path. */
-QT_INLINE int is_float16(qt_type t) { return qt_same_element(t, (qt_type){QT_FLOAT, 16, 5, QT_IEEE, 15}); }
-QT_INLINE int is_bfloat16(qt_type t) { return qt_same_element(t, (qt_type){QT_FLOAT, 16, 8, QT_IEEE, 127}); }
-QT_INLINE int is_e4m3fn(qt_type t) { return qt_same_element(t, (qt_type){QT_FLOAT, 8, 4, QT_NAN_ONLY, 7}); }
-QT_INLINE int is_e5m2(qt_type t) { return qt_same_element(t, (qt_type){QT_FLOAT, 8, 5, QT_IEEE, 15}); }
+QT_INLINE int is_float16(qt_type t) {
+    return qt_same_element(t, (qt_type){QT_FLOAT, 16, 5, QT_IEEE, 15});
+}
+QT_INLINE int is_bfloat16(qt_type t) {
+    return qt_same_element(t, (qt_type){QT_FLOAT, 16, 8, QT_IEEE, 127});
+}
+QT_INLINE int is_e4m3fn(qt_type t) {
+    return qt_same_element(t, (qt_type){QT_FLOAT, 8, 4, QT_NAN_ONLY, 7});
+}
+QT_INLINE int is_e5m2(qt_type t) {
+    return qt_same_element(t, (qt_type){QT_FLOAT, 8, 5, QT_IEEE, 15});
+}
 
 QT_INLINE float widen(uint code, qt_type t) {
 #if PTX >= 90

@@ -8,8 +8,9 @@ QT_INLINE void hand_over(global uint *sum, ulong cost) {
     if (high) atomic_add(sum + 1, high);
 }
 
-KERNEL costs(global const uchar *data, uint count, Loading loading, Grid grid, Walk walk, uint blocks,
-             global const float *scales, global const float *offsets, global uint *out) {
+KERNEL costs(global const uchar *data, uint count, Loading loading, Grid grid, Walk walk,
+             uint blocks, global const float *scales, global const float *offsets,
+             global uint *out) {
     size_t row = get_global_id(1) * blocks;
     uint current = 0;
     ulong cost = 0;
@@ -20,9 +21,11 @@ KERNEL costs(global const uchar *data, uint count, Loading loading, Grid grid, W
             hand_over(out + 2 * (row + current), cost);
             current = block, cost = 0;
         }
-        float scale = scales[row + block], offset = offsets[row + block], first_scale = scales[block];
+        float scale = scales[row + block], offset = offsets[row + block],
+              first_scale = scales[block];
         UNROLLED(k, WIDTH) {
-            uint share = qt_cost(get_input(&in, k, loading), scale, offset, first_scale, row == 0, CODES, RULE);
+            uint share = qt_cost(get_input(&in, k, loading), scale, offset, first_scale, row == 0,
+                                 CODES, RULE);
             cost += is_live(start, k, count) ? share : 0;
         }
     }

@@ -1,7 +1,11 @@
 /* Python's Encoding. Its types are CODES, SCALE and, if ASYMMETRIC, OFFSET. */
 
-typedef struct { float offset, global_scale; } Encoding;
-typedef struct { Vector scales, offsets; } Parameters;
+typedef struct {
+    float offset, global_scale;
+} Encoding;
+typedef struct {
+    Vector scales, offsets;
+} Parameters;
 
 QT_INLINE Parameters load_parameters(global const uchar *scales, global const uchar *offsets,
                                      Grid grid, uint start, uint count) {
@@ -22,7 +26,8 @@ QT_INLINE float get_offset(const Parameters *parameters, int k, Encoding encodin
 }
 
 QT_INLINE qt_fit choose(float low, float high, float ratio, Encoding encoding) {
-    return qt_choose(low, high, ratio, CODES, SCALE, ASYMMETRIC, encoding.offset, encoding.global_scale);
+    return qt_choose(low, high, ratio, CODES, SCALE, ASYMMETRIC, encoding.offset,
+                     encoding.global_scale);
 }
 
 QT_INLINE void store_fit(global uchar *scales, global uchar *offsets, uint block, qt_fit fit) {

@@ -3,8 +3,12 @@
  * A sum is kept in units of 4^e, where 2^e is near the largest magnitude that went into it. The
  * host adds the work-groups' sums in float64. */
 
-typedef struct { float largest, sum; } Squares;
-typedef struct { Squares signal, noise; } Errors;
+typedef struct {
+    float largest, sum;
+} Squares;
+typedef struct {
+    Squares signal, noise;
+} Errors;
 
 /* 2^-e, with e limited so that this is a normal float. */
 QT_INLINE float inverse_unit(float largest) {
@@ -13,7 +17,8 @@ QT_INLINE float inverse_unit(float largest) {
 
 /* The same sum, in the units of a magnitude that is at least as large. */
 QT_INLINE float rescaled(Squares squares, float largest) {
-    int steps = (int)(qt_bits(inverse_unit(largest)) >> 23) - (int)(qt_bits(inverse_unit(squares.largest)) >> 23);
+    int steps = (int)(qt_bits(inverse_unit(largest)) >> 23) -
+                (int)(qt_bits(inverse_unit(squares.largest)) >> 23);
     return squares.sum * qt_power(max(2 * steps, -126));
 }
 

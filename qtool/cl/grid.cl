@@ -1,7 +1,7 @@
 /* Which block a value of the chunk belongs to, and that block's parameters.
  *
- * DIMENSIONS is how many of the grid's three matter; 0 if the chunk has one block. ALONG_VECTOR says
- * how blocks follow each other within every vector. */
+ * DIMENSIONS is how many of the grid's three matter; 0 if the chunk has one block. ALONG_VECTOR
+ * says how blocks follow each other within every vector. */
 
 #define SAME_BLOCK 0
 #define NEXT_BLOCK 1
@@ -13,7 +13,9 @@ typedef ulong Index;
 typedef uint Index;
 #endif
 
-typedef struct { Index value, magic, shift; } Divisor;
+typedef struct {
+    Index value, magic, shift;
+} Divisor;
 
 /* Division by multiplication, which holds for numbers below 2^31. */
 QT_INLINE Index quotient(Index n, Divisor d) {
@@ -40,7 +42,8 @@ QT_INLINE uint block_of(Grid grid, uint i) {
         }
         block_line += quotient(row, grid.block_rows);
     }
-    return block_line * grid.blocks_across + quotient(column, grid.block_columns) - grid.first_block;
+    return block_line * grid.blocks_across + quotient(column, grid.block_columns) -
+           grid.first_block;
 }
 
 /* For each value of the vector at `start`, its block's item in an array of type t. */

@@ -36,4 +36,3 @@ static float exact_divide(float x, float s) {
 }
 #define qt_divide(a, b) ((b) == 1.0f ? (a) : exact_divide(a, b))
 #endif
-

@@ -5,13 +5,15 @@
  *     sum((a - za) * (b - zb)) = sum(a * b) - zb * sum(a) - za * (sum(b) - K * zb).
  * Rows of the output are `pitch` values apart, a multiple of WIDTH. */
 
-typedef struct { uint rows, columns, pitch, depth, padded_depth, a_offset; } Problem;
+typedef struct {
+    uint rows, columns, pitch, depth, padded_depth, a_offset;
+} Problem;
 
-#define PRODUCT_ARGUMENTS                                                                       \
-    global const uchar *a, global const uchar *b, Problem problem, global const uint *a_sums,   \
-    global const uchar *b_sums, global const uchar *b_offsets, Grid grid,                       \
-    global const uchar *bias, global const uchar *multiplier, global const uchar *shift,        \
-    Limits limits, global uchar *out, global uint *totals
+#define PRODUCT_ARGUMENTS \
+    global const uchar *a, global const uchar *b, Problem problem, global const uint *a_sums, \
+        global const uchar *b_sums, global const uchar *b_offsets, Grid grid, \
+        global const uchar *bias, global const uchar *multiplier, global const uchar *shift, \
+        Limits limits, global uchar *out, global uint *totals
 
 /* The first row and column of this work-group's patch of the result. Patches are numbered along
  * one dimension of the launch, since a GPU allows few work-groups along the others. */
@@ -21,7 +23,10 @@ QT_INLINE uint2 patch_corner(Problem problem) {
 }
 
 /* All that a vector of columns needs. A's offset is folded into the bias. */
-typedef struct { Columns stage; Vector b_offsets; } Epilogue;
+typedef struct {
+    Columns stage;
+    Vector b_offsets;
+} Epilogue;
 
 QT_INLINE Epilogue load_epilogue(uint column, PRODUCT_ARGUMENTS) {
     Epilogue epilogue;
@@ -36,19 +41,23 @@ QT_INLINE Epilogue load_epilogue(uint column, PRODUCT_ARGUMENTS) {
 }
 
 /* Finish and store the vector of raw sums at [row, column]. Returns how many were saturated. */
-QT_INLINE uint finish(const uint *raw, uint row, uint column, const Epilogue *epilogue, PRODUCT_ARGUMENTS) {
+QT_INLINE uint finish(const uint *raw, uint row, uint column, const Epilogue *epilogue,
+                      PRODUCT_ARGUMENTS) {
     if (row >= problem.rows) return 0;
     uint a_sum = B_HAS_OFFSET ? a_sums[row] : 0, clamped = 0;
     Vector result;
     UNROLLED(k, WIDTH) {
         uint sum = raw[k] - epilogue->b_offsets.word[k] * a_sum;
         int saturated = 0;
-        sum = STAGED ? stage_code(sum, &epilogue->stage, k, limits, &saturated) : sum + epilogue->stage.bias.word[k];
+        sum = STAGED ? stage_code(sum, &epilogue->stage, k, limits, &saturated)
+                     : sum + epilogue->stage.bias.word[k];
         put(&result, k, sum, TARGET.bits);
         clamped += saturated & is_live(column, k, problem.columns);
     }
-    store_vector(out + (size_t)row * problem.pitch * (TARGET.bits / 8), column, &result, TARGET.bits);
+    store_vector(out + (size_t)row * problem.pitch * (TARGET.bits / 8), column, &result,
+                 TARGET.bits);
     return clamped;
 }
 
-#define PASS_ON a, b, problem, a_sums, b_sums, b_offsets, grid, bias, multiplier, shift, limits, out, totals
+#define PASS_ON \
+    a, b, problem, a_sums, b_sums, b_offsets, grid, bias, multiplier, shift, limits, out, totals

@@ -24,16 +24,19 @@ KERNEL product_portable(PRODUCT_ARGUMENTS) {
             b_slice[i % WORDS][i / WORDS] = b_from[i / WORDS * pitch + i % WORDS];
         barrier(CLK_LOCAL_MEM_FENCE);
         for (int word = 0; word < WORDS; word++) {
-            UNROLLED(i, WIDTH) UNROLLED(j, WIDTH) {
-                int4 p = unpack(a_slice[word][down + i], A_TYPE) * unpack(b_slice[word][across + j], B_TYPE);
-                raw[i][j] += p.x + p.y + p.z + p.w;
-            }
+            UNROLLED(i, WIDTH)
+                UNROLLED(j, WIDTH) {
+                    int4 p = unpack(a_slice[word][down + i], A_TYPE) *
+                             unpack(b_slice[word][across + j], B_TYPE);
+                    raw[i][j] += p.x + p.y + p.z + p.w;
+                }
         }
         barrier(CLK_LOCAL_MEM_FENCE);
     }
     if (left + across < problem.columns) {
         Epilogue epilogue = load_epilogue(left + across, PASS_ON);
-        UNROLLED(i, WIDTH) counts[SATURATED] += finish(raw[i], top + down + i, left + across, &epilogue, PASS_ON);
+        UNROLLED(i, WIDTH)
+            counts[SATURATED] += finish(raw[i], top + down + i, left + across, &epilogue, PASS_ON);
     }
     add_counts(totals, sums, counts);
 }

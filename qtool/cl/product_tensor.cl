@@ -24,14 +24,16 @@ QT_INLINE void copy_async(uint to, global const uchar *from) {
 
 QT_INLINE void load_matrices(uint *to, uint from) {
     __asm__ volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(from) : "memory");
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                     : "r"(from)
+                     : "memory");
 }
 
-#define MMA(types)                                                                              \
-    __asm__ volatile("mma.sync.aligned.m16n8k32.row.col.s32." types ".s32 "                         \
-                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"              \
-                 : "+r"(upper[0]), "+r"(upper[1]), "+r"(lower[0]), "+r"(lower[1])               \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+#define MMA(types) \
+    __asm__ volatile("mma.sync.aligned.m16n8k32.row.col.s32." types ".s32 " \
+                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+                     : "+r"(upper[0]), "+r"(upper[1]), "+r"(lower[0]), "+r"(lower[1]) \
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
 QT_INLINE void multiply_add(uint *upper, uint *lower, const uint *a, const uint *b) {
     if (A_TYPE.kind == QT_INT && B_TYPE.kind == QT_INT) MMA("s8.s8");
@@ -41,10 +43,12 @@ QT_INLINE void multiply_add(uint *upper, uint *lower, const uint *a, const uint 
 }
 
 /* Start this work-item's part of the copy of a slice, if there is such a slice. */
-QT_INLINE void fetch(uint to, global const uchar *a, global const uchar *b, uint first, uint depth) {
+QT_INLINE void fetch(uint to, global const uchar *a, global const uchar *b, uint first,
+                     uint depth) {
     if (first < depth) {
         UNROLLED(i, PATCH_ROWS / LINES_AT_ONCE)
-            copy_async(to + i * LINES_AT_ONCE * SLICE_DEPTH, a + first + (size_t)i * LINES_AT_ONCE * depth);
+            copy_async(to + i * LINES_AT_ONCE * SLICE_DEPTH,
+                       a + first + (size_t)i * LINES_AT_ONCE * depth);
         UNROLLED(i, PATCH_COLUMNS / LINES_AT_ONCE)
             copy_async(to + (PATCH_ROWS + i * LINES_AT_ONCE) * SLICE_DEPTH,
                        b + first + (size_t)column_in(i * LINES_AT_ONCE) * depth);
@@ -58,7 +62,9 @@ QT_INLINE void await_slice(void) {
     barrier(CLK_LOCAL_MEM_FENCE);
 }
 
-typedef struct { uint a[4][4], b[4][4]; } Fragments;
+typedef struct {
+    uint a[4][4], b[4][4];
+} Fragments;
 
 QT_INLINE void load_fragments(Fragments *to, uint slice, uint a_place, uint b_place, int step) {
     UNROLLED(i, 4) {
@@ -87,23 +93,29 @@ KERNEL product_tensor(PRODUCT_ARGUMENTS) {
     load_fragments(fragments, base, a_place, b_place, 0);
     for (uint first = 0; first < depth; first += SLICE_DEPTH) {
         UNROLLED(step, STEPS) {
-            if (step == 0) fetch(to + writing, a_from, b_from, first + (SLICES - 1) * SLICE_DEPTH, depth);
+            if (step == 0)
+                fetch(to + writing, a_from, b_from, first + (SLICES - 1) * SLICE_DEPTH, depth);
             if (step == STEPS - 1) {
                 await_slice();
                 writing = reading;
                 reading = reading == (SLICES - 1) * SLICE_BYTES ? 0 : reading + SLICE_BYTES;
             }
-            load_fragments(fragments + (step + 1) % 2, base + reading, a_place, b_place, (step + 1) % STEPS);
+            load_fragments(fragments + (step + 1) % 2, base + reading, a_place, b_place,
+                           (step + 1) % STEPS);
             const Fragments *now = fragments + step % 2;
-            UNROLLED(i, 4) UNROLLED(j, 8)
-                multiply_add(raw[2 * i] + 2 * j, raw[2 * i + 1] + 2 * j, now->a[i], now->b[j / 2] + j % 2 * 2);
+            UNROLLED(i, 4)
+                UNROLLED(j, 8)
+                    multiply_add(raw[2 * i] + 2 * j, raw[2 * i + 1] + 2 * j, now->a[i],
+                                 now->b[j / 2] + j % 2 * 2);
         }
     }
 
     uint counts[COUNTERS] = {0}, column = left + across + lane % 4 * WIDTH;
     if (column < problem.columns) {
         Epilogue epilogue = load_epilogue(column, PASS_ON);
-        UNROLLED(i, 8) counts[SATURATED] += finish(raw[i], top + down + 8 * i + lane / 4, column, &epilogue, PASS_ON);
+        UNROLLED(i, 8)
+            counts[SATURATED] +=
+                finish(raw[i], top + down + 8 * i + lane / 4, column, &epilogue, PASS_ON);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     add_counts(totals, (local uint *)slices, counts);

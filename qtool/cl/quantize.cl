@@ -15,7 +15,8 @@ KERNEL quantize(global const uchar *data, uint count, Loading loading, Grid grid
     UNROLLED(v, VECTORS) {
         uint start = vector_start(v);
         if (!is_live(start, 0, count)) continue;
-        Vector codes = quantize_vector(in + v, parameters + v, loading, encoding, start, count, counts, &errors);
+        Vector codes = quantize_vector(in + v, parameters + v, loading, encoding, start, count,
+                                       counts, &errors);
         store_vector(out, start, &codes, CODES.bits);
     }
     add_counts(totals, sums, counts);

@@ -18,7 +18,8 @@ KERNEL quantize_blocks(global const uchar *data, uint count, Loading loading, ui
     uint counts[COUNTERS] = {0};
     Errors errors = {{0.0f, 0.0f}, {0.0f, 0.0f}};
     uint item = get_local_id(0), team = item >> team_shift, member = item - (team << team_shift);
-    uint block = (uint)get_group_id(0) * (GROUP_SIZE >> team_shift) + team, step = WIDTH << team_shift;
+    uint block = (uint)get_group_id(0) * (GROUP_SIZE >> team_shift) + team,
+         step = WIDTH << team_shift;
     uint first = block * length + member * WIDTH, stop = min(block * length + length, count);
 
     uint2 range = 0;
@@ -32,7 +33,8 @@ KERNEL quantize_blocks(global const uchar *data, uint count, Loading loading, ui
     barrier(CLK_LOCAL_MEM_FENCE);
 #if PTX /* a warp's members first agree among themselves */
     for (uint apart = 1; apart < min(1u << team_shift, 32u); apart *= 2)
-        range = (uint2)(max(range.x, from_lane(range.x, apart)), max(range.y, from_lane(range.y, apart)));
+        range = (uint2)(max(range.x, from_lane(range.x, apart)),
+                        max(range.y, from_lane(range.y, apart)));
 #endif
     if (!PTX || member % 32 == 0) {
         atomic_max(lows + team, range.x);
@@ -49,7 +51,8 @@ KERNEL quantize_blocks(global const uchar *data, uint count, Loading loading, ui
     parameters.scales.word[0] = fit.stored, parameters.offsets.word[0] = (int)fit.offset;
     while (start > first) {
         start -= step;
-        Vector codes = quantize_vector(&in, &parameters, loading, encoding, start, count, counts, &errors);
+        Vector codes =
+            quantize_vector(&in, &parameters, loading, encoding, start, count, counts, &errors);
         store_vector(out, start, &codes, CODES.bits);
         if (start > first) in = load_vector(data, start - step, SOURCE.bits);
     }

@@ -2,7 +2,8 @@
 
 KERNEL row_sums(global const uchar *matrix, uint rows, uint depth, global int *out) {
     local int sums[GROUP_SIZE / TEAM];
-    uint team = get_local_id(0) / TEAM, member = get_local_id(0) % TEAM, row = get_global_id(0) / TEAM;
+    uint team = get_local_id(0) / TEAM, member = get_local_id(0) % TEAM,
+         row = get_global_id(0) / TEAM;
     uint sum = 0;
     for (uint start = member * WIDTH; row < rows && start < depth; start += TEAM * WIDTH) {
         Vector in = load_vector(matrix + (size_t)row * depth, start, 8);

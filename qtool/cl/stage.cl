@@ -14,7 +14,8 @@ KERNEL stage(global const uchar *data, uint count, Grid grid, global const uchar
         Vector codes;
         UNROLLED(k, WIDTH) {
             int saturated;
-            put(&codes, k, stage_code(get(in + v, k, SOURCE), &columns, k, limits, &saturated), TARGET.bits);
+            put(&codes, k, stage_code(get(in + v, k, SOURCE), &columns, k, limits, &saturated),
+                TARGET.bits);
             counts[SATURATED] += saturated & is_live(start, k, count);
         }
         store_vector(out, start, &codes, TARGET.bits);

@@ -1,20 +1,23 @@
 /* Loads, stores and counters, for any type.
  *
- * A vector is WIDTH neighbouring values, which move in accesses of up to 16 bytes. A work-item takes
- * VECTORS of them, a work-group's width apart, and loads all before it uses the first. Device buffers
- * are padded, so the last vector is read and written whole. */
+ * A vector is WIDTH neighbouring values, which move in accesses of up to 16 bytes. A work-item
+ * takes VECTORS of them, a work-group's width apart, and loads all before it uses the first. Device
+ * buffers are padded, so the last vector is read and written whole. */
 
 #define KERNEL kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1))) void
 #define UNROLLED(i, n) _Pragma("unroll") for (int i = 0; i < (n); i++)
 
 /* The stored bits of a vector. Indices are constants once unrolled, so this lives in registers. */
-typedef struct { uint word[2 * WIDTH]; } Vector;
+typedef struct {
+    uint word[2 * WIDTH];
+} Vector;
 
+/* The place in the chunk of this work-item's vector v. */
 QT_INLINE uint vector_start(int v) {
     return (((uint)get_group_id(0) * VECTORS + v) * GROUP_SIZE + (uint)get_local_id(0)) * WIDTH;
 }
 
-/* Where to load that vector from: one past the chunk's end repeats the last, which saves a branch. */
+/* Where to load vector v from. Past the chunk's end it repeats the last, which saves a branch. */
 QT_INLINE uint load_start(int v, uint count) {
     return RAGGED ? min(vector_start(v), (count - 1) / WIDTH * WIDTH) : vector_start(v);
 }
@@ -61,7 +64,9 @@ QT_INLINE int get(const Vector *vector, int k, qt_type t) {
     return t.kind == QT_INT ? (int)top >> (32 - t.bits) : (int)(top >> (32 - t.bits));
 }
 
-QT_INLINE ulong get_wide(const Vector *vector, int k) { return upsample(vector->word[2 * k + 1], vector->word[2 * k]); }
+QT_INLINE ulong get_wide(const Vector *vector, int k) {
+    return upsample(vector->word[2 * k + 1], vector->word[2 * k]);
+}
 
 /* Set value k of a vector to the low bits of `value`. Values must be put in order. */
 QT_INLINE void put(Vector *vector, int k, ulong value, int bits) {
@@ -93,7 +98,9 @@ QT_INLINE float get_float(const Vector *vector, int k, qt_type t) {
 }
 
 /* Python's Loading: the scale and offset serve input that is itself quantized. */
-typedef struct { float scale, offset; } Loading;
+typedef struct {
+    float scale, offset;
+} Loading;
 
 #ifdef SOURCE_QUANTIZED
 QT_INLINE float get_input(const Vector *vector, int k, Loading loading) {
@@ -109,15 +116,17 @@ enum { SATURATED, NANS, UNFIT, SUBNORMAL, COUNTERS };
 #define FOR_OWN_COUNTERS(i, item) for (uint i = item; i < COUNTERS; i += GROUP_SIZE)
 
 /* Add every work-item's counts to the totals, with at most one global atomic each per group.
- * Atomics on one cache line take turns, so there are several sets of totals, for the host to add. */
+ * Atomics on one cache line take turns, so the host adds up several sets of totals. */
 QT_INLINE void add_counts(global uint *totals, local uint *sums, const uint *counts) {
     uint item = get_local_id(0);
     FOR_OWN_COUNTERS(i, item) sums[i] = 0;
     barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLLED(i, COUNTERS) if (counts[i]) atomic_add(sums + i, counts[i]);
+    UNROLLED(i, COUNTERS)
+        if (counts[i]) atomic_add(sums + i, counts[i]);
     barrier(CLK_LOCAL_MEM_FENCE);
     totals += get_group_id(0) % TOTAL_SETS * TOTAL_PITCH;
-    FOR_OWN_COUNTERS(i, item) if (sums[i]) atomic_add(totals + i, sums[i]);
+    FOR_OWN_COUNTERS(i, item)
+        if (sums[i]) atomic_add(totals + i, sums[i]);
 }
 
 /* Where the device has instructions for it, set `out` to the codes of a vector of floats. Returns
