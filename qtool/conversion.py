@@ -144,7 +144,7 @@ def _write(
     with (
         suppress(CheckError),
         progress(planned.output.target, total) as stream.advance,
-        formats.create_output(planned.output) as stored,
+        formats.create_output(planned.output._replace(inputs=tuple(files.inputs))) as stored,
     ):
         run.outcomes = run_plan(
             stream,

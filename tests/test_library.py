@@ -159,3 +159,10 @@ def test_tensors_of_pytorch(name):
     for bad, message in [(x.to("meta"), "on the CPU"), (torch.ones(2) * 1j, "real numbers")]:
         with pytest.raises(qtool.InputError, match=message):
             qtool.quantize(bad)
+
+
+def test_the_expected_file_is_not_replaced_by_the_result(run):
+    np.save("x.npy", X)
+    np.save("golden.npy", np.zeros(X.shape, np.uint8))
+    refusal = run("quantize x.npy --expect golden.npy -o golden.npy", status=2).stderr
+    assert "is an input of this run" in refusal and not np.load("golden.npy").any()

@@ -32,6 +32,7 @@ from qtool.types.table import FLOAT32
 
 ONE_PASS_CHUNKS = 4  # a chunk may grow this much to hold whole blocks
 MOST_CANDIDATES = 1 << 18  # how many (block, candidate) pairs are worked on at once
+MOST_ABREAST = 1 << 15  # how many unfinished blocks one call of a kernel keeps track of
 MOST_HELD = 1 << 20  # more scales than this wait for their codes in a spool file
 
 # From an index in the array at hand to the index in the tensor; `int` if they are the same.
@@ -41,7 +42,8 @@ Origin = Callable[[int], int]
 def reads_once(stream: Stream, job: QuantizeJob, step: int = 0) -> bool:
     """Whether each chunk's scales follow from that chunk alone."""
     grid, limit = job.op.encoding.grid, max(step, ONE_PASS_CHUNKS * stream.chunk_values)
-    return not (job.percentile or _too_wide(job.op)) and grid.stride(job.group) <= limit
+    is_wide = grid.abreast > MOST_ABREAST or _too_wide(job.op)
+    return not (job.percentile or is_wide) and grid.stride(job.group) <= limit
 
 
 def _too_wide(op: Quantize) -> bool:
@@ -121,7 +123,9 @@ class Fitting:
         assert self.op.fit
         stream, grid = self.stream, self.op.encoding.grid
         blocks = MOST_CANDIDATES // len(self.op.fit.ratios)
-        in_a_chunk = ONE_PASS_CHUNKS * stream.chunk_values // math.prod(grid.block)
+        in_a_chunk = min(
+            ONE_PASS_CHUNKS * stream.chunk_values // math.prod(grid.block), MOST_ABREAST
+        )
         one_kernel = in_a_chunk >= min(blocks, 1024)  # narrower slabs take too many small reads
 
         def choose(slab: Slab) -> None:
