@@ -8,8 +8,9 @@ from qtool.errors import CheckError, DeviceError, Error, InputError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from qtool.api import Tensor, cast, dequantize, load, load_all, quantize, requantize_gemm, save
+    from qtool.api import cast, dequantize, load, load_all, quantize, requantize_gemm, save
     from qtool.conversion import convert
+    from qtool.tensor import Tensor
 
 __version__ = "0.1.0"
 

@@ -16,27 +16,13 @@ from qtool.arrays import Entry, Memory, Reader, Writer
 from qtool.devices import open_device
 from qtool.errors import CheckError, InputError, Notice, file_errors
 from qtool.formats.base import Input, Output, listed
-from qtool.plan.cast import CastPlanner
-from qtool.plan.dequantize import DequantizePlanner
-from qtool.plan.gemm import GemmPlanner
-from qtool.plan.ggml import quantize_planner
 from qtool.plan.job import Plan, Planner, copy_job
+from qtool.plan.operations import planner_for
 from qtool.plan.options import CastOptions, DequantizeOptions, GemmOptions, QuantizeOptions
 from qtool.run.files import FilePath, read_options
 from qtool.run.jobs import check_support, run_plan
 from qtool.run.stream import Stream
 from qtool.tensor import Tensor, as_entry, destination, held_entry
-
-__all__ = [
-    "Tensor",
-    "cast",
-    "dequantize",
-    "load",
-    "load_all",
-    "quantize",
-    "requantize_gemm",
-    "save",
-]
 
 Values = Tensor | ArrayLike
 Function = TypeVar("Function", bound=Callable[..., Tensor])
@@ -69,7 +55,7 @@ def quantize(
 ) -> Tensor:
     """Floats, or codes, to codes. Without `scale`, scale and offset come from the data."""
     stats = stats or options.get("min_sqnr") is not None
-    planner = quantize_planner(QuantizeOptions(stats=stats, **options))
+    planner = planner_for("quantize", stats=stats, **options)
     return _run(planner, as_entry(x, input_dtype=input_dtype), device, threads, out)
 
 
@@ -84,7 +70,7 @@ def dequantize(
     **options: Any,
 ) -> Tensor:
     """Codes to floats, with a Tensor's own parameters unless others are given."""
-    planner = DequantizePlanner(DequantizeOptions(**options))
+    planner = planner_for("dequantize", **options)
     return _run(planner, as_entry(q, input_dtype=input_dtype), device, threads, out)
 
 
@@ -100,7 +86,7 @@ def cast(
     **options: Any,
 ) -> Tensor:
     """Stored values to another element type, with no regard to scale and offset."""
-    planner = CastPlanner(CastOptions(dtype=dtype, **options))
+    planner = planner_for("cast", dtype=dtype, **options)
     return _run(planner, as_entry(x, input_dtype=input_dtype), device, threads, out)
 
 
@@ -115,7 +101,7 @@ def requantize_gemm(
     **options: Any,
 ) -> Tensor:
     """Int32 accumulators, or the product of two 8-bit matrices, through an output stage."""
-    planner = GemmPlanner(GemmOptions(b=None if b is None else as_entry(b), **options))
+    planner = planner_for("requantize-gemm", b=None if b is None else as_entry(b), **options)
     return _run(planner, as_entry(a), device, threads, out)
 
 

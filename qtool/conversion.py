@@ -7,19 +7,14 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 from qtool import formats
 from qtool.devices import open_device
 from qtool.errors import CheckError, InputError, Notice, file_errors
 from qtool.formats.base import Output
-from qtool.plan.cast import CastPlanner
-from qtool.plan.dequantize import DequantizePlanner
 from qtool.plan.files import plan_files
-from qtool.plan.gemm import GemmPlanner
-from qtool.plan.ggml import quantize_planner
-from qtool.plan.job import Planner
-from qtool.plan.options import CastOptions, DequantizeOptions, GemmOptions, QuantizeOptions
+from qtool.plan.operations import OPERATIONS
 from qtool.plan.parsing import choice
 from qtool.plan.planners import choose_planners
 from qtool.report.run import RunReport
@@ -31,20 +26,6 @@ from qtool.storage.side_file import check_side_file, drafted
 
 # Told the target and the number of values, it gives a function that counts those that are done.
 Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
-
-
-class Operation(NamedTuple):
-    options: type[Any]
-    planner: Callable[[Any], Planner]
-    word: str  # goes into the name of the default output
-
-
-OPERATIONS = {
-    "quantize": Operation(QuantizeOptions, quantize_planner, "quantized"),
-    "dequantize": Operation(DequantizeOptions, DequantizePlanner, "dequantized"),
-    "cast": Operation(CastOptions, CastPlanner, "cast"),
-    "requantize-gemm": Operation(GemmOptions, GemmPlanner, "requantized"),
-}
 
 
 def convert(

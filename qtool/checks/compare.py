@@ -178,14 +178,14 @@ def _dequantized(entry: Entry[Reader], stream: Stream) -> Reader:
 def _difference(a: Reader, b: Reader, stream: Stream, difference: Difference) -> Difference:
     """A 0-d `b` stands for every value."""
 
-    def visit(run: range) -> None:
-        left = fetch_values(stream, a, run.start, len(run), "a")
+    def visit(part: range) -> None:
+        left = fetch_values(stream, a, part.start, len(part), "a")
         right: NDArray = (
-            b.values().repeat(len(run))
+            b.values().repeat(len(part))
             if b.size != a.size
-            else fetch_values(stream, b, run.start, len(run), "b")
+            else fetch_values(stream, b, part.start, len(part), "b")
         )
-        difference.add(run.start, left, right)
+        difference.add(part.start, left, right)
 
     stream.each(cut(range(a.size), stream.chunk_values), visit)
     return difference

@@ -166,11 +166,11 @@ def _in_tails(runtime: str, differences: list[Difference]) -> bool:
 def _input(job: Job, index: int) -> Any:
     """The value that gave this result; for a product, the accumulator."""
     source, op = job.source.values, job.ops[0]
-    if isinstance(job, GemmJob) and isinstance(op, Product):
+    if isinstance(job, GemmJob) and job.batches and isinstance(op, Product):
         row, column = divmod(index, op.columns)
-        row, matrix = job.operands_of(row)
+        row, matrix = job.batches.operands_of(row)
         sums = np.empty(op.columns, np.int32)
-        bare = replace(op, b=job.b_matrix(matrix), stage=None)
+        bare = replace(op, b=job.batches.b_matrix(matrix), stage=None)
         bare.reference(Chunk(0, sums.size, source.chunk(row * op.depth, op.depth), sums))
         return int(sums[column])
     start = index - index % source.group

@@ -40,8 +40,8 @@ def _describe(entry: Entry[Reader], stream: Stream) -> dict[str, Any]:
     ends: list[Any] = []
     counts = [(0, 0)]
 
-    def visit(run: range) -> None:
-        values = fetch_values(stream, reader, run.start, len(run), "in")
+    def visit(part: range) -> None:
+        values = fetch_values(stream, reader, part.start, len(part), "in")
         finite = _finite(values)
         if finite.size:
             ends.extend((finite.min().item(), finite.max().item()))
@@ -77,8 +77,8 @@ def _histogram(reader: Reader, low: float, high: float, stream: Stream) -> dict[
     bounds = np.array(edges[1:], np.float64 if real else reader.dtype.widened)
     parts = []
 
-    def visit(run: range) -> None:
-        values = _finite(fetch_values(stream, reader, run.start, len(run), "in"))
+    def visit(part: range) -> None:
+        values = _finite(fetch_values(stream, reader, part.start, len(part), "in"))
         parts.append([values.size, *(count(values >= bound) for bound in bounds), 0])
 
     stream.each(cut(range(reader.size), stream.chunk_values), visit)

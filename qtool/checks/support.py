@@ -12,19 +12,11 @@ from qtool.arrays import Entry, Memory, Reader
 from qtool.devices import MODULES, open_device
 from qtool.devices.base import Device
 from qtool.errors import DeviceError
-from qtool.plan.cast import CastPlanner
-from qtool.plan.dequantize import DequantizePlanner
-from qtool.plan.gemm import GemmPlanner
-from qtool.plan.ggml import GgmlPlanner
 from qtool.plan.job import Job
+from qtool.plan.operations import planner_for
 from qtool.plan.options import (
     GEMM_TYPES,
-    CastOptions,
-    DequantizeOptions,
-    GemmOptions,
-    QuantizeOptions,
 )
-from qtool.plan.quantize import QuantizePlanner
 from qtool.types import table as dtypes
 from qtool.types.dtype import DType
 from qtool.types.ggml import GGML_TYPES
@@ -84,28 +76,20 @@ def _sample(dtype: DType, width: int = 32) -> Entry[Reader]:
 
 
 def _jobs() -> Iterator[tuple[str, str, Job]]:
+    def job(op: str, source: DType, width: int = 32, **options: Any) -> Job:
+        return planner_for(op, **options).plan(_sample(source, width))
+
     for dtype in dtypes.WIDE_FLOATS:
-        yield "quantize from", dtype.name, QuantizePlanner(QuantizeOptions()).plan(_sample(dtype))
-    for dtype in dtypes.QUANTIZED_TYPES:
-        options = QuantizeOptions(dtype=dtype, scale=1.0 if dtype is INT32 else None)
-        yield "quantize", dtype.name, QuantizePlanner(options).plan(_sample(FLOAT32))
-    for dtype in dtypes.QUANTIZED_TYPES:
-        yield (
-            "dequantize",
-            dtype.name,
-            DequantizePlanner(DequantizeOptions(scale=1.0)).plan(_sample(dtype)),
-        )
-    for dtype in GGML_TYPES:
-        planner = GgmlPlanner(QuantizeOptions(dtype=dtype))
-        yield "quantize", dtype.name, planner.plan(_sample(FLOAT32, dtype.group))
-        blocks = _sample(dtype, dtype.group)
-        yield "dequantize", dtype.name, DequantizePlanner(DequantizeOptions()).plan(blocks)
+        yield "quantize from", dtype.name, job("quantize", dtype)
+    for dtype in [*dtypes.QUANTIZED_TYPES, *GGML_TYPES]:
+        given = 1.0 if dtype is INT32 else None
+        yield "quantize", dtype.name, job("quantize", FLOAT32, 256, dtype=dtype, scale=given)
+        given = None if dtype.self_scaled else 1.0
+        yield "dequantize", dtype.name, job("dequantize", dtype, 256, scale=given)
     for dtype in dtypes.ELEMENT_TYPES:
-        yield "cast", dtype.name, CastPlanner(CastOptions(dtype=dtype)).plan(_sample(FLOAT32))
+        yield "cast", dtype.name, job("cast", FLOAT32, dtype=dtype)
+    gemm = "requantize-gemm"
     for dtype in GEMM_TYPES:
-        product = GemmOptions(
-            b=_sample(INT8), dtype=dtype, multiplier=None if dtype is INT32 else 1.0
-        )
-        yield "requantize-gemm", dtype.name, GemmPlanner(product).plan(_sample(INT8))
-    wide = GemmOptions(multiplier=1.0, match="litert-ref")
-    yield "requantize-gemm", "float64 stage", GemmPlanner(wide).plan(_sample(INT32))
+        given = None if dtype is INT32 else 1.0
+        yield gemm, dtype.name, job(gemm, INT8, b=_sample(INT8), dtype=dtype, multiplier=given)
+    yield gemm, "float64 stage", job(gemm, INT32, multiplier=1.0, match="litert-ref")

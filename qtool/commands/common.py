@@ -12,7 +12,6 @@ from qtool.errors import InputError
 from qtool.report import terminal
 
 Command = TypeVar("Command", bound=Callable[..., Any])
-Decorator = Callable[[Command], Command]
 
 FILE = click.Path(readable=False, allow_dash=True)  # completes paths; the formats check them
 

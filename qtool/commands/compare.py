@@ -9,15 +9,8 @@ from typing import Any
 import click
 
 from qtool.checks.compare import compare, open_pair
-from qtool.commands.common import (
-    FILE,
-    debug_option,
-    emit,
-    input_options,
-    json_option,
-    quiet_option,
-    threads_option,
-)
+from qtool.commands import common
+from qtool.commands.common import FILE, emit
 from qtool.devices import open_device
 from qtool.errors import InputError
 from qtool.report import plot
@@ -37,11 +30,11 @@ from qtool.storage.side_file import check_side_file, write_side_file
 @click.option(
     "--plot", type=FILE, help="Draw the error per tensor in this .png, .svg or .pdf file."
 )
-@input_options
-@threads_option
-@json_option
-@quiet_option
-@debug_option
+@common.input_options
+@common.threads_option
+@common.json_option
+@common.quiet_option
+@common.debug_option
 def command(**values: Any) -> None:
     """\b
     Examples:

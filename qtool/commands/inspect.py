@@ -9,14 +9,8 @@ from typing import Any
 import click
 
 from qtool.checks.inspect import inspect
-from qtool.commands.common import (
-    FILE,
-    debug_option,
-    emit,
-    input_options,
-    json_option,
-    threads_option,
-)
+from qtool.commands import common
+from qtool.commands.common import FILE, emit
 from qtool.devices import open_device
 from qtool.report.check_text import inspect_blocks
 from qtool.run.files import Files, read_options
@@ -25,10 +19,10 @@ from qtool.run.stream import Stream
 
 @click.command("inspect", short_help="A file's tensors, parameters and ranges.")
 @click.argument("file", type=FILE)
-@input_options
-@threads_option
-@json_option
-@debug_option
+@common.input_options
+@common.threads_option
+@common.json_option
+@common.debug_option
 def command(**values: Any) -> None:
     """\b
     Examples:
@@ -38,9 +32,8 @@ def command(**values: Any) -> None:
     Lists each tensor's shape, type and parameters, the range of its finite stored values and its
     count of NaN. One tensor also gets a histogram.
     """
-    with closing(
-        Files(read_options(values["input_dtype"], values["shape"], values["follow_external"]))
-    ) as files:
+    options = read_options(values["input_dtype"], values["shape"], values["follow_external"])
+    with closing(Files(options)) as files:
         source = files.open(values["file"])
         source.spool()
         report = inspect(source, Stream(open_device("cpu-ref")[0], values["threads"]))

@@ -12,17 +12,8 @@ from typing import Any
 
 import click
 
-from qtool.commands.common import (
-    FILE,
-    debug_option,
-    emit,
-    input_options,
-    json_option,
-    named,
-    quiet_option,
-    stack,
-    threads_option,
-)
+from qtool.commands import common
+from qtool.commands.common import FILE, emit, named, stack
 from qtool.conversion import convert
 from qtool.devices import MODULES
 from qtool.errors import CheckError, InputError, Notice
@@ -36,14 +27,12 @@ CLICK_TYPES = {"integer": int, "real": float}
 
 def flags(kind: type[Any], *only: str) -> Callable[[Any], Any]:
     """The click options for an operation's options: all, or those that are named."""
-    made = []
+    made, more = [], Values()
     for field in fields(kind):
         flag, name = field.metadata.get("flag"), flag_of(field.name)
         if not flag or (only and field.name not in only):
             continue
-        more: Values = (
-            {"required": True} if field.default is MISSING else {"default": field.default}
-        )
+        more = {"required": True} if field.default is MISSING else {"default": field.default}
         if flag.kind == "switch":
             name += f"/--{flag.opposite}" if flag.opposite else ""
             made.append(click.option(name, is_flag=True, help=flag.help, **more))
@@ -72,7 +61,7 @@ run_options = stack(
         metavar="NAME",
         help="{} or cl:N. Default: $QTOOL_DEVICE, or auto.",
     ),
-    threads_option,
+    common.threads_option,
     click.option(
         "--tensor",
         multiple=True,
@@ -82,7 +71,7 @@ run_options = stack(
     click.option(
         "--skip", multiple=True, metavar="GLOB", help="Copy these tensors unchanged; repeatable."
     ),
-    input_options,
+    common.input_options,
     click.option(
         "--expect",
         type=FILE,
@@ -90,10 +79,10 @@ run_options = stack(
         "A result is written only with -o.",
     ),
     click.option("--dry-run", is_flag=True, help="Check support and show the plan; write nothing."),
-    json_option,
+    common.json_option,
     click.option("--report", type=FILE, help="Write the report as JSON to this file."),
-    quiet_option,
-    debug_option,
+    common.quiet_option,
+    common.debug_option,
 )
 
 

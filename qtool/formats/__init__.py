@@ -14,20 +14,8 @@ from qtool.formats.base import Input, Output, ReadOptions, Writers, listed
 from qtool.formats.foreign import MODEL_SUFFIXES, suffix_of
 from qtool.storage.disk import identity
 from qtool.storage.input_file import InputFile
-from qtool.storage.sink import check_writable, is_stream, label_of, spool_folder, status_of
+from qtool.storage.sink import check_writable, is_stream, label_of, status_of
 from qtool.types.dtype import NDArray
-
-__all__ = [
-    "check_output",
-    "create_output",
-    "default_output",
-    "is_container",
-    "is_folder",
-    "keeps_parameters",
-    "left_out",
-    "open_input",
-    "spool_folder",
-]
 
 
 def open_input(

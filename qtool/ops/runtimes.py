@@ -6,38 +6,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from qtool.errors import InputError
+from qtool.ops import requantize as rq
 from qtool.ops.gemm import Variant
-from qtool.ops.requantize import (
-    ACL_20_08,
-    ACL_CL,
-    ACL_NEON,
-    DOUBLE,
-    DOUBLE_UP,
-    THROUGH_FLOAT,
-    XNNPACK,
-    Requantize,
-)
 from qtool.ops.rule import Rule
 from qtool.types.dtype import DType
-from qtool.types.table import (
-    E2M1,
-    E4M3,
-    E4M3FNUZ,
-    E5M2,
-    E5M2FNUZ,
-    INT2,
-    INT4,
-    INT8,
-    INT16,
-    INT32,
-    UINT2,
-    UINT4,
-    UINT8,
-    UINT16,
-)
+from qtool.types.table import INT8, INT16, INT32, QUANTIZED_TYPES, UINT8, UINT16
 
 BYTES = (UINT8, INT8)
-ONNX_TYPES = (*BYTES, UINT16, INT16, INT4, UINT4, INT2, UINT2, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, E2M1)
+ONNX_TYPES = tuple(row for row in QUANTIZED_TYPES if row.bits < 32 and not row.block_size)
 EVEN, AWAY, EVEN_RECIPROCAL = Rule(), Rule(rounding="half-away"), Rule(reciprocal=True)
 EVEN_BEFORE = Rule(reciprocal=True, offset="before")
 
@@ -49,7 +25,7 @@ class Runtime(NamedTuple):
     per_axis: Rule | None = None
     types: tuple[DType, ...] = BYTES  # of quantize
     blocks: bool = False
-    requantize: Requantize | None = None
+    requantize: rq.Requantize | None = None
     distribute: bool = False  # see Dequantize
     stages: tuple[Variant, ...] = ()  # the first is its default
     stage_types: tuple[DType, ...] = (*BYTES, INT16)
@@ -66,36 +42,36 @@ class Runtime(NamedTuple):
 
 # fmt: off
 DEFAULT = Runtime(
-    "default", "", EVEN, EVEN, blocks=True, requantize=THROUGH_FLOAT,
+    "default", "", EVEN, EVEN, blocks=True, requantize=rq.THROUGH_FLOAT,
     stages=("float", "double", "integer"), stage_types=(*BYTES, INT16, UINT16))
 
 RUNTIMES = {row.name: row for row in [
     Runtime("armnn", "Arm NN 23.08, CpuRef", AWAY, AWAY, (*BYTES, INT16),
-            requantize=THROUGH_FLOAT),
+            requantize=rq.THROUGH_FLOAT),
     Runtime("acl-cl", "Compute Library 24.11, its OpenCL kernels run on PoCL", EVEN,
-            types=(*BYTES, UINT16), requantize=ACL_CL, stages=("double", "integer", "float"),
+            types=(*BYTES, UINT16), requantize=rq.ACL_CL, stages=("double", "integer", "float"),
             not_copied="a Mali GPU's inexact division"),
     Runtime("acl-neon", "Compute Library 24.11, aarch64", EVEN_RECIPROCAL,
-            types=(*BYTES, UINT16), requantize=ACL_NEON, stages=("double", "integer"), lanes=16,
-            not_copied="scalar tails"),
+            types=(*BYTES, UINT16), requantize=rq.ACL_NEON, stages=("double", "integer"),
+            lanes=16, not_copied="scalar tails"),
     Runtime("acl-neon-20.08", "Compute Library 20.08, aarch64", EVEN_BEFORE,
-            types=(*BYTES, UINT16), requantize=ACL_20_08, stages=("double", "integer"), lanes=16,
-            not_copied="scalar tails; its zero for M < 1e-5"),
+            types=(*BYTES, UINT16), requantize=rq.ACL_20_08, stages=("double", "integer"),
+            lanes=16, not_copied="scalar tails; its zero for M < 1e-5"),
     Runtime("onnxruntime", "ONNX Runtime 1.32.0", EVEN, EVEN,
-            ONNX_TYPES, blocks=True, requantize=THROUGH_FLOAT,
+            ONNX_TYPES, blocks=True, requantize=rq.THROUGH_FLOAT,
             stages=("float-even",), stage_types=BYTES, onnx_cast=True,
             not_copied="its product's 16-bit saturation on CPUs without VNNI"),
     Runtime("tflite", "LiteRT 2.4.1 reference kernels; TFLite Micro 90b983c2", AWAY, AWAY,
-            (*BYTES, INT16), requantize=DOUBLE, stages=("double",), float64_multiplier=True),
+            (*BYTES, INT16), requantize=rq.DOUBLE, stages=("double",), float64_multiplier=True),
     Runtime("tflite-single", "TFLite Micro 90b983c2, single rounding", AWAY, AWAY,
             (*BYTES, INT16), stages=("single",), float64_multiplier=True),
     Runtime("litert-ref", "LiteRT 2.4.1, reference fully-connected", AWAY, AWAY,
-            (*BYTES, INT16), requantize=DOUBLE, stages=("float64",), float64_multiplier=True),
+            (*BYTES, INT16), requantize=rq.DOUBLE, stages=("float64",), float64_multiplier=True),
     Runtime("litert-opt", "LiteRT 2.4.1 on x86, fitted to its outputs", EVEN_RECIPROCAL, AWAY,
-            (*BYTES, INT16), requantize=DOUBLE_UP, distribute=True, stages=("double-up",),
+            (*BYTES, INT16), requantize=rq.DOUBLE_UP, distribute=True, stages=("double-up",),
             float64_multiplier=True, not_copied="scalar tails"),
     Runtime("xnnpack", "XNNPACK in LiteRT 2.4.1, fitted to its outputs", EVEN_RECIPROCAL,
-            requantize=XNNPACK, stages=("float-even",), stage_types=BYTES),
+            requantize=rq.XNNPACK, stages=("float-even",), stage_types=BYTES),
     Runtime("torch", "PyTorch 2.13.0 on x86, fitted to its outputs",
             Rule(reciprocal=True, offset="fused"), EVEN_BEFORE, (*BYTES, INT32)),
     Runtime("gemmlowp", "gemmlowp e844ffd", stages=("double", "integer-away")),

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from qtool.arrays import Entry, Header, Memory, Reader, Shifted
+from qtool.arrays import Entry, Header, Memory, Reader
 from qtool.errors import InputError
 from qtool.ops import runtimes
 from qtool.ops.gemm import Product, Stage
 from qtool.plan import parameters
+from qtool.plan.batches import Batches
 from qtool.plan.job import Job, Planner
 from qtool.plan.options import GEMM_TYPES, GemmOptions
 from qtool.plan.parsing import Numbers, as_reader, refuse_unused
@@ -26,32 +26,14 @@ LEFT_SHIFT = "a negative --shift is to the left here; TFLite's sign is the oppos
 
 @dataclass(frozen=True, kw_only=True, slots=True, eq=False, repr=False)
 class GemmJob(Job):
-    """A batch of products has one `op`, which holds the first of B's matrices."""
+    """A product's `op` holds the first of B's matrices."""
 
     op: Stage | Product
-    b: Reader | None = None
-    rows: int = 0  # of the result, for each of B's matrices in turn
-    # Which matrix of A and of B each matrix of the result takes. A plain B makes one batch.
-    a_matrices: NDArray | None = None
-    b_matrices: NDArray | None = None
+    batches: Batches | None = None
 
     def rule(self) -> object:
         stage = self.op.stage if isinstance(self.op, Product) else self.op
         return stage and (stage.variant, stage.multiplier.tobytes(), stage.shift.tobytes())
-
-    @property
-    def repeats_a(self) -> bool:
-        return self.a_matrices is not None and bool((np.diff(self.a_matrices) < 1).any())
-
-    def operands_of(self, row: int) -> tuple[int, int]:
-        """The row of A, and the matrix of B, that make this row of the result."""
-        assert self.a_matrices is not None and self.b_matrices is not None
-        batch, within = divmod(row, self.rows)
-        return int(self.a_matrices[batch]) * self.rows + within, int(self.b_matrices[batch])
-
-    def b_matrix(self, index: int) -> Reader:
-        assert self.b
-        return _matrix(self.b, index)
 
 
 class GemmPlanner(Planner):
@@ -60,10 +42,8 @@ class GemmPlanner(Planner):
         self.dtype = None if options.dtype is None else dtypes.parse(options.dtype, GEMM_TYPES)
         if dtypes.named_symmetry(options.dtype) and options.offset is not None:
             parameters.integers(options.offset, (), "--offset", 0, 0)
-        if all(
-            v is not None
-            for v in (options.multiplier, options.a_scale, options.b_scale, options.scale)
-        ):
+        scales = options.a_scale, options.b_scale, options.scale
+        if options.multiplier is not None and all(scale is not None for scale in scales):
             raise InputError(
                 "--multiplier replaces --a-scale, --b-scale and --scale: give one or the other"
             )
@@ -96,54 +76,31 @@ class GemmPlanner(Planner):
         columns = shape[-1] if shape else 1
         operands = self._operands(stored.get("a_scale"), stored.get("b_scale"), columns)
         stage = plan_stage(self.options, self.dtype or UINT8, columns, operands)
-        return self._job(entry, shape, stage, stage, operands)
+        return self._job(entry, shape, stage, operands)
 
     def _product(self, a: Entry[Reader], b: Entry[Reader]) -> Job:
-        options, a_shape, b_shape = self.options, a.values.shape, b.values.shape
-        if b.values.dtype not in runtimes.BYTES or len(b_shape) < 2:
-            raise InputError(
-                f"B must be an int8 or uint8 matrix, not {b.values.dtype} {list(b_shape)}"
-            )
-        depth, columns = b_shape[-2:][:: -1 if options.transpose_b else 1]
-        # A plain B meets all rows of A alike. Otherwise batches broadcast, as in numpy.matmul.
-        a_batch = a_shape[:-2] if b_shape[:-2] else ()
-        fits = all(
-            1 in pair or pair[0] == pair[1]
-            for pair in zip(a_batch[::-1], b_shape[-3::-1], strict=False)
-        )
-        if a_shape[-1:] != (depth,) or not fits:
+        options, rank = self.options, len(b.values.shape)
+        if b.values.dtype not in runtimes.BYTES or rank < 2:
+            found = f"{b.values.dtype} {list(b.values.shape)}"
+            raise InputError(f"B must be an int8 or uint8 matrix, not {found}")
+        depth, columns = b.values.shape[-2:][:: -1 if options.transpose_b else 1]
+        if a.values.shape[-1:] != (depth,):
             layout = "[N, K]" if options.transpose_b else "[K, N] (--transpose-b takes [N, K])"
             raise InputError(
-                f"A is {list(a_shape)} and B is {list(b_shape)}, but they must be [..., M, K] and "
-                f"{layout}, or a batch of those that broadcasts with A's"
+                f"A is {list(a.values.shape)} and B is {list(b.values.shape)}, but they must be "
+                f"[..., M, K] and {layout}"
             )
+        batches = Batches(a.values.shape, b.values)
         _require_granularity(a, "A", None)
-        _require_granularity(b, "B", len(b_shape) - (2 if options.transpose_b else 1))
+        _require_granularity(b, "B", rank - (2 if options.transpose_b else 1))
         operands = self._operands(a.parameters.get("scale"), b.parameters.get("scale"), columns)
         a_offset = _offsets(options.a_offset, a, (), "--a-offset")
         b_offset = np.broadcast_to(_offsets(options.b_offset, b, (columns,), "--b-offset"), columns)
         dtype = self.dtype or a.values.dtype
         stage = None if dtype is INT32 else plan_stage(options, dtype, columns, operands)
-        first = _matrix(b.values, 0)
-        op = Product(
-            a.values.dtype,
-            int(a_offset),
-            first,
-            options.transpose_b,
-            b_offset.astype(np.int32),
-            stage,
-        )
-        numbered = (np.arange(math.prod(batch)).reshape(batch) for batch in (a_batch, b_shape[:-2]))
-        a_matrices, b_matrices = np.broadcast_arrays(*numbered)
-        rows = a_shape[len(a_batch) : -1]
-        job = self._job(a, (*a_matrices.shape, *rows, columns), op, stage, operands)
-        return replace(
-            job,
-            b=b.values,
-            rows=math.prod(rows),
-            a_matrices=a_matrices.ravel(),
-            b_matrices=b_matrices.ravel(),
-        )
+        right = batches.b_matrix(0), options.transpose_b, b_offset.astype(np.int32)
+        op = Product(a.values.dtype, int(a_offset), *right, stage)
+        return replace(self._job(a, (*batches.shape, columns), op, operands), batches=batches)
 
     def _operands(self, a: Numbers | None, b: Numbers | None, columns: int) -> Operands:
         a = a if self.options.a_scale is None else self.options.a_scale
@@ -155,13 +112,9 @@ class GemmPlanner(Planner):
         )
 
     def _job(
-        self,
-        source: Entry[Reader],
-        shape: Shape,
-        op: Stage | Product,
-        stage: Stage | None,
-        operands: Operands,
+        self, source: Entry[Reader], shape: Shape, op: Stage | Product, operands: Operands
     ) -> GemmJob:
+        stage = op.stage if isinstance(op, Product) else op
         shape = _reshaped(shape, self.options.output_3d_depth)
         stored = self._stage_parameters(stage) if stage else _accumulator_parameters(operands)
         shifts_left = stage and self.options.shift is not None and (stage.shift < 0).any()
@@ -195,10 +148,6 @@ def _accumulator_parameters(operands: Operands) -> dict[str, Reader]:
         scale = parameters.scales(a * b, b.shape, "a_scale * b_scale")
     given = {"a_scale": Memory.of(a, FLOAT32), "b_scale": Memory.of(b, FLOAT32)}
     return {"scale": scale, "offset": Memory.of(0, INT32), **given}
-
-
-def _matrix(b: Reader, index: int) -> Reader:
-    return Shifted(b, b.shape[-2:], index * math.prod(b.shape[-2:])) if b.shape[:-2] else b
 
 
 def _offsets(given: Numbers | None, entry: Entry[Reader], shape: Shape, option: str) -> NDArray:

@@ -28,6 +28,7 @@ from qtool.types.dtype import DType, Shape
 from qtool.types.grid import Granularity
 from qtool.types.table import FLOAT32, FLOAT64, INT32, UINT8, offset_dtype
 
+STORED: tuple[str, ...] = ("scale", "offset", "global_scale")  # in the order of a record
 WIDEN = Cast(FLOAT32, FLOAT64)
 
 
@@ -147,30 +148,22 @@ class QuantizePlanner(CodesPlanner):
         if entry.values.dtype.quantized and requantize and requantize.shortcut:
             shortcut = requantize.shortcut(op, float(given["scale"].values()))
 
-        stored = {
-            name: part
-            for name in ("scale", "offset", "global_scale")
-            if (part := chosen.get(name) or given.get(name))
-        }
+        ops = [shortcut.op if shortcut else op, *ops, *(feed.decoder.ops if feed.decoder else ())]
+        known: dict[str, Header] = {**given, **chosen}
+        stored = {name: known[name] for name in STORED if name in known}
         result = Entry(entry.name, Header(self.dtype, shape), grain, stored)
         if options.fake:
             restored = entry.values.dtype if entry.values.dtype.is_wide_float else FLOAT32
             result = Entry(entry.name, Header(restored, shape))
             wide = restored is FLOAT64
-            ops += (
-                [Dequantize(encoding, FLOAT32), WIDEN] if wide else [Dequantize(encoding, restored)]
-            )
+            ops += [Dequantize(encoding, FLOAT32 if wide else restored), *[WIDEN] * wide]
         return QuantizeJob(
             source=entry,
             result=result,
             given=given,
             chosen=chosen,
             granularity=grain,
-            ops=(
-                shortcut.op if shortcut else op,
-                *ops,
-                *(feed.decoder.ops if feed.decoder else ()),
-            ),
+            ops=tuple(ops),
             match=self.runtime.label,
             warnings=feed.warnings,
             measures_error=self.stats,
@@ -231,10 +224,8 @@ class QuantizePlanner(CodesPlanner):
         other_size = None if self.granularity.block_size == size else options.block_size
         refuse_unused(reason, scale=options.scale, axis=options.axis, block_size=other_size)
         refuse_unused(reason, scale_dtype=options.scale_dtype)
-        self.granularity, self.scale_dtype = (
-            Granularity(None, size, options.block_axis),
-            scale_dtype,
-        )
+        self.granularity = Granularity(None, size, options.block_axis)
+        self.scale_dtype = scale_dtype
 
     def _percentile(self) -> float | None:
         if self.calibrate != "percentile":

@@ -85,7 +85,7 @@ class Fitting:
         views = [w.view(window.start, len(window)) for w in writers if isinstance(w, Memory)]
         in_place = len(views) == len(writers)
         chosen = Parameters(*views) if in_place else self._room(len(window))
-        tally = self._fit(self.op, chunk._replace(chosen=chosen), window.start, int)
+        tally = self._fit(self.op, chunk._replace(chosen=chosen), window.start)
         if not in_place:
             self._store(window.start, chosen)
         return tally, lambda op, codes: self.stream.call(op, codes._replace(given=chosen))
@@ -109,9 +109,7 @@ class Fitting:
             if _too_wide(self.op):
                 self._choose_in_slabs(span, keep)
             else:
-                keep(
-                    window.start, self._reduce(self.coder.values, self.op, span, window.start, int)
-                )
+                keep(window.start, self._reduce(self.coder.values, self.op, span, window.start))
             given = {
                 name: Shifted(array, self.job.chosen[name].shape, -window.start)
                 for name, array in held.items()
@@ -133,15 +131,11 @@ class Fitting:
             own = Granularity(block_size=(slab.shape[0], grid.block_width)).grid(slab.shape)
             op = replace(self.op, encoding=self.op.encoding._replace(grid=own))
             if one_kernel:
-                data, chosen = (
-                    stream.fetch(slab, 0, slab.size, "slab"),
-                    self._room(math.prod(own.blocks)),
-                )
+                data = stream.fetch(slab, 0, slab.size, "slab")
                 unused = stream.buffer("codes", op.encoding.dtype, slab.size)
-                tally = self._fit(
-                    op, Chunk(0, slab.size, data, unused, chosen=chosen), first, slab.origin
-                )
-                stream.count(Tally(subnormal=tally.subnormal))
+                chosen = self._room(math.prod(own.blocks))
+                chunk = Chunk(0, slab.size, data, unused, chosen=chosen)
+                stream.count(Tally(subnormal=self._fit(op, chunk, first, slab.origin).subnormal))
             else:
                 chosen = self._reduce(slab, op, range(slab.size), first, slab.origin)
             keep(first, chosen)
@@ -158,7 +152,7 @@ class Fitting:
             for slab in slabs:
                 choose(slab)
 
-    def _fit(self, op: Quantize, chunk: Chunk, first: int, origin: Origin) -> Tally:
+    def _fit(self, op: Quantize, chunk: Chunk, first: int, origin: Origin = int) -> Tally:
         """Call the kernel that chooses scales, and explain any block for which it finds none."""
         tally = self.stream.call(op, chunk)
         if tally.unfit:
@@ -169,7 +163,7 @@ class Fitting:
         return tally
 
     def _reduce(
-        self, values: Reader, op: Quantize, span: range, first: int, origin: Origin
+        self, values: Reader, op: Quantize, span: range, first: int, origin: Origin = int
     ) -> Parameters:
         """The parameters of the blocks in `span`, from passes over its values."""
         reductions = Reductions(self.stream, values, op, span)
@@ -177,9 +171,8 @@ class Fitting:
         if self.job.percentile:
             low, high = reductions.percentiles(self.job.percentile)
         candidates = self._candidates(first, low, high)
-        return self._best(
-            candidates, reductions.costs(candidates) if len(candidates.scale) > 1 else None
-        )
+        costs = reductions.costs(candidates) if len(candidates.scale) > 1 else None
+        return self._best(candidates, costs)
 
     def _candidates(self, first: int, low: NDArray, high: NDArray) -> Candidates:
         """The candidates of the blocks from `first` on, unless a scale is too large to store."""

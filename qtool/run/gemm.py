@@ -6,9 +6,10 @@ import threading
 from dataclasses import replace
 from functools import lru_cache
 
-from qtool.arrays import Entry, Writer
+from qtool.arrays import Entry, Reader, Writer
 from qtool.ops.base import Chunk, Kernel
 from qtool.ops.gemm import Product
+from qtool.plan.batches import Batches
 from qtool.plan.gemm import GemmJob
 from qtool.run.stream import Computed, Stream, cut
 from qtool.types.dtype import NDArray
@@ -18,27 +19,27 @@ PRODUCT_CHUNK = 1 << 24  # the most values of A, or of the result, in a chunk of
 
 
 def run_gemm(stream: Stream, job: GemmJob, out: Entry[Writer]) -> list[str]:
-    op, result = job.op, job.result.values
+    op, values = job.op, job.source.values
     if not isinstance(op, Product):
-        stage = stream.through(
-            job.source.values, result.dtype, lambda chunk: stream.count(stream.call(op, chunk))
-        )
+        stage = stream.through(values, out.values.dtype, lambda c: stream.count(stream.call(op, c)))
         stream.map(stage, out.values)
-    elif result.size:
-        _run_product(stream, job, op, out.values)
+    elif job.batches and out.values.size:
+        _run_product(stream, values, job.batches, op, out.values)
     return []
 
 
-def _run_product(stream: Stream, job: GemmJob, op: Product, out: Writer) -> None:
-    lock, batch_size = threading.Lock(), job.rows * op.columns
+def _run_product(
+    stream: Stream, values: Reader, batches: Batches, op: Product, out: Writer
+) -> None:
+    lock = threading.Lock()
 
     @lru_cache(stream.threads)  # a kernel holds its matrix, so only those in use are kept
     def kernel_for(matrix: int) -> Kernel:
-        return stream.device.prepare(replace(op, b=job.b_matrix(matrix)))
+        return stream.device.prepare(replace(op, b=batches.b_matrix(matrix)))
 
     def compute(start: int, count: int, buffer: NDArray) -> None:
-        a_row, matrix = job.operands_of(start // op.columns)
-        a = stream.fetch(job.source.values, a_row * op.depth, count // op.columns * op.depth)
+        a_row, matrix = batches.operands_of(start // op.columns)
+        a = stream.fetch(values, a_row * op.depth, count // op.columns * op.depth)
         with lock:
             kernel = kernel_for(matrix)
         stream.count(stream.timed(kernel, Chunk(start, count, a, buffer)))
@@ -49,6 +50,6 @@ def _run_product(stream: Stream, job: GemmJob, op: Product, out: Writer) -> None
         ceil_div(out.size // op.columns, stream.threads),
         ceil_div(stream.forced_chunk or PRODUCT_CHUNK, longest),
     )
-    batches = cut(range(out.size), batch_size)
-    runs = (run for batch in batches for run in cut(batch, rows * op.columns))
-    stream.map(Computed(out.dtype, out.shape, compute), out, runs)
+    results = cut(range(out.size), batches.rows * op.columns)
+    parts = (part for result in results for part in cut(result, rows * op.columns))
+    stream.map(Computed(out.dtype, out.shape, compute), out, parts)

@@ -53,7 +53,7 @@ def rereads(stream: Stream, job: Job) -> bool:
     """Whether the job reads its values more than once or out of order, which a pipe forbids."""
     if isinstance(job, QuantizeJob) and job.chosen:
         return "global_scale" in job.chosen or not reads_once(stream, job)
-    return isinstance(job, GemmJob) and job.repeats_a
+    return isinstance(job, GemmJob) and bool(job.batches and job.batches.repeats_a)
 
 
 def run_plan(

@@ -56,7 +56,7 @@ class Coder:
 
         self.write(op, encode, cut(span, self.step))
 
-    def write(self, op: Quantize, encode: Encode, runs: Iterable[range]) -> None:
+    def write(self, op: Quantize, encode: Encode, parts: Iterable[range]) -> None:
         stream, job = self.stream, self.job
 
         def compute(chunk: Chunk) -> None:
@@ -72,7 +72,7 @@ class Coder:
             if job.fake:
                 self._restore(op, restore, chunk._replace(data=codes))
 
-        stream.map(stream.through(self.values, self.out.dtype, compute), self.out, runs)
+        stream.map(stream.through(self.values, self.out.dtype, compute), self.out, parts)
 
     def conclude(self) -> list[str]:
         """The warnings; or the error for NaN, which waits until all of them are counted."""

@@ -102,8 +102,8 @@ class Reductions:
         return slice(window.start - self.window.start, window.stop - self.window.start)
 
     def _reduce(self, visit: Callable[[int, int, NDArray], None]) -> None:
-        def fetch(run: range) -> None:
-            visit(run.start, len(run), self.stream.fetch(self.reader, run.start, len(run)))
+        def fetch(part: range) -> None:
+            visit(part.start, len(part), self.stream.fetch(self.reader, part.start, len(part)))
 
         self.stream.each(cut(self.span, self.stream.step(self.reader)), fetch)
 

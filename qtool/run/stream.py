@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from qtool.arrays import Header, Memory, Reader, Writer
 from qtool.devices.base import Device
@@ -72,10 +72,7 @@ class Stream:
         return branch
 
     def kernel(self, op: Op) -> Kernel:
-        kernel = self._kernels.get(op)
-        if kernel is None:
-            kernel = self._kernels[op] = self.device.prepare(op)
-        return kernel
+        return self._kernels.get(op) or self._kernels.setdefault(op, self.device.prepare(op))
 
     def call(self, op: Op, chunk: Chunk) -> Tally:
         return self.timed(self.kernel(op), chunk)
@@ -100,9 +97,9 @@ class Stream:
         """A result that several jobs need. The first to ask computes it, and the others wait."""
         lock, results = self._once.setdefault(key, (threading.Lock(), []))
         with lock:
-            results += [] if results else [compute()]
-        result: Item = results[0]
-        return result
+            if not results:
+                results.append(compute())
+        return cast(Item, results[0])
 
     def step(self, reader: Reader, *others: Header) -> int:
         """The chunk size between these arrays: large if none of them needs a buffer."""
@@ -126,9 +123,9 @@ class Stream:
             return reader.view(start, count)
         return self._read(reader, start, count, self.buffer(role, reader.dtype, count))
 
-    def map(self, reader: Reader, writer: Writer, runs: Iterable[range] | None = None) -> None:
-        def move(run: range) -> None:
-            start, count = run.start, len(run)
+    def map(self, reader: Reader, writer: Writer, parts: Iterable[range] | None = None) -> None:
+        def move(part: range) -> None:
+            start, count = part.start, len(part)
             if isinstance(writer, Memory):
                 buffer = writer.view(start, count)
             else:
@@ -139,10 +136,10 @@ class Stream:
                     writer.write(start, data)
             self.advance(count)
 
-        if runs is None:
+        if parts is None:
             source = reader.source or reader if isinstance(reader, Computed) else reader
-            runs = cut(range(reader.size), self.step(source, writer))
-        self.each(runs, move)
+            parts = cut(range(reader.size), self.step(source, writer))
+        self.each(parts, move)
 
     def through(self, source: Reader, dtype: DType, apply: Callable[[Chunk], object]) -> Reader:
         """What `apply` makes of each chunk of `source`."""
@@ -259,5 +256,5 @@ class Computed(Reader):
         return buffer
 
 
-def cut(run: range, step: int) -> Iterator[range]:
-    return (range(start, min(start + step, run.stop)) for start in run[::step])
+def cut(part: range, step: int) -> Iterator[range]:
+    return (range(start, min(start + step, part.stop)) for start in part[::step])
