@@ -28,7 +28,7 @@ test-oldest: .venv/installed
 test-toolchain: .venv/with-pocl .venv/with-test
 	$(BIN)/pytest -q -n auto -m toolchain
 
-test-consumers: .venv/with-test .venv/with-consumers
+test-consumers: .venv/with-test .venv/with-consumers .llama-cpp/installed
 	$(BIN)/pytest -q -m consumers
 
 lint: .venv/with-lint
@@ -45,11 +45,11 @@ format: .venv/with-lint
 docs: .venv/installed
 	$(BIN)/python docs/generate.py
 
-bench: .venv/with-test .venv/with-consumers .venv-llmcompressor/installed
+bench: .venv/with-test .venv/with-consumers .llama-cpp/installed .venv-llmcompressor/installed
 	QTOOL_BENCHMARK_LLMCOMPRESSOR=.venv-llmcompressor/bin/python $(BIN)/python -m benchmarks $(SUITES)
 
 clean:
-	rm -rf .venv .venv-oldest .venv-llmcompressor build qtool/native/*.so
+	rm -rf .venv .venv-oldest .venv-llmcompressor .llama-cpp build qtool/native/*.so
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -66,4 +66,9 @@ $(BIN)/pip:
 .venv-llmcompressor/installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q torch==2.13.0 llmcompressor
+	touch $@
+
+# The build whose bytes the tests have recorded. Needs micromamba.
+.llama-cpp/installed:
+	micromamba create -q -y -p "$(CURDIR)/$(@D)" --override-channels -c conda-forge 'llama.cpp=9222=cpu*'
 	touch $@

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from time import perf_counter
 from typing import Any
@@ -15,7 +15,7 @@ from qtool.errors import CheckError, InputError, Notice, file_errors
 from qtool.formats.base import Output
 from qtool.plan.files import plan_files
 from qtool.plan.operations import OPERATIONS
-from qtool.plan.parsing import choice
+from qtool.plan.parsing import choice, key_values
 from qtool.plan.planners import choose_planners
 from qtool.report.run import RunReport
 from qtool.report.terminal import as_json
@@ -38,6 +38,8 @@ def convert(
     layout: str | None = None,
     scheme: str | None = None,
     recipe: FilePath | None = None,
+    activations: FilePath | None = None,
+    metadata: Mapping[str, str] | Iterable[str] = (),
     force: bool = False,
     bare: bool = False,
     device: str | None = None,
@@ -70,9 +72,11 @@ def convert(
             OPERATIONS[op].planner,
             chosen,
             source,
+            output,
             layout=layout,
             scheme=scheme,
             recipe=recipe,
+            activations=None if activations is None else files.activations(activations),
             numbers=files.numbers,
         )
         selection = selection._replace(tensors=_globs(tensor), skips=_globs(skip))
@@ -81,7 +85,9 @@ def convert(
             check_side_file(report, "--report", map(str, filter(None, used)))
         save = side_files.enter_context(drafted(report)) if report else None
 
-        target = Output(output, [], source, tuple(files.inputs), force, bare)
+        target = Output(
+            output, [], source, tuple(files.inputs), force, bare, metadata=key_values(metadata)
+        )
         planned = plan_files(source, selection, arrangement, target)
         opened, notice = open_device(device)
         stream = Stream(opened, threads, reading.spool_folder)

@@ -43,6 +43,15 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """The prefix in which llama.cpp is installed: $LLAMA_CPP, or that of `make test-consumers`."""
+    prefix = Path(os.environ.get("LLAMA_CPP") or Path(__file__).parents[1] / ".llama-cpp")
+    if not (prefix / "bin/llama-quantize").exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{prefix} has no llama.cpp")
+    return prefix.resolve()
+
+
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """An empty working folder."""

@@ -150,7 +150,7 @@ FOREIGN = {
     "x.tsv": ("1\t2\n".encode("utf-16"), "is text"),
     "x.json": (b'{"w": [1, 2]}', "JSON"),
     "x.onnx": (b"\x08\x0a\x12\x07pytorch\x1a\x03\0", "ONNX"),
-    "x.gguf": (b"GGUF\3\0\0\0", "GGUF"),
+    "x.ggml": (b"tjgg\3\0\0\0", "GGML"),
     "x.tflite": (b"\x1c\0\0\0TFL3\0\0\0\0", "TFLite"),
     "x.npy.gz": (gzip.compress(NPY), "gzip"),
     "x.png": (b"\x89PNG\r\n\x1a\n", "PNG"),

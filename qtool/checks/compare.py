@@ -8,7 +8,7 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from qtool.arrays import Entry, Header, Reader, position
+from qtool.arrays import Entry, Header, Reader, Shifted, position
 from qtool.checks.difference import Difference, fetch_values
 from qtool.checks.dump import open_dump
 from qtool.errors import InputError, about
@@ -43,6 +43,8 @@ def compare(
     if len(left) == len(right) == 1 and not (a.container and b.container):
         name = next(iter(left if a.container else right))
         left, right = ({name: next(iter(side.values()))} for side in (left, right))
+    if a.suffix == b.suffix == ".gguf":
+        right |= {name: _shaped_as(left[name], right[name]) for name in left if name in right}
     in_a, in_b = {*left, *a.others}, {*right, *b.others}
     tensors = []
     for name in _in_file_order(in_a | in_b, a, b):
@@ -116,6 +118,15 @@ def _saved_order(source: Input) -> list[str]:
         for group in groups.values()
     )
     return [] if alphabetical or not source.suffix else list(source.entries)
+
+
+def _shaped_as(a: Entry[Reader], b: Entry[Reader]) -> Entry[Reader]:
+    """To ggml, leading lengths of 1 make no difference, and llama-quantize drops them."""
+    from qtool.layouts.llama_cpp.model import trimmed
+
+    shape, other = a.values.shape, b.values.shape
+    same = shape != other and trimmed(shape) == trimmed(other)
+    return Entry(b.name, Shifted(b.values, shape, 0)) if same else b
 
 
 def _opaque_problem(a: Opaque, b: Opaque) -> str | None:

@@ -27,6 +27,7 @@ def inspect(source: Input, stream: Stream) -> dict[str, Any]:
         "file": source.label,
         "bytes": sum(tensor["bytes"] for tensor in tensors),
         "tensors": tensors,
+        "keys": source.described_keys() if source.container else {},
         "links": dict(source.aliases),
         "others": dict(source.others),
         "quant_method": source.vendor.method if source.vendor else None,

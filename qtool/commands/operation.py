@@ -54,6 +54,12 @@ run_options = stack(
         "--force", is_flag=True, help="Replace an input of this run, or a folder that qtool wrote."
     ),
     click.option("--bare", is_flag=True, help="Write a .npy with no parameters after it."),
+    click.option(
+        "--metadata",
+        multiple=True,
+        metavar="KEY=VALUE",
+        help="Set a key of a GGUF or safetensors output; repeatable.",
+    ),
     named(
         "-d",
         "--device",

@@ -34,6 +34,13 @@ from qtool.report.runtimes import runtime_help
     type=FILE,
     help="A TOML file of [[rule]] tables that give tensors their own options.",
 )
+@click.option(
+    "--activations",
+    "--imatrix",
+    "activations",
+    type=FILE,
+    help="Statistics of each layer's inputs, from llama-imatrix. They weigh each column's error.",
+)
 @operation.run_options
 def command(**values: Any) -> None:
     """\b

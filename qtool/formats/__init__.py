@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -69,6 +70,8 @@ def default_output(source: Input, word: str) -> str:
         stem, suffix = os.path.splitext(stem)[0], suffix_of(stem)
     if suffix == ".h5" and stem.endswith(".weights"):  # Keras insists on this ending
         stem, suffix = stem.removesuffix(".weights"), ".weights.h5"
+    if suffix == ".gguf":  # the files of a split model become one
+        stem = re.sub(r"-\d{5}-of-\d{5}$", "", stem)
     return f"{stem}.{word}{suffix}"
 
 
@@ -79,6 +82,10 @@ def is_container(target: str, source: Input | None) -> bool:
 
 def is_folder(target: str, source: Input | None) -> bool:
     return _format(target, source) is table.FOLDER
+
+
+def is_gguf(target: str, source: Input | None) -> bool:
+    return _format(target, source) is table.GGUF
 
 
 def keeps_parameters(target: str, source: Input | None, bare: bool) -> bool:
@@ -107,6 +114,8 @@ def check_output(output: Output) -> None:
         )
     if output.bare and row.container:
         raise InputError(f"--bare is for .npy output, and {target} is not that")
+    if output.metadata and row not in (table.GGUF, table.SAFETENSORS, table.FOLDER):
+        raise InputError(f"--metadata is for GGUF and safetensors, and {target} is neither")
     for entry in output.entries:
         limits.at_most(len(entry.values.shape), limits.RANK, "dimensions", repr(entry.name))
     check_writable(target, folder=row is table.FOLDER)

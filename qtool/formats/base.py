@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from qtool.arrays import Entry, Header, Reader, Writer
 from qtool.errors import InputError
@@ -90,6 +90,10 @@ class Input:
         """The description and the bytes of something in `others`."""
         raise NotImplementedError
 
+    def described_keys(self) -> dict[str, dict[str, Any]]:
+        """What the file says about itself: each key's `type`, `length` if an array, and `value`."""
+        return {}
+
     def cautions(self, results: Sequence[Entry[Header]]) -> list[str]:
         """Warn of what this file's own program would make of these results, or raise InputError.
 
@@ -156,6 +160,7 @@ class Output(NamedTuple):
     origins: Mapping[str, str] = {}
     files: Mapping[str, bytes] = {}
     outdated: Sequence[str] = ()  # files of the source that would be untrue of the output
+    metadata: Mapping[str, str] = {}  # keys to set, with their values as --metadata takes them
 
     @property
     def carried(self) -> Input | None:

@@ -13,7 +13,7 @@ from qtool.errors import InputError
 from qtool.formats import limits, record
 from qtool.formats.base import Output, Writers, listed
 from qtool.formats.folder import MARKER, WEIGHTS, FolderInput
-from qtool.formats.safetensors import Contents, Placement
+from qtool.formats.safetensors import Placement, single_placement
 from qtool.storage.disk import File, blaming, descriptor_share, identity
 from qtool.storage.folders import files_below, whole_folder
 from qtool.storage.input_file import InputFile
@@ -37,14 +37,15 @@ def _placements(output: Output) -> dict[str, Placement]:
     """Every tensor stays in its shard, and a new one joins that of its origin."""
     source = output.carried
     if not isinstance(source, FolderInput):
-        kept = (source.foreign, source.metadata) if isinstance(source, Contents) else ({}, {})
-        return {WEIGHTS: Placement(output.entries, *kept, output.target)}
+        return {WEIGHTS: single_placement(output)}
     groups: dict[str, list[Entry[Header]]] = {shard: [] for shard in source.shards}
     for entry in output.entries:
         origin = output.origins.get(entry.name, entry.name)
         groups[source.shard_of.get(origin) or next(iter(groups))].append(entry)
     shards = {
-        shard: Placement(groups[shard], contents.foreign, contents.metadata, output.target)
+        shard: Placement(
+            groups[shard], contents.foreign, {**contents.metadata, **output.metadata}, output.target
+        )
         for shard, contents in source.shards.items()
     }
     record.check_names((name for part in shards.values() for name in part.names), output.target)

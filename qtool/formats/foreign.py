@@ -39,7 +39,6 @@ PICKLE = Kind(
 )
 MODELS = [
     PICKLE,
-    Kind("a GGUF model", ".gguf", rb"GGUF"),
     Kind("a GGML model", ".ggml", rb"lmgg|fmgg|tjgg"),
     Kind("a TFLite model", ".tflite", rb".{4}TFL3"),
     Kind("an ExecuTorch program", ".pte", rb".{4}ET\d\d"),

@@ -12,10 +12,13 @@ from qtool.types.dtype import Shape
 NPY_HEADER_BYTES = 1 << 16
 RECORD_BYTES = 1 << 16
 JSON_BYTES = 100_000_000  # a safetensors header, a shard index, a configuration
+GGUF_HEADER_BYTES = 1 << 28
+GGUF_KEYS = 1 << 16
+GGUF_NAME_BYTES = (1 << 16) - 1  # of a key or a tensor
 RANK = 32
 VALUES = 1 << 56  # so that an offset in bytes fits 63 bits
 TENSORS = 1_000_000
-NESTING = 100  # of HDF5 groups
+NESTING = 100  # of HDF5 groups, subfolders or GGUF arrays
 
 
 def at_most(found: int, limit: int, what: str, where: str) -> None:

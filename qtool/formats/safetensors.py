@@ -6,7 +6,7 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from qtool.arrays import Entry, Header, Reader
 from qtool.errors import InputError
@@ -40,6 +40,12 @@ class Contents(Input):
     def opaque(self, name: str) -> Opaque:
         code, shape, file, offset, nbytes = self.foreign[name]
         return Opaque(f"{code:.20} {list(shape)}", file.pieces(offset, offset + nbytes))
+
+    def described_keys(self) -> dict[str, dict[str, Any]]:
+        return {
+            name: {"type": "string", "length": None, "value": text}
+            for name, text in self.metadata.items()
+        }
 
     def missing_from(self, suffix: str) -> list[str]:
         if suffix in (".safetensors", ""):
@@ -179,21 +185,21 @@ def read(file: InputFile, options: ReadOptions) -> Input:
 
 
 def check(output: Output) -> None:
-    _placement(output)
+    single_placement(output)
 
 
 @contextmanager
 def write(output: Output) -> Iterator[Writers]:
-    placement = _placement(output)
+    placement = single_placement(output)
     with output.open(placement.size) as file:
         yield placement.begin(file)
 
 
-def _placement(output: Output) -> Placement:
+def single_placement(output: Output) -> Placement:
+    """The whole output as one file."""
     source = output.carried
-    if isinstance(source, Contents):
-        return Placement(output.entries, source.foreign, source.metadata, output.target)
-    return Placement(output.entries, {}, {}, output.target)
+    foreign, kept = (source.foreign, source.metadata) if isinstance(source, Contents) else ({}, {})
+    return Placement(output.entries, foreign, {**kept, **output.metadata}, output.target)
 
 
 def _alignment(array: tuple[str, str, Shape, int]) -> int:

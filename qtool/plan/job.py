@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from qtool.arrays import NO_PARAMETERS, Entry, Header, Reader
 from qtool.ops.base import Op
+from qtool.types.dtype import DType
 from qtool.types.grid import PER_TENSOR, Granularity
 
 
@@ -26,6 +27,8 @@ class Job:
     warnings: tuple[str, ...] = ()
     measures_error: bool = False
     min_sqnr: float | None = None
+    fallback: tuple[DType, DType] | None = None  # a type that did not fit, and the one in its place
+    weighted: bool | None = None  # whether --activations has its importance, if that is of use
 
     @property
     def is_copy(self) -> bool:

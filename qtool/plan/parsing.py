@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -70,6 +70,25 @@ def granularity(axis: int | None, block_size: BlockSize | None, along: int | Non
         raise InputError(f"--block-size is a length or RxC, like 32 or 128x128, not {block_size!r}")
     size = (int(sizes[1]), int(sizes[2])) if sizes[2] else int(sizes[1])
     return Granularity(axis, size, along)
+
+
+def key_values(given: Mapping[str, str] | Iterable[str]) -> dict[str, str]:
+    """`--metadata`, from a mapping or from texts of the form KEY=VALUE."""
+    if isinstance(given, Mapping):
+        pairs = [tuple(pair) for pair in given.items()]
+    else:
+        pairs = [
+            tuple(text.split("=", 1)) for text in ([given] if isinstance(given, str) else given)
+        ]
+    for pair in pairs:
+        texts = all(
+            isinstance(part, str) and not re.search("[\ud800-\udfff]", part) for part in pair
+        )
+        if len(pair) != 2 or not pair[0] or not texts:
+            raise InputError(
+                f"--metadata takes KEY=VALUE as UTF-8 text, not {'='.join(map(str, pair))!r}"
+            )
+    return {pair[0]: pair[1] for pair in pairs}
 
 
 def refuse_unused(reason: str, **options: object) -> None:

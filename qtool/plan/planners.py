@@ -7,15 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from qtool import layouts
+from qtool import formats, layouts
 from qtool.errors import InputError, about
+from qtool.formats.activations import Activations
 from qtool.formats.base import Input
+from qtool.layouts.llama_cpp.mixes import ALIASES, MIXES
 from qtool.layouts.schemes import SCHEMES
 from qtool.plan.job import Planner
 from qtool.plan.parsing import Numbers, choice, refuse_unused
 from qtool.plan.select import RecipeRule, Selection
 
-SCHEME_NAMES = [*SCHEMES]
+SCHEME_NAMES = [*SCHEMES, *MIXES, *ALIASES]
 
 
 def choose_planners(
@@ -23,15 +25,18 @@ def choose_planners(
     make_planner: Callable[[Any], Planner],
     options: Any,
     source: Input,
+    target: str,
     *,
     layout: str | None,
     scheme: str | None,
     recipe: str | None,
+    activations: Activations | None,
     numbers: Callable[[str, str, Path], Numbers | None],
 ) -> tuple[Selection, layouts.Layout]:
     """Which planner takes which tensors, and how their results are stored."""
     if op != "quantize":
         refuse_unused("is for quantize", layout=layout, scheme=scheme, recipe=recipe)
+        refuse_unused("is for quantize", activations=activations)
     if op == "dequantize" and options.scale is None and source.container:
         layouts.refuse_unread(source)
     if op == "dequantize":
@@ -47,11 +52,22 @@ def choose_planners(
         tables = read_recipe(recipe, options, numbers)
 
     # Each convention gives its layout, the command's planner, and a maker of the rules' planners.
+    arrangement: layouts.Layout
+    ruled = [table.options for table in tables if table.options]
+    to_gguf = formats.is_gguf(target, source)
+    if layout and scheme and scheme not in SCHEMES:
+        raise InputError(f"--scheme {scheme} is a mix for GGUF: leave out --layout")
     if layout or scheme in SCHEMES:
         from qtool.plan.checkpoint import plan_checkpoint
 
-        ruled = [table.options for table in tables if table.options]
+        refuse_unused("is for ggml's types, which this layout lacks", activations=activations)
         arrangement, main, make_planner = plan_checkpoint(source, scheme, options, ruled)
+    elif scheme or activations or to_gguf or source.suffix == ".gguf":
+        from qtool.plan.gguf import plan_gguf
+
+        arrangement, main, make_planner = plan_gguf(
+            source, to_gguf, scheme, options, ruled, activations, make_planner
+        )
     else:
         arrangement, main = layouts.layout_of(source), make_planner(options)
 

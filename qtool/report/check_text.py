@@ -9,6 +9,7 @@ from qtool.report import words
 from qtool.report.terminal import Block, Table
 
 Report = dict[str, Any]
+KEY_WIDTH = 40  # characters of a key's value
 BAR = 40  # characters of a histogram's longest bar
 
 
@@ -60,6 +61,8 @@ def inspect_blocks(report: Report) -> list[Block]:
             for edge, count in zip(edges, counts, strict=True)
         ]
         blocks += ["", Table(("from ", "values ", ""), bars)]
+    if keys := [(name, *_key_cells(key)) for name, key in report["keys"].items()]:
+        blocks = [Table(("key", "type", "value"), keys), "", *blocks]
     blocks += [f"{name}: another name of {target}" for name, target in report["links"].items()]
     blocks += [f"{name}: {kind}" for name, kind in report["others"].items()]
     if report["unread"]:
@@ -67,6 +70,16 @@ def inspect_blocks(report: Report) -> list[Block]:
     elif report["quant_method"]:
         blocks.append(f"read as quant_method {report['quant_method']}")
     return [*blocks, f"{words.plural(len(tensors), 'tensor')}, {words.size(report['bytes'])}"]
+
+
+def _key_cells(key: Report) -> tuple[str, str]:
+    """Its type, and the start of its value on one line."""
+    kind, length, value = key["type"], key["length"], key["value"]
+    items = value if length is not None else [value]
+    text = ", ".join(words.number(item) if "float" in kind else repr(item) for item in items)
+    if len(text) > KEY_WIDTH or len(items) < (length or 0):
+        text = text[: KEY_WIDTH - 3] + "..."
+    return kind if length is None else f"{kind}[{length}]", text
 
 
 def compare_blocks(report: Report) -> list[Block]:

@@ -16,6 +16,7 @@ from qtool.ops.base import Tally
 from qtool.ops.runtimes import lookup
 from qtool.plan.files import FilePlan
 from qtool.plan.job import Job
+from qtool.report.mix import mix_facts
 from qtool.run.jobs import Outcome
 from qtool.run.stream import Stream
 from qtool.types.dtype import NDArray
@@ -118,6 +119,7 @@ class RunReport:
             },
             "tensors": sorted(tensors, key=badness),
             "copied": [o.job.source.name for o in self.outcomes if o.job.is_copy],
+            **mix_facts(self.planned.plan.jobs),
             "warnings": warnings,
             "failures": [f"{o.job.source.name!r}: " * named + str(o.failure) for o in failed],
             **({"expect": self.expect} if self.expect else {}),

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from qtool.report import words
+from qtool.report.mix import mix_lines
 from qtool.report.terminal import Block, Table
 
 Report = dict[str, Any]
@@ -21,12 +22,11 @@ def run_blocks(report: Report) -> list[Block]:
     ]
     if len(tensors) == 1:
         blocks += _one_tensor(tensors[0])
-    elif dry_run:
-        blocks += _plan(tensors)
-    else:
-        blocks += _many_tensors(tensors)
+    elif tensors:
+        blocks += _plan(tensors) if dry_run else _many_tensors(tensors)
     if report["copied"]:
         blocks.append(f"{words.plural(len(report['copied']), 'other tensor')} copied unchanged")
+    blocks += mix_lines(report)
     if not dry_run:
         phases = {name: time for name, time in report["seconds"].items() if time}
         blocks.append(

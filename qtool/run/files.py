@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,11 @@ import numpy as np
 from qtool import layouts
 from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
+from qtool.formats.activations import Activations, open_activations
 from qtool.formats.base import Input, ReadOptions, listed
 from qtool.plan.options import flags_of
 from qtool.plan.parsing import Numbers, flag_of, integer, parse_numbers
+from qtool.storage.input_file import InputFile
 from qtool.storage.sink import is_stream, spool_folder
 from qtool.types import table as dtypes
 from qtool.types.dtype import DType, Shape
@@ -37,8 +40,7 @@ class Files:
         self.inputs: list[Input] = []
 
     def open(self, spec: str, options: ReadOptions | None = None) -> Input:
-        if spec == "-" and any(source.path is None for source in self.inputs):
-            raise InputError("standard input can serve for only one input")
+        self._claim(spec)
         self.inputs.append(layouts.open_input(spec, options or self.options))
         return self.inputs[-1]
 
@@ -65,6 +67,18 @@ class Files:
             raise InputError(f"{spec} holds {listed(source.entries)}: pick one with FILE:NAME")
         return next(iter(source.entries.values()))
 
+    def activations(self, path: FilePath) -> Activations:
+        if not os.fspath(path):
+            raise InputError("--activations is empty: name a file")
+        self._claim(os.fspath(path))
+        with ExitStack() as on_error:
+            file = InputFile(os.fspath(path), self.options.spool_folder)
+            on_error.callback(file.close)
+            opened = open_activations(file)
+            on_error.pop_all()
+        self.inputs.append(opened)
+        return opened
+
     def numbers(self, text: str | None, option: str, folder: Path = Path()) -> Numbers | None:
         """The value of an option that takes a number, a list, or a tensor file."""
         if text is None:
@@ -90,3 +104,7 @@ class Files:
     def close(self) -> None:
         for source in self.inputs:
             source.close()
+
+    def _claim(self, spec: str) -> None:
+        if spec == "-" and any(source.path is None for source in self.inputs):
+            raise InputError("standard input can serve for only one input")

@@ -1,0 +1,104 @@
+"""llama-imatrix's two files. Both hold sums of squared inputs, and what to divide them by.
+
+The GGUF one has the float32 tensors NAME.in_sum2 and NAME.counts, with a count for each expert.
+The older `.dat` has no signature, and all its integers are int32:
+
+    entry count; for each: name length, name, calls, n, n floats; optionally: chunks, length, text
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qtool.arrays import Reader
+from qtool.errors import InputError
+from qtool.formats import limits
+from qtool.formats.activations import Activations
+from qtool.formats.gguf.cursor import Cursor
+from qtool.formats.gguf.header import MAGIC
+from qtool.formats.gguf.keys import whole_number
+from qtool.formats.gguf.reading import SUFFIX, GgufInput
+from qtool.storage.disk import Region
+from qtool.storage.input_file import InputFile
+from qtool.types.dtype import NDArray
+from qtool.types.table import FLOAT32
+
+SUMS, COUNTS = ".in_sum2", ".counts"
+
+
+class Means(Reader):
+    """Each expert's sums over its count. An expert that was never used has 1 in every column."""
+
+    def __init__(self, sums: Reader, counts: NDArray) -> None:
+        super().__init__(FLOAT32, (sums.size,))
+        self._sums, self._counts = sums, counts
+
+    def read(self, start: int, count: int, buffer: NDArray) -> NDArray:
+        counts = self._counts[np.arange(start, start + count) // (self.size // self._counts.size)]
+        sums = self._sums.read(start, count, buffer)
+        with np.errstate(all="ignore"):
+            buffer[:] = np.where(counts > 0, sums / counts, 1)
+        return buffer
+
+
+class GgufMatrix(Activations):
+    def __init__(self, file: InputFile) -> None:
+        super().__init__(file, SUFFIX)
+        self._contents = contents = GgufInput(file)
+        arrays = {name: entry.values for name, entry in contents.entries.items()}
+        self.importance = {
+            name.removesuffix(SUMS): self._means(name.removesuffix(SUMS), arrays)
+            for name in arrays
+            if name.endswith(SUMS)
+        }
+        if not self.importance:
+            raise InputError(
+                f"{self.label} is no importance matrix, as it has no tensor NAME{SUMS}: "
+                "llama-imatrix makes one"
+            )
+        datasets = contents.keys.get("imatrix.datasets")
+        self.dataset = str(datasets.value[0]) if datasets and datasets.length else ""
+        self.chunks = whole_number(contents.keys, "imatrix.chunk_count")
+
+    def close(self) -> None:
+        self._contents.close()
+
+    def _means(self, name: str, arrays: dict[str, Reader]) -> Reader:
+        sums, counts = arrays[name + SUMS], arrays.get(name + COUNTS)
+        if counts and sums.dtype is counts.dtype is FLOAT32 and sums.size >= counts.size > 0:
+            numbers = counts.values().reshape(-1)
+            if sums.size % counts.size == 0 and np.isfinite(numbers).all():
+                return Means(sums, numbers)
+        raise InputError(
+            f"{self.label} is damaged: {name!r:.80} needs float32 sums, and a finite count for "
+            "each of their rows"
+        )
+
+
+class OldMatrix(Activations):
+    def __init__(self, file: InputFile) -> None:
+        super().__init__(file, ".dat")
+        cursor, self.importance = Cursor(file, limit=limits.VALUES), {}
+        count = cursor.number("I") if file.size >= 8 else 0
+        # The first name's length must be plausible too: that tells most other files apart.
+        if not (
+            0 < count <= limits.TENSORS and 0 < int.from_bytes(file.peek(4, 4), "little") < 256
+        ):
+            raise InputError(
+                f"{self.label} is no importance matrix, in either of llama-imatrix's formats"
+            )
+        for _ in range(count):
+            name, calls, size = cursor.name("I"), cursor.number("i"), cursor.number("I")
+            if not size or name in self.importance:
+                raise InputError(f"{self.label} is damaged: {name!r:.80} is empty or occurs twice")
+            sums = Region(FLOAT32, (size,), file, cursor.position)
+            self.importance[name] = Means(sums, np.array([max(calls, 1)], np.float32))
+            cursor.skip(sums.nbytes)
+        if cursor.position < file.size:
+            self.chunks = cursor.number("i")
+        if cursor.position < file.size:
+            self.dataset = cursor.name("I")
+
+
+def read(file: InputFile) -> Activations:
+    return GgufMatrix(file) if file.peek(0, 4) == MAGIC else OldMatrix(file)

@@ -1,0 +1,55 @@
+"""What llama-quantize reads from a tensor's name. All patterns are searched for in the name."""
+
+EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
+HEAD = "output.weight"
+
+# The first that is found gives the role. Roles without rules only keep later ones from matching.
+ROLES = {
+    "value": r"attn_(v|qkv|qkv_gate|kv_b)\.weight",
+    "key": r"attn_k\.weight",
+    "attention-output": r"attn_output\.weight",
+    "up": r"ffn_(up|gate|latent)",
+    "down": r"ffn_down",
+}
+
+# Matrices that stay as they are: llama.cpp needs them as floats, or they are small and delicate.
+LEFT_ALONE = [
+    r"_norm\.weight",
+    r"^(position_embd|token_types)\.weight$",
+    r"attn_rel_b\.weight",
+    # Routers and gates.
+    r"(ffn_gate_inp|ffn_gate_tid2eid|engram_gate)\.weight",
+    r"indexer\.[kq]_proj\.weight",
+    r"altup|laurel|per_layer_model_proj",
+    # Convolutions.
+    r"ssm_conv1d|conv_dw|(shortconv\.conv|conv2d_spatial)\.weight",
+    # RWKV.
+    r"time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.weight",
+    # Images and sound.
+    r"\.(position_embd|rel_pos|patch_embd|patch_merger)|sam\.(pos_embd|neck\.|net_)",
+    r"^a\.(conv1d|gen\.wav\.quant)\.|a\.rvq\.codebook|mm\.a\.code_embd",
+]
+
+# The same, for one architecture only.
+_INDEXER = r"indexer\.(attn_q_b|attn_k|proj)"
+_INKLING = r"(_conv|_clip|_res_query|attn_rel_bias)\.weight|\.loop_"
+LEFT_ALONE_IN = {
+    "glm5-next": (
+        rf"hc_|{_INDEXER}|indexer_compressor_(gate|ape)"
+        r"|(ssm_[fg]_[ab]|ssm_beta|attn_kv_a_mqa|attn_[kv]_b)\.weight"
+    ),
+    "inkling2": _INKLING,
+    "inkling2_loop": _INKLING,
+    "kimi-k31": _INDEXER,
+    "limite": r"attn_(ve_)?gate\.weight|mudd_",
+    "metis16": r"^(depth_mem_|cont_)|stream_embd|attn_pass_lora|ffn_exp_embd|hc_",
+    "vllm-decision2": r"^decision\.",
+    "xing4_0": r"hc_",
+    "zaya1": r"ffn_router_|cca_conv_grp",
+}
+
+# Matrices of one architecture that have the role "sensitive".
+SENSITIVE_IN = {
+    "glm5-next": r"attn_q_[ab]|nextn\.eh_proj",
+    "muse-spark": r"ffn_latent|attn_gate\.weight",
+}
