@@ -217,9 +217,12 @@ def product_case(rows, depth, columns):
     return Case(f"{rows}x{depth}x{columns}", op, chunk)
 
 
-def test_a_product_takes_any_number_of_rows():
+def test_a_product_takes_any_number_of_rows(monkeypatch):
+    device = device_with()
     shapes = [(1 << 20, 1, 1), (300_001, 4, 4), (1000, 16, 13), (70_001, 17, 2), (1, 70, 300)]
-    check_all(device_with(), [product_case(*shape) for shape in shapes])
+    check_all(device, [product_case(*shape) for shape in shapes])
+    monkeypatch.setattr("qtool.cl.gemm.MAX_PATCHES_DOWN", 3)
+    check_all(device, [product_case(1000, 4, 4), product_case(1000, 70, 9)])
 
 
 def check_work_groups_of(size, every_kernel):

@@ -46,6 +46,7 @@ QT_INLINE ulong to_float(const Vector *in, int k, int *saturated) {
         return code - (*saturated && !WRAP);
     }
 #endif
+    if (TARGET.bits == 32) return x != x ? QT_NAN_BITS : qt_bits(x); /* nothing else overflows it */
     return qt_cast_float(x, TARGET, WRAP, AS_ONNX, saturated);
 }
 

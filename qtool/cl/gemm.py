@@ -13,12 +13,13 @@ from qtool.cl.programs import Defines, constant
 from qtool.cl.queues import Buffer, Queue
 from qtool.ops.base import Chunk, Tally
 from qtool.ops.gemm import Product, Stage
-from qtool.types.dtype import DType
+from qtool.types.dtype import DType, NDArray
 from qtool.types.grid import Grid, ceil_div
 from qtool.types.table import INT32
 
 THIN = 16  # if K and N are no longer than this, a square patch would be mostly padding
 PANEL_VALUES = 1 << 20  # how much of B the host holds at a time
+MAX_PATCHES_DOWN = 65535  # work-groups that a GPU launches along the second dimension
 NO_STAGE: Defines = {"STAGED": False, "TARGET": INT32, "VARIANT": 0, "SHIFTS_LEFT": False}
 
 
@@ -97,7 +98,15 @@ class ProductLauncher:
         with self._lock:
             if queue.traits not in self._uploaded:
                 self._uploaded[queue.traits] = _UploadedProduct(self.op, queue)
-        return self._uploaded[queue.traits].multiply(queue, chunk)
+        uploaded, tally = self._uploaded[queue.traits], Tally()
+        out = chunk.out.reshape(-1, self.op.columns)
+        a, step = (
+            chunk.data.reshape(len(out), self.op.depth),
+            MAX_PATCHES_DOWN * uploaded.patch.rows,
+        )
+        for top in range(0, len(out), step):
+            tally.add(uploaded.multiply(queue, a[top : top + step], out[top : top + step]))
+        return tally
 
 
 class _UploadedProduct:
@@ -133,19 +142,19 @@ class _UploadedProduct:
             **(_stage_defines(op.stage) if op.stage else NO_STAGE),
         }
 
-    def multiply(self, queue: Queue, chunk: Chunk) -> Tally:
-        op, patch, rows = self.op, self.patch, chunk.count // self.op.columns
+    def multiply(self, queue: Queue, rows_of_a: NDArray, result: NDArray) -> Tally:
+        op, patch, rows = self.op, self.patch, len(result)
         padded = _round_up(rows, patch.rows), self.padded_depth
-        a, a_sums = queue.upload("data", chunk.data.reshape(rows, op.depth), padded), None
+        a, a_sums = queue.upload("data", rows_of_a, padded), None
         if self.defines["B_HAS_OFFSET"]:
             a_sums = queue.buffer("sums", 4 * rows)
             self._sum_rows(queue, a, op.a_dtype, rows, a_sums)
         problem = np.array([rows, op.columns, self.pitch, op.depth, self.padded_depth, op.a_offset])
-        out = queue.buffer("out", rows * self.pitch * chunk.out.itemsize)
+        out = queue.buffer("out", rows * self.pitch * result.itemsize)
         arguments = a, self.b, problem.astype(np.uint32), a_sums, *self.arguments, out
-        patches = ceil_div(rows, patch.rows) * ceil_div(op.columns, patch.columns)
-        queue.launch(patch.kernel, self.defines, (patches,), *arguments, queue.totals())
-        queue.download("out", chunk.out.reshape(rows, op.columns), self.pitch)
+        patches = ceil_div(op.columns, patch.columns), ceil_div(rows, patch.rows)
+        queue.launch(patch.kernel, self.defines, patches, *arguments, queue.totals())
+        queue.download("out", result, self.pitch)
         return queue.finish()
 
     def _sum_rows(self, queue: Queue, matrix: Buffer, dtype: DType, rows: int, out: Buffer) -> None:

@@ -15,13 +15,6 @@ typedef struct {
         global const uchar *bias, global const uchar *multiplier, global const uchar *shift, \
         Limits limits, global uchar *out, global uint *totals
 
-/* The first row and column of this work-group's patch of the result. Patches are numbered along
- * one dimension of the launch, since a GPU allows few work-groups along the others. */
-QT_INLINE uint2 patch_corner(Problem problem) {
-    uint across = (problem.columns + PATCH_COLUMNS - 1) / PATCH_COLUMNS, patch = get_group_id(0);
-    return (uint2)(patch / across * PATCH_ROWS, patch % across * PATCH_COLUMNS);
-}
-
 /* All that a vector of columns needs. A's offset is folded into the bias. */
 typedef struct {
     Columns stage;

@@ -12,7 +12,7 @@ KERNEL product_portable(PRODUCT_ARGUMENTS) {
     local uint sums[COUNTERS], a_slice[WORDS][PATCH_ROWS + 1], b_slice[WORDS][PATCH_COLUMNS + 1];
     uint counts[COUNTERS] = {0}, raw[WIDTH][WIDTH] = {{0}};
     uint item = get_local_id(0), down = item / ACROSS * WIDTH, across = item % ACROSS * WIDTH;
-    uint top = patch_corner(problem).x, left = patch_corner(problem).y;
+    uint top = get_group_id(1) * PATCH_ROWS, left = get_group_id(0) * PATCH_COLUMNS;
     size_t pitch = problem.padded_depth / 4;
 
     for (uint first = 0; first < pitch; first += WORDS) {

@@ -77,7 +77,7 @@ KERNEL product_tensor(PRODUCT_ARGUMENTS) {
     local uint4 slices[SLICES * SLICE_BYTES / 16] __attribute__((aligned(128)));
     uint item = get_local_id(0), lane = item % 32, warp = item / 32, depth = problem.padded_depth;
     uint down = warp / (PATCH_COLUMNS / 64) * 64, across = warp % (PATCH_COLUMNS / 64) * 64;
-    uint top = patch_corner(problem).x, left = patch_corner(problem).y;
+    uint top = get_group_id(1) * PATCH_ROWS, left = get_group_id(0) * PATCH_COLUMNS;
     uint base = (uint)(size_t)slices, line = item / PIECES, piece = item % PIECES;
 
     uint to = base + place(line, piece);

@@ -72,7 +72,7 @@ class Queue:
 
     def matrix(self, shape: Shape, pieces: Iterable[tuple[int, int, NDArray]]) -> Buffer:
         """A matrix of bytes for all queues to read: zeros, with each piece at a row and column."""
-        buffer = cl.Buffer(self.programs.context, cl.mem_flags.READ_ONLY, math.prod(shape))
+        buffer = cl.Buffer(self.programs.context, cl.mem_flags.READ_WRITE, math.prod(shape))
         cl.enqueue_fill_buffer(self._commands, buffer, np.uint32(0), 0, buffer.size)
         for row, column, piece in pieces:
             place = {"buffer_origin": (column, row), "buffer_pitches": shape[1:]}

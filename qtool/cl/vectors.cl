@@ -112,8 +112,11 @@ QT_INLINE float get_input(const Vector *vector, int k, Loading loading) {
 /* The counts of Python's Tally, in this order. */
 enum { SATURATED, NANS, UNFIT, SUBNORMAL, COUNTERS };
 
-/* The counters that a work-item looks after: one at most, unless the work-group is tiny. */
-#define FOR_OWN_COUNTERS(i, item) for (uint i = item; i < COUNTERS; i += GROUP_SIZE)
+/* The counters that a work-item looks after. `turn` shows the compiler that this is no loop unless
+ * the work-group is tiny: a real loop slows the tensor cores' product. */
+#define FOR_OWN_COUNTERS(i, item) \
+    for (uint i = item, turn = 0; turn * GROUP_SIZE < COUNTERS && i < COUNTERS; \
+         turn++, i += GROUP_SIZE)
 
 /* Add every work-item's counts to the totals, with at most one global atomic each per group.
  * Atomics on one cache line take turns, so the host adds up several sets of totals. */

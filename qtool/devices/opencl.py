@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -45,6 +47,10 @@ class OpenCL(Device):
         self.product_rows = 1024 if self.traits.gpu else 256
         self.programs = Programs(driver.cl.Context([device]), self.traits)
         self._idle: list[Queue] = []
+        # A forked child must never release these OpenCL objects, even as it exits: drivers crash.
+        os.register_at_fork(
+            after_in_child=partial(ctypes.pythonapi.Py_IncRef, ctypes.py_object(self))
+        )
 
     def prepare(self, op: Op) -> Kernel:
         return partial(self._call, self.launcher(op))
