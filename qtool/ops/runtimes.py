@@ -57,7 +57,7 @@ RUNTIMES = {row.name: row for row in [
     Runtime("acl-neon-20.08", "Compute Library 20.08, aarch64", EVEN_BEFORE,
             types=(*BYTES, UINT16), requantize=rq.ACL_20_08, stages=("double", "integer"),
             lanes=16, not_copied="scalar tails; its zero for M < 1e-5"),
-    Runtime("onnxruntime", "ONNX Runtime 1.32.0", EVEN, EVEN,
+    Runtime("onnxruntime", "ONNX Runtime 1.32.0; float4 by ONNX's node tests", EVEN, EVEN,
             ONNX_TYPES, blocks=True, requantize=rq.THROUGH_FLOAT,
             stages=("float-even",), stage_types=BYTES, onnx_cast=True,
             not_copied="its product's 16-bit saturation on CPUs without VNNI"),
