@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, Literal, NamedTuple, get_args
+from functools import cache
+from typing import Any, Literal, NamedTuple, cast, get_args
 
 from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
@@ -51,7 +52,7 @@ def _option(kind: Kind, metavar: str, help: str, default: object = None, **more:
 
 class Options:
     def __post_init__(self) -> None:
-        for name, flag in flags_of(type(self)).items():
+        for name, flag in flags_of(cast(Any, type(self))).items():
             value = getattr(self, name)
             if isinstance(value, str) and not value:
                 raise InputError(f"{flag_of(name)} is empty: give it a value, or leave it out")
@@ -59,7 +60,8 @@ class Options:
                 vars(self)[name] = integer(value, flag_of(name))
 
 
-def flags_of(kind: type[Any]) -> dict[str, Flag]:
+@cache
+def flags_of(kind: Any) -> dict[str, Flag]:
     return {item.name: item.metadata["flag"] for item in fields(kind) if item.metadata}
 
 

@@ -91,7 +91,7 @@ class Files:
         except FileNotFoundError:
             raise InputError(f"{option} {text!r} is no number, list of numbers or file") from None
 
-    def options_of(self, kind: type[Any], given: Mapping[str, Any]) -> Any:
+    def options_of(self, kind: Any, given: Mapping[str, Any]) -> Any:
         """An operation's options from keywords, in which numbers may be text or name a file."""
         values = dict(given)
         if values.get("b") is not None:
