@@ -29,7 +29,8 @@ if(CMAKE_C_COMPILER_ID STREQUAL "GNU")
 endif()
 
 set(strip_sources
-    quantize.c dequantize.c ranges.c costs.c fit.c histogram.c cast.c stage.c strip.c walk.c core.c)
+    quantize.c dequantize.c ranges.c costs.c fit.c histogram.c cast.c stage.c strip.c walk.c core.c
+    ggml.c)
 list(TRANSFORM strip_sources PREPEND qtool/native/)
 
 # An editable install imports qtool from the checkout, so the libraries must lie there.

@@ -119,7 +119,7 @@ def test_a_scale_beyond_float16_is_an_error(name, device):
         (X, {"match": "tflite"}, "--match does not apply"),
         (X, {"importance": USUAL[:256]}, r"shape \[256\].* needs \[768\]"),
         (np.stack([X] * 2), {"importance": X}, r"or \[2, 768\] with a row for each expert"),
-        (X, {"importance": -USUAL}, r"at \[0\], and must be finite and not negative"),
+        (X, {"importance": -USUAL}, r"at \[0\], and must be from 0 to 1e.15"),
         (X, {"importance": USUAL * np.nan}, "importance is nan"),
         (X, {"importance": USUAL, "dtype": "int8"}, "importance is for ggml's types"),
     ],

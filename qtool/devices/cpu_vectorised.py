@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from functools import partial
 from typing import Any, get_args
 
 import numpy as np
@@ -18,6 +19,7 @@ from qtool.ops.calibrate import Costs, Histogram, Ranges
 from qtool.ops.cast import Cast
 from qtool.ops.dequantize import Dequantize
 from qtool.ops.gemm import Product, Stage, Variant
+from qtool.ops.ggml import DecodeBlocks, EncodeBlocks
 from qtool.ops.quantize import Quantize
 from qtool.ops.rule import Rule
 from qtool.types.dtype import NDArray
@@ -41,6 +43,8 @@ class Vectorised(Device):
     def prepare(self, op: Op) -> Kernel:
         if isinstance(op, Product):
             return ProductKernel(self.core, op)
+        if isinstance(op, EncodeBlocks | DecodeBlocks):
+            return partial(_ggml_kernel, self.core, op)
         routine, fields, table = _describe(op)
         core, qt_op = self.core, QtOp(**fields)
 
@@ -94,6 +98,19 @@ class ProductKernel:
         with self.adding:
             totals += sums
         del self.unpacked[first]
+
+
+def _ggml_kernel(core: Core, op: EncodeBlocks | DecodeBlocks, chunk: Chunk) -> Tally:
+    from qtool.devices.ggml_type import ggml_type
+
+    importance = chunk.given.scale if chunk.given else None
+    if isinstance(op, EncodeBlocks):
+        routine, dtype = Routine.GGML_ENCODE, op.target
+        columns = 0 if importance is None else importance.size
+        qt_op = QtOp(source=kernel_type(op.source), stats=op.stats, columns=columns)
+    else:
+        routine, dtype, qt_op = Routine.GGML_DECODE, op.source, QtOp(target=kernel_type(op.target))
+    return _tally(core.execute(routine, qt_op, *chunk[:4], importance, None, ggml_type(dtype)))
 
 
 def _tally(c: abi.QtCall) -> Tally:

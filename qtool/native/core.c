@@ -18,6 +18,8 @@ i32 qt_execute(i32 routine, const qt_op *op, qt_call *call) {
         [QT_STAGE] = stage_chunk,
         [QT_PACK] = pack_chunk,
         [QT_PRODUCT] = product_chunk,
+        [QT_GGML_ENCODE] = ggml_encode_chunk,
+        [QT_GGML_DECODE] = ggml_decode_chunk,
     };
     /* Other libraries in the process may have set flush-to-zero or another rounding mode. */
     fenv_t callers;

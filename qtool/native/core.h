@@ -16,7 +16,9 @@ enum {
     QT_HISTOGRAM,
     QT_STAGE,
     QT_PACK,
-    QT_PRODUCT
+    QT_PRODUCT,
+    QT_GGML_ENCODE,
+    QT_GGML_DECODE
 };
 
 /* Packed B takes K x N bytes, with K rounded up to a multiple of the first, plus the second. */
@@ -56,6 +58,6 @@ QT_EXPORT i32 qt_supports(const char *isa);
 
 typedef i32 qt_routine(const qt_op *op, qt_call *call);
 qt_routine cast_chunk, quantize_chunk, fit_chunk, dequantize_chunk, ranges_chunk, costs_chunk,
-    histogram_chunk, stage_chunk, pack_chunk, product_chunk;
+    histogram_chunk, stage_chunk, pack_chunk, product_chunk, ggml_encode_chunk, ggml_decode_chunk;
 
 #endif

@@ -10,6 +10,7 @@ import numpy as np
 from qtool.arrays import Entry, Header, Reader, Writer, position
 from qtool.errors import InputError
 from qtool.ops.base import Chunk, Op, Parameters
+from qtool.ops.ggml import MOST_IMPORTANCE
 from qtool.plan.ggml import GgmlJob
 from qtool.run.dequantize import overflow_warnings
 from qtool.run.quantize import nan_error, values_of
@@ -79,10 +80,10 @@ def _importance_row(importance: Reader | None, width: int, index: int) -> Parame
         return None
     with np.errstate(over="ignore"):
         row = importance.dtype.decode(importance.chunk(index * width, width), width).astype("f4")
-    if (wrong := np.flatnonzero(~(np.isfinite(row) & (row >= 0)))).size:
+    if (wrong := np.flatnonzero(~((row >= 0) & (row <= MOST_IMPORTANCE)))).size:
         place = position(index * width + int(wrong[0]), importance.shape)
         raise InputError(
-            f"the importance is {row[wrong[0]]:g} at {place}, and must be finite and not negative: "
-            "measure it again"
+            f"the importance is {row[wrong[0]]:g} at {place}, and must be from 0 to "
+            f"{MOST_IMPORTANCE:g}: measure it again"
         )
     return Parameters(row)

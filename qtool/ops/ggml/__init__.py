@@ -14,6 +14,7 @@ from qtool.types.dtype import DType
 from qtool.types.ggml import GgmlType
 
 TOO_LARGE = 2.0**30  # no block reaches this: the most is 65504 * 128 * 32, in q6_k
+MOST_IMPORTANCE = 1e15  # with more, the weighted sums could overflow float32
 
 
 @dataclass(frozen=True)

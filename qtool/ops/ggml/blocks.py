@@ -7,7 +7,7 @@ A second one, along the same axis of those scales, gives the block's scale and i
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -18,11 +18,36 @@ from qtool.types import ggml
 from qtool.types.dtype import NDArray
 from qtool.types.ggml import Blocks, GgmlType
 
+Spill = Literal["capped", "into mins", "into later"]  # see `_within_bits`
 WEIGHTED_SWEEP = Sweep(first=-0.9, step=0.05, tries=37)
-PLAIN_SWEEPS = {
-    ggml.Q2_K: Sweep(first=-0.5, step=0.1, tries=16, power=np.abs),
-    ggml.Q4_K: Sweep(first=-1.0, step=0.1, tries=21),
-    ggml.Q5_K: Sweep(first=-0.5, step=0.1, tries=16),
+
+
+class Method(NamedTuple):
+    """A value x weighs `importance * sqrt(spread * mean + x^2)`, or with no spread its importance.
+
+    The mean is that of the squares in its block, or `by_row` in its whole row.
+    """
+
+    kind: str  # a key of CHOOSERS
+    spread: int = 0
+    by_row: bool = False
+    sweep: Sweep = Sweep(0, 0, 0)  # where there is no importance
+    spill: Spill = "capped"
+
+
+METHODS = {
+    ggml.Q8_0: Method("bytes"),
+    ggml.Q4_0: Method("centred", spread=1, by_row=True),
+    ggml.Q4_1: Method("with min", spread=1, by_row=True),
+    ggml.Q5_0: Method("centred", spread=1, by_row=True),
+    ggml.Q5_1: Method("with min", spread=1, by_row=True),
+    ggml.Q2_K: Method("k with min", spread=1, sweep=Sweep(-0.5, 0.1, 16, True), spill="into mins"),
+    ggml.Q3_K: Method("three bits", spread=2),
+    ggml.Q4_K: Method("k with min", spread=2, sweep=Sweep(-1.0, 0.1, 21), spill="into later"),
+    ggml.Q5_K: Method("k with min", spread=2, sweep=Sweep(-0.5, 0.1, 16)),
+    ggml.Q6_K: Method("six bits"),
+    ggml.IQ4_NL: Method("uneven", spread=2),
+    ggml.IQ4_XS: Method("uneven", spread=2),
 }
 
 
@@ -42,7 +67,7 @@ def encode(dtype: GgmlType, values: NDArray, importance: NDArray | None) -> Bloc
             mean = method.spread * np.cumsum(squares, axis=1)[:, -1:] / F32(squares.shape[1])
             weights *= np.sqrt(mean + squares).reshape(-1)
         weights = laid_out(weights)
-    found = method.choose(dtype, laid_out(values), weights)
+    found = CHOOSERS[method.kind](dtype, laid_out(values), weights)
 
     def by_block(field: NDArray | None, stored: type) -> NDArray | None:
         return None if field is None else field.T.reshape(field.shape[-1], -1).astype(stored)
@@ -108,8 +133,9 @@ def _k_with_min(dtype: GgmlType, x: NDArray, w: NDArray | None) -> Blocks:
         return Fit(largest / sub_top, fits.low_byte(nearest(ratio(sub_top, largest) * numbers)))
 
     if w is None:
-        floor = 0 if dtype is ggml.Q2_K else np.sqrt(total(x * x) / len(x))
-        fit = fits.fit_with_min(x, floor + np.abs(x), top, PLAIN_SWEEPS[dtype])
+        sweep = METHODS[dtype].sweep
+        base = 0 if sweep.absolute else np.sqrt(total(x * x) / len(x))
+        fit = fits.fit_with_min(x, base + np.abs(x), top, sweep)
     else:
         fit = fits.fit_with_min(x, w, top, WEIGHTED_SWEEP)
     assert fit.min is not None
@@ -122,11 +148,11 @@ def _k_with_min(dtype: GgmlType, x: NDArray, w: NDArray | None) -> Blocks:
 
 def _within_bits(dtype: GgmlType, scales: NDArray, mins: NDArray, weighted: bool) -> NDArray:
     """What becomes of codes that wrapped around: ggml caps them, or lets their top bits spill."""
-    both = np.stack([scales, mins]).astype(np.uint8)
-    if dtype is ggml.Q2_K:
+    both, spill = np.stack([scales, mins]).astype(np.uint8), METHODS[dtype].spill
+    if spill == "into mins":
         both[1] |= both[0] >> 4
         return both & 15
-    if dtype is ggml.Q4_K and weighted:
+    if spill == "into later" and weighted:
         both[:, 4:] |= both[:, :4] >> 6 << 4
         return both & 63
     return np.minimum(both, 63)
@@ -172,28 +198,13 @@ def _uneven(dtype: GgmlType, x: NDArray, w: NDArray | None) -> Blocks:
     return Blocks(fits.nearest_code(levels, ratio(1, step) * x), scale, sub_scales=sub_scales)
 
 
-class Method(NamedTuple):
-    """A value x weighs `importance * sqrt(spread * mean + x^2)`, or with no spread its importance.
-
-    The mean is that of the squares in its block, or in its whole row.
-    """
-
-    choose: Callable[[GgmlType, NDArray, NDArray | None], Blocks]
-    spread: int = 0
-    by_row: bool = False
-
-
-METHODS = {
-    ggml.Q8_0: Method(_bytes),
-    ggml.Q4_0: Method(_centred, spread=1, by_row=True),
-    ggml.Q4_1: Method(_with_min, spread=1, by_row=True),
-    ggml.Q5_0: Method(_centred, spread=1, by_row=True),
-    ggml.Q5_1: Method(_with_min, spread=1, by_row=True),
-    ggml.Q2_K: Method(_k_with_min, spread=1),
-    ggml.Q3_K: Method(_three_bits, spread=2),
-    ggml.Q4_K: Method(_k_with_min, spread=2),
-    ggml.Q5_K: Method(_k_with_min, spread=2),
-    ggml.Q6_K: Method(_six_bits),
-    ggml.IQ4_NL: Method(_uneven, spread=2),
-    ggml.IQ4_XS: Method(_uneven, spread=2),
+# Each takes the values and their weights, or None if there is no importance.
+CHOOSERS: dict[str, Callable[[GgmlType, NDArray, NDArray | None], Blocks]] = {
+    "bytes": _bytes,
+    "centred": _centred,
+    "with min": _with_min,
+    "k with min": _k_with_min,
+    "three bits": _three_bits,
+    "six bits": _six_bits,
+    "uneven": _uneven,
 }

@@ -182,7 +182,7 @@ class Sweep(NamedTuple):
     first: float
     step: float
     tries: int
-    power: Callable[[NDArray], NDArray] = np.square  # of each value's error
+    absolute: bool = False  # whether the magnitudes of the errors count, and not their squares
 
 
 def fit_with_min(x: NDArray, w: NDArray, top: int, sweep: Sweep) -> Fit:
@@ -193,7 +193,8 @@ def fit_with_min(x: NDArray, w: NDArray, top: int, sweep: Sweep) -> Fit:
     sum_w, sum_x = total(w, -0.0), total(w * x, -0.0)
 
     def error(scale: NDArray, low: NDArray, level: NDArray) -> NDArray:
-        return total(w * sweep.power(scale * level + low - x))
+        miss = scale * level + low - x
+        return total(w * (np.abs(miss) if sweep.absolute else miss * miss))
 
     inverse = top / (high - low)
     scale, codes = 1 / inverse, nearest(inverse * (x - low), 0, top)

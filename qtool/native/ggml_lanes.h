@@ -1,0 +1,60 @@
+/* What the other ggml_*.h files compute with: a vector that has one block in each lane.
+ * Blocks never meet, so each lane keeps the order of operations of a scalar program. In OpenCL a
+ * work-item is one lane, and cl/ggml_lanes.cl defines the same names. */
+#include "strip.h"
+
+typedef float Reals __attribute__((vector_size(4 * LANES)));
+typedef i32 Codes __attribute__((vector_size(4 * LANES)));
+typedef u32 Bits __attribute__((vector_size(4 * LANES)));
+typedef Codes Mask; /* the result of a comparison */
+
+#define TABLE const
+#define EACH_VALUE(i, n) _Pragma("GCC unroll 4") for (i32 i = 0; i < (n); i++)
+#define bits_of(x) ((Bits)(x))
+#define with_bits(x) ((Reals)(x))
+#define to_reals(x) __builtin_convertvector(x, Reals)
+#define to_codes(x) __builtin_convertvector(x, Codes) /* toward zero */
+#define one_nan(x) (x)                                /* CPUs make NaNs with the same mantissa */
+
+QT_INLINE Reals all(float x) { return x - (Reals){0}; }
+QT_INLINE Codes choose_codes(Mask mask, Codes a, Codes b) { return (mask & a) | (~mask & b); }
+QT_INLINE Reals choose(Mask mask, Reals a, Reals b) {
+    return (Reals)choose_codes(mask, (Codes)a, (Codes)b);
+}
+QT_INLINE bool any_lane(Mask mask) { return max_lanes(mask & 1); }
+
+QT_INLINE Reals root(Reals x) {
+    LANES_OF(lanes, x);
+    EACH(LANES) lanes[i] = sqrtf(lanes[i]);
+    return *(Floats *)lanes;
+}
+
+/* Rounds to float16, where overflow gives infinity. */
+QT_INLINE Bits to_half(Reals x) {
+    LANES_OF(lanes, x);
+    u32 codes[LANES];
+    EACH(LANES) {
+        i32 overflowed;
+        codes[i] = qt_cast_float(lanes[i], FLOAT16, 1, 0, &overflowed);
+    }
+    return *(Words *)codes;
+}
+
+QT_INLINE Reals from_half(Bits codes) {
+    LANES_OF(lanes, (Floats)codes);
+    EACH(LANES) lanes[i] = qt_widen(qt_bits(lanes[i]), FLOAT16);
+    return *(Floats *)lanes;
+}
+
+/* Items of a table of 16. */
+QT_INLINE Reals item(const float *table, Codes index) {
+#if LANES == 16
+    return look_up(*(const Floats *)table, index);
+#elif LANES == 8
+    const Floats *halves = (const Floats *)table;
+    return _mm256_blendv_ps(look_up(halves[0], index), look_up(halves[1], index),
+                            (Reals)((Bits)index << 28));
+#else
+    return (Reals){table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
+#endif
+}
