@@ -51,12 +51,12 @@ def example(name):
     return Path(name).read_bytes()
 
 
-def survives(spec, write):
+def survives(spec, write, read=read_all):
     rng, errors = random.Random(0), 0
     for _ in range(ROUNDS):
         write(rng)
         try:
-            read_all(spec)
+            read(spec)
         except InputError as error:
             assert str(error).isprintable()
             errors += 1

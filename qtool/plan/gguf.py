@@ -55,7 +55,7 @@ def plan_gguf(
             raise InputError(
                 "--activations is for ggml's types: give --scheme Q4_K_M, --dtype q4_k or the like"
             )
-        check_same_model(seen, model.shapes, source.label)
+        check_same_model(seen, model.shapes, source)
 
     def make(given: Any) -> Planner:
         """A rule without a type has that of the command."""
@@ -127,7 +127,7 @@ class MixPlanner(Planner):
         if not self.model:
             return self._own.accepts(entry)
         readable = entry.values.dtype.is_wide_float or entry.quantized
-        return readable and entry.name in self.model.shapes and self.model.converts(entry.name)
+        return readable and self.model.converts(entry.name)
 
     def matching(self, runtime: str) -> Planner:
         return self._own.matching(runtime)

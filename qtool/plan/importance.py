@@ -8,15 +8,15 @@ from collections.abc import Mapping
 from qtool.arrays import Entry, Reader, Shifted
 from qtool.errors import InputError
 from qtool.formats.activations import Activations
-from qtool.formats.base import listed
+from qtool.formats.base import Input, listed
 from qtool.layouts.llama_cpp.model import layer_of
 from qtool.layouts.llama_cpp.names import EMBEDDINGS
 from qtool.types.dtype import Shape
 
 
-def check_same_model(seen: Activations, shapes: Mapping[str, Shape], label: str) -> None:
+def check_same_model(seen: Activations, shapes: Mapping[str, Shape], source: Input) -> None:
     """Refuse statistics that cannot be those of the model with these tensors."""
-    last_layer = max(map(layer_of, shapes), default=-1)
+    last_layer = max(map(layer_of, [*shapes, *source.unpicked]), default=-1)
     if not shapes.keys() & seen.importance.keys():
         problem = f"it is about {listed(seen.importance, 2)}, and the model has none of them"
     elif beyond := [name for name in seen.importance if layer_of(name) > last_layer]:
@@ -31,7 +31,7 @@ def check_same_model(seen: Activations, shapes: Mapping[str, Shape], label: str)
     else:
         return
     raise InputError(
-        f"{seen.label} belongs to another model than {label}: {problem}. Collect the statistics "
+        f"{seen.label} belongs to another model than {source.label}: {problem}. Collect the statistics "
         "on this model, or leave them out"
     )
 

@@ -1,0 +1,144 @@
+"""The live llama.cpp: llama-quantize writes the same files, and qtool's files run."""
+
+import json
+import re
+from functools import partial
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+from gguf_models import (
+    MODELS,
+    RECORD,
+    build,
+    digest,
+    llama,
+    llama_digests,
+    model_keys,
+    noise,
+    qtool_digests,
+    write,
+)
+
+pytestmark = pytest.mark.consumers
+
+
+@pytest.fixture
+def tool(llama_cpp, folder):
+    return partial(llama, llama_cpp)
+
+
+@pytest.mark.filterwarnings("ignore:.*takes no importance")
+@pytest.mark.parametrize("model", MODELS)
+def test_every_mix(llama_cpp, folder, model):
+    theirs = llama_digests(llama_cpp, model)
+    assert qtool_digests(model) == theirs
+    assert json.loads(RECORD.read_text())[model] == theirs
+
+
+@pytest.mark.parametrize(
+    "kind, layers", [("deci", 80), ("olmo", 80), ("jais2", 68), ("llama-embed", 80), ("gpt2", 80)]
+)
+def test_which_models_count_as_70b(tool, run, kind, layers):
+    build("in.gguf", layers, ["attn_v"], kind, shared_heads=4)
+    tool("quantize", "in.gguf", "theirs.gguf", "Q3_K_S", 1)
+    run("quantize in.gguf --scheme Q3_K_S -o ours.gguf")
+    assert digest("ours.gguf") == digest("theirs.gguf")
+
+
+@pytest.mark.parametrize(
+    "theirs, mix, ours",
+    [
+        ("--pure", "Q4_K", "quantize --dtype q4_k"),
+        ("--pure", "Q3_K", "quantize --dtype q3_k"),
+        ("--pure", "IQ4_XS", "quantize --dtype iq4_xs"),
+        ("--leave-output-tensor", "Q5_K_M", "quantize --scheme Q5_K_M --skip output.weight"),
+        (
+            "--output-tensor-type q8_0 --token-embedding-type bf16",
+            "Q4_0",
+            "quantize --scheme Q4_0 --recipe r.toml",
+        ),
+        (
+            "--override-kv general.name=str:x --override-kv llama.context_length=int:9",
+            "Q8_0",
+            "quantize --scheme Q8_0 --metadata general.name=str:x --metadata llama.context_length=9",
+        ),
+        ("", "BF16", "cast --dtype bf16"),
+    ],
+)
+@pytest.mark.parametrize("width", [256, 288])
+def test_the_guides_flags(tool, run, theirs, mix, ours, width):
+    build("in.gguf", 2, ["attn_v", "ffn_down"], width=width)
+    rules = {"output.weight": "q8_0", "token_embd.weight": "bf16"}
+    Path("r.toml").write_text(
+        "".join(f"[[rule]]\ntensor='{k}'\ndtype='{v}'\n" for k, v in rules.items())
+    )
+    tool("quantize", *theirs.split(), "in.gguf", "theirs.gguf", mix, 1)
+    run(ours, "in.gguf -o ours.gguf")
+    assert digest("ours.gguf") == digest("theirs.gguf")
+
+
+def whole_model(path, keys=None):
+    """A llama of two layers with a tokenizer of bytes, and a text for it."""
+    kinds = gguf.TokenType
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.scores": [0.0] * len(tokens),
+        "tokenizer.ggml.token_type": [2, 3, 3, *[int(kinds.BYTE)] * 256],
+    }
+    shapes = {"token_embd": (259, 256), "output": (259, 256), "output_norm": (256,)}
+    for layer in range(2):
+        matrices = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
+        shapes |= {f"blk.{layer}.{name}": (256, 256) for name in matrices}
+        shapes |= {f"blk.{layer}.{name}": (256,) for name in ("attn_norm", "ffn_norm")}
+    tensors = {
+        f"{name}.weight": noise(name, *shape).astype("f2") if shape[1:] else 2 + noise(name, 256)
+        for name, shape in shapes.items()
+    }
+    write(path, tensors, model_keys("llama", 2) | tokenizer | (keys or {}))
+    Path("text.txt").write_text(" ".join(map(str, np.arange(100) ** 3)))
+
+
+SAMPLE = ("-f", "text.txt", "-c", 64, "--chunks", 4, "-t", 1)
+
+
+def test_llama_cpp_runs_what_qtool_writes(tool, run):
+    whole_model("in.gguf", {"general.alignment": 256})  # llama-quantize's own result would not load
+    tool("perplexity", "-m", "in.gguf", *SAMPLE, "--kl-divergence-base", "logits")
+
+    def divergence(command):
+        assert "warning" not in run(command).stderr
+        flags = ("--kl-divergence-base", "logits", "--kl-divergence")
+        log = tool("perplexity", "-m", command.split()[-1], *SAMPLE, *flags)
+        return float(re.search(r"Mean\s+KLD:\s+(\S+)", log)[1])
+
+    q2, q4, q8 = (
+        divergence(f"quantize in.gguf --scheme {mix} -o {mix}.gguf")
+        for mix in ("Q2_K", "Q4_K_M", "Q8_0")
+    )
+    print(q2, q4, q8)
+    assert q2 > 3 * q4 > 30 * q8 and q4 < 0.1
+    assert divergence("dequantize Q4_K_M.gguf --dtype f16 -o back.gguf") == pytest.approx(q4, 0.2)
+    assert divergence("cast in.gguf --dtype bf16 -o bf16.gguf") < q4 / 10
+
+
+def test_files_that_llama_cpps_tools_wrote(tool, run):
+    whole_model("in.gguf")
+    tool("gguf-split", "--split-max-tensors", 8, "in.gguf", "m")
+    tool("imatrix", "-m", "in.gguf", *SAMPLE, "-o", "im.gguf")
+    tool("imatrix", "-m", "in.gguf", *SAMPLE, "--output-format", "dat", "-o", "im.dat")
+    for matrix in ("im.gguf", "im.dat"):
+        tool("quantize", "--imatrix", matrix, "m-00001-of-00003.gguf", "theirs.gguf", "Q4_K_M", 1)
+        done = run("quantize m-00001-of-00003.gguf --scheme Q4_K_M -o ours.gguf --imatrix", matrix)
+        assert digest("ours.gguf") == digest("theirs.gguf") and "warning" not in done.stderr
+
+    tool("quantize", "--allow-requantize", "theirs.gguf", "again.gguf", "Q3_K_M", 1)
+    run("quantize theirs.gguf --scheme Q3_K_M -o ours.gguf")
+    assert digest("ours.gguf") == digest("again.gguf")
+
+    tool("quantize", "in.gguf", "ternary.gguf", "TQ2_0", 1)  # a type that qtool only copies
+    run("dequantize ternary.gguf -o ours.gguf")
+    assert "Final estimate" in tool("perplexity", "-m", "ours.gguf", *SAMPLE)
