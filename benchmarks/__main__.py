@@ -8,7 +8,18 @@ from pathlib import Path
 
 from benchmarks.harness import show
 
-SUITES = ["cpu", "gemm", "threads", "files", "memory", "shapes", "hdf5_shapes", "checkpoint", "gpu"]
+SUITES = [
+    "cpu",
+    "gemm",
+    "threads",
+    "files",
+    "memory",
+    "shapes",
+    "hdf5_shapes",
+    "checkpoint",
+    "gguf",
+    "gpu",
+]
 
 
 def main():

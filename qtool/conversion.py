@@ -81,7 +81,7 @@ def convert(
         )
         selection = selection._replace(tensors=_globs(tensor), skips=_globs(skip))
         if report:
-            used = [output, expect, recipe, *(opened.path for opened in files.inputs)]
+            used = [output, expect, recipe, *files.paths()]
             check_side_file(report, "--report", map(str, filter(None, used)))
         save = side_files.enter_context(drafted(report)) if report else None
 

@@ -175,11 +175,10 @@ def cases(model):
 
 
 def llama(prefix, tool, *args):
-    """Run one of llama.cpp's programs, and give all that it printed."""
+    """Run one of llama.cpp's programs."""
     command = [str(Path(prefix, "bin", f"llama-{tool}")), *map(str, args)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=300)
     assert done.returncode == 0, done.stderr[-2000:]
-    return done.stdout + done.stderr
 
 
 def llama_digests(prefix, model):

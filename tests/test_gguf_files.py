@@ -200,6 +200,7 @@ def test_metadata_of_gguf(run):
         same(tensor.data, PLAIN[name])
 
 
+@pytest.mark.filterwarnings("ignore:.*are left out")
 @pytest.mark.parametrize("output", ["x.safetensors", "x/"])
 def test_metadata_of_safetensors(report, output):
     checkpoint("model")

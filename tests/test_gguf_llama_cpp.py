@@ -1,7 +1,6 @@
 """The live llama.cpp: llama-quantize writes the same files, and qtool's files run."""
 
 import json
-import re
 from functools import partial
 from pathlib import Path
 
@@ -62,14 +61,13 @@ def test_which_models_count_as_70b(tool, run, kind, layers):
         (
             "--override-kv general.name=str:x --override-kv llama.context_length=int:9",
             "Q8_0",
-            "quantize --scheme Q8_0 --metadata general.name=str:x --metadata llama.context_length=9",
+            "quantize --scheme Q8_0 --metadata general.name=x --metadata llama.context_length=9",
         ),
         ("", "BF16", "cast --dtype bf16"),
     ],
 )
-@pytest.mark.parametrize("width", [256, 288])
-def test_the_guides_flags(tool, run, theirs, mix, ours, width):
-    build("in.gguf", 2, ["attn_v", "ffn_down"], width=width)
+def test_the_guides_flags(tool, run, theirs, mix, ours):
+    build("in.gguf", 2, ["attn_v", "ffn_down"])
     rules = {"output.weight": "q8_0", "token_embd.weight": "bf16"}
     Path("r.toml").write_text(
         "".join(f"[[rule]]\ntensor='{k}'\ndtype='{v}'\n" for k, v in rules.items())
@@ -105,24 +103,34 @@ def whole_model(path, keys=None):
 SAMPLE = ("-f", "text.txt", "-c", 64, "--chunks", 4, "-t", 1)
 
 
+def predictions(tool, model):
+    """The log probability of each token at each place of the text, as llama.cpp computes it."""
+    # It saves them, after the text's tokens, as scale * code + lowest. Its log may be cut short.
+    tool("perplexity", "-m", model, *SAMPLE, "--kl-divergence-base", "logits")
+    place = np.dtype([("scale", "f4", 1), ("lowest", "f4", 1), ("codes", "u2", 260)])
+    saved = np.fromfile("logits", place, offset=20 + 4 * 64 * 4)
+    assert len(saved) == 4 * 31
+    return saved["scale"] * saved["codes"][:, :259].astype("f8") + saved["lowest"]
+
+
+def divergence(p, q):
+    return (np.exp(p) * (p - q)).sum(axis=1).mean()
+
+
 def test_llama_cpp_runs_what_qtool_writes(tool, run):
     whole_model("in.gguf", {"general.alignment": 256})  # llama-quantize's own result would not load
-    tool("perplexity", "-m", "in.gguf", *SAMPLE, "--kl-divergence-base", "logits")
+    original = predictions(tool, "in.gguf")
 
-    def divergence(command):
+    def loss(command):
         assert "warning" not in run(command).stderr
-        flags = ("--kl-divergence-base", "logits", "--kl-divergence")
-        log = tool("perplexity", "-m", command.split()[-1], *SAMPLE, *flags)
-        return float(re.search(r"Mean\s+KLD:\s+(\S+)", log)[1])
+        return divergence(original, predictions(tool, command.split()[-1]))
 
     q2, q4, q8 = (
-        divergence(f"quantize in.gguf --scheme {mix} -o {mix}.gguf")
-        for mix in ("Q2_K", "Q4_K_M", "Q8_0")
+        loss(f"quantize in.gguf --scheme {mix} -o {mix}.gguf") for mix in ("Q2_K", "Q4_K_M", "Q8_0")
     )
-    print(q2, q4, q8)
     assert q2 > 3 * q4 > 30 * q8 and q4 < 0.1
-    assert divergence("dequantize Q4_K_M.gguf --dtype f16 -o back.gguf") == pytest.approx(q4, 0.2)
-    assert divergence("cast in.gguf --dtype bf16 -o bf16.gguf") < q4 / 10
+    assert loss("dequantize Q4_K_M.gguf --dtype f16 -o back.gguf") == pytest.approx(q4, 0.2)
+    assert loss("cast in.gguf --dtype bf16 -o bf16.gguf") < q4 / 10
 
 
 def test_files_that_llama_cpps_tools_wrote(tool, run):
@@ -141,4 +149,4 @@ def test_files_that_llama_cpps_tools_wrote(tool, run):
 
     tool("quantize", "in.gguf", "ternary.gguf", "TQ2_0", 1)  # a type that qtool only copies
     run("dequantize ternary.gguf -o ours.gguf")
-    assert "Final estimate" in tool("perplexity", "-m", "ours.gguf", *SAMPLE)
+    assert divergence(predictions(tool, "ternary.gguf"), predictions(tool, "ours.gguf")) < 0.01

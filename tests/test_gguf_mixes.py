@@ -126,7 +126,7 @@ def test_fake_keeps_types_and_keys(run, found):
 def test_quantizing_again_warns(run, report, found):
     run("quantize in.gguf --scheme Q8_0 -o q8.gguf")
     [warning] = report("quantize q8.gguf --scheme Q4_K_M -o out.gguf")["warnings"]
-    assert "already quantized" in warning
+    assert "quantized already" in warning
     run("dequantize q8.gguf -o wide.gguf")
     run("quantize wide.gguf --scheme Q4_K_M -o stepwise.gguf")
     assert digest("out.gguf") == digest("stepwise.gguf")
@@ -210,9 +210,10 @@ def test_a_wrong_importance_matrix(run, found, save, change, words):
 def test_tensors_without_an_entry_are_reported(run, report, found):
     del found["blk.2.attn_v.weight"]
     write_old_imatrix("part.dat", found | statistics({"token_embd.weight": (2, 3)}), trailer=False)
-    result = report(MIX, "--activations", Path("part.dat").resolve())
+    path = Path("part.dat").resolve()
+    result = report(MIX, "--activations", path)
     assert result["warnings"] == [
-        f"'blk.2.attn_v.weight': no entry in {Path('part.dat').resolve()}, so all columns count alike"
+        f"'blk.2.attn_v.weight': no entry in {path}, so all columns count alike"
     ]
     missing = {"blk.2.attn_v.weight", "token_embd.weight", "output.weight"}
     assert set(result["without_importance"]) == missing

@@ -53,7 +53,7 @@ def command(**values: Any) -> None:
         pair = open_pair(files, [values["a"], values["b"]])
         if chart:
             plot.check_plot(chart)
-            check_side_file(chart, "--plot", (str(source.path) for source in files.inputs))
+            check_side_file(chart, "--plot", files.paths())
         report = compare(pair, Stream(open_device("auto")[0], values["threads"]), atol, min_sqnr)
     if chart:
         write_side_file(chart, plot.plot_errors(report, chart, min_sqnr))

@@ -69,6 +69,10 @@ class Input:
     unpicked: Sequence[str] = ()
     vendor: Vendor | None = None
 
+    def paths(self) -> list[str]:
+        """The files or the folder that it is read from."""
+        return [str(self.path)] if self.path else []
+
     def pick(self, name: str) -> None:
         """Narrow this input to one tensor, as `FILE:NAME` does."""
         if not self.container:

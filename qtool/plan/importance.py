@@ -31,8 +31,8 @@ def check_same_model(seen: Activations, shapes: Mapping[str, Shape], source: Inp
     else:
         return
     raise InputError(
-        f"{seen.label} belongs to another model than {source.label}: {problem}. Collect the statistics "
-        "on this model, or leave them out"
+        f"{seen.label} belongs to another model than {source.label}: {problem}. Collect the "
+        "statistics on this model, or leave them out"
     )
 
 

@@ -101,6 +101,9 @@ class Files:
                 values[name] = self.numbers(os.fspath(values[name]), flag_of(name))
         return kind(**values)
 
+    def paths(self) -> list[str]:
+        return [path for source in self.inputs for path in source.paths()]
+
     def close(self) -> None:
         for source in self.inputs:
             source.close()

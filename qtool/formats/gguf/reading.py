@@ -40,6 +40,9 @@ class GgufInput(FileInput):
                 others[name] = f"{self.opaque(name).description} data"
         self.others = others
 
+    def paths(self) -> list[str]:
+        return [str(part.file.path) for part in self.parts if part.file.path]
+
     def opaque(self, name: str) -> Opaque:
         _, shape, number, file, offset, nbytes = self.tensors[name]
         description = f"{OTHER_TYPES[number].name} {list(shape)}"
