@@ -105,7 +105,7 @@ def cli() -> None:
       qtool quantize in.npy --scale 0.5 --offset 1 --device cl
 
     Quantize, dequantize, cast and requantize tensors, with the same bits on every device. Files
-    are .npy, .npz, .h5, .safetensors, raw .bin, checkpoint folders, or - for a pipe.
+    are .npy, .npz, .h5, .safetensors, .gguf, raw .bin, checkpoint folders, or - for a pipe.
 
     Exit status: 0 done; 1 a check failed; 2 bad usage, bad input or an I/O failure; 3 the device
     is missing or does not support this; 130 interrupted; 141 the pipe closed.

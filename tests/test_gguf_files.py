@@ -240,6 +240,13 @@ def test_cast_and_dequantize_keep_a_model_runnable(run, report):
     assert "does not run" in report("cast in.gguf --dtype int8")["warnings"][0]
 
 
+def test_a_small_change_keeps_the_name_of_the_mix(run):
+    build("in.gguf", 4, ["attn_q"])
+    run("quantize in.gguf --scheme Q3_K_L -o q.gguf")
+    run("dequantize q.gguf --tensor output.weight -o out.gguf")
+    assert keys_of("out.gguf")["general.file_type"] == 13
+
+
 def test_the_file_type_of_a_mostly_undecoded_model_stays(report):
     write("in.gguf", {"a.weight": IQ2, "b.weight": Q8}, {"general.file_type": 19})
     [warning] = report("dequantize in.gguf -o out.gguf")["warnings"]

@@ -64,6 +64,7 @@ def test_which_models_count_as_70b(tool, run, kind, layers):
             "quantize --scheme Q8_0 --metadata general.name=x --metadata llama.context_length=9",
         ),
         ("", "BF16", "cast --dtype bf16"),
+        ("", "F32", "cast --dtype f32"),
     ],
 )
 def test_the_guides_flags(tool, run, theirs, mix, ours):

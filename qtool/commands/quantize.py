@@ -48,6 +48,7 @@ def command(**values: Any) -> None:
       qtool quantize in.npy --scale 0.5 --offset 1 --device cl
       qtool quantize w.h5 --tensor '*/kernel' --dtype int8 --axis -1
       qtool quantize Model/ --dtype int4 --layout compressed-tensors
+      qtool quantize m-bf16.gguf --scheme Q4_K_M --imatrix im.gguf
 
     Each code is even(x / scale) + offset, clamped to its type. Without --scale, scale and offset
     come from the data. They are stored inside the output. Quantized input is requantized.

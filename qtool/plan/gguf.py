@@ -49,7 +49,8 @@ def plan_gguf(
     elif dtype and as_llama_cpp:
         names = filter(model.converts, model.shapes)
         intent = Intent(FILE_TYPES[dtype], dict.fromkeys(names, dtype))
-    used = {dtype, *(_ggml_type(rule, floats=False) for rule in ruled)} - {None}
+    named = [dtype, *(_ggml_type(rule, floats=as_llama_cpp) for rule in ruled)]
+    used = {row for row in named if row and row.self_scaled}
     if seen:
         if not used:
             raise InputError(
@@ -173,8 +174,9 @@ def _ggml_type(options: Any, floats: bool) -> DType | None:
     """The type that quantize is asked for, if it is one of ggml's. `floats` counts those too."""
     if not isinstance(options, QuantizeOptions) or options.dtype is None:
         return None
-    dtype = dtypes.parse(options.dtype)
-    return dtype if dtype.self_scaled or (floats and dtype in FILE_TYPES) else None
+    ours = [dtype for dtype in FILE_TYPES if floats or dtype.self_scaled]
+    dtype = dtypes.parse(options.dtype, [*dtypes.QUANTIZED_TYPES, *ours])
+    return dtype if dtype in ours else None
 
 
 def _mix(

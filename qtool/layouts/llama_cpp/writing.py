@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections import Counter
 from collections.abc import Mapping
@@ -70,7 +71,7 @@ class LlamaCpp(Layout):
         ]
 
     def _file_type(self, output: Output) -> int | None:
-        """That of the mix if most tensors follow it, and else that of the most common type."""
+        """That of the mix if most tensors follow it, or else of a new most common type."""
         results = {entry.name: entry.values for entry in output.entries}
         if self.intent:
             following = sum(
@@ -80,13 +81,22 @@ class LlamaCpp(Layout):
             )
             if 2 * following > len(self.intent.types):
                 return self.intent.file_type
-        sizes = Counter[DType | None]()
-        for name in [name for name in results if self.model.converts(name)] or results:
-            sizes[results[name].dtype] += results[name].size
-        if isinstance(source := output.carried, GgufInput):
-            sizes[None] = sum(Header(FLOAT32, source.tensors[n].shape).size for n in source.others)
-        commonest = max(sizes, key=sizes.__getitem__)
+        source, others = output.carried, 0
+        if isinstance(source, GgufInput):
+            others = sum(math.prod(source.tensors[name].shape) for name in source.others)
+            before = {name: entry.values for name, entry in source.entries.items()}
+            if self._commonest(before, others) is self._commonest(results, others):
+                return None
+        commonest = self._commonest(results, others)
         return FILE_TYPES.get(commonest) if commonest else None
+
+    def _commonest(self, tensors: Mapping[str, Header], undecoded: int) -> DType | None:
+        """The type of most values in the matrices; None if the `undecoded` values are more."""
+        sizes = Counter[DType | None]()
+        for name in list(filter(self.model.converts, tensors)) or tensors:
+            sizes[tensors[name].dtype] += tensors[name].size
+        sizes[None] = undecoded
+        return max(sizes, key=sizes.__getitem__)
 
     def _importance_keys(self) -> dict[str, str]:
         seen = self.activations
