@@ -10,6 +10,7 @@ from qtool.devices.kernel_type import kernel_type
 from qtool.errors import DeviceError
 from qtool.ops.base import Chunk, Encoding, Loading, Op
 from qtool.ops.gemm import Stage
+from qtool.ops.ggml import EncodeBlocks
 from qtool.ops.quantize import Quantize
 from qtool.types.dtype import DType, NDArray
 from qtool.types.table import FLOAT64, INT8, offset_dtype
@@ -53,7 +54,13 @@ def check(traits: Traits, op: Op) -> None:
     if isinstance(op, Stage) and op.variant == "float64":
         dtypes.append(FLOAT64)
     for dtype in dtypes:
-        kernel_type(dtype)
+        if not dtype.self_scaled:
+            kernel_type(dtype)
+    if isinstance(op, EncodeBlocks) and not (traits.division and traits.denormals):
+        raise DeviceError(
+            "this OpenCL device lacks denormals, or exact division and square roots, so it is not "
+            f"exact for {op.target}: use --device cpu"
+        )
     if FLOAT64 in dtypes and not traits.float64:
         raise DeviceError("this OpenCL device has no float64 (cl_khr_fp64): use --device cpu")
     if isinstance(op, Quantize) and not traits.denormals and _needs_denormals(op.encoding.dtype):

@@ -25,6 +25,7 @@ FOLDER = Path(__file__).parent
 COMMON = ("prelude.cl", "../native/arithmetic.h", "convert.cl", "vectors.cl")
 _CODES = ("grid.cl", "encoding.cl", "errors.cl", "codes.cl")
 _PRODUCT = ("grid.cl", "columns.cl", "product.cl")
+_GGML = ("ggml_lanes.cl", "../native/ggml_layout.h")
 # Each kernel is in the file of its name, which comes after COMMON and these.
 NEEDS = {
     "cast": (),
@@ -40,6 +41,9 @@ NEEDS = {
     "row_sums": (),
     "product_portable": _PRODUCT,
     "product_tensor": _PRODUCT,
+    "ggml_encode": (*_GGML, "../native/ggml_fits.h", "../native/ggml_methods.h", "errors.cl"),
+    "ggml_row_means": (),
+    "ggml_decode": _GGML,
 }
 TOTALS = (32, 32)  # sets of counters, and the words from one to the next
 

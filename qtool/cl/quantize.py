@@ -81,9 +81,14 @@ def quantize(op: Quantize, queue: Queue, chunk: Chunk) -> Tally:
         operands.check_magnitudes(traits, np.abs(ranges).reshape(2, -1).max(axis=0))
         operands.check_scales(traits, encoding, stored.scale)
     if op.stats:
-        tally.signal, tally.noise = _sum_squares(partials[:, 0]), _sum_squares(partials[:, 1])
-        tally.max_error = float(partials[:, 1, 0].max())
+        tally_errors(tally, partials)
     return tally
+
+
+def tally_errors(tally: Tally, partials: NDArray) -> None:
+    """Fill in the error sums from each work-group's `Errors` of errors.cl."""
+    tally.signal, tally.noise = _sum_squares(partials[:, 0]), _sum_squares(partials[:, 1])
+    tally.max_error = float(partials[:, 1, 0].max())
 
 
 def _defines(op: Quantize) -> Defines:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from qtool.cl import driver, elementwise, gemm, operands, quantize, reductions
+from qtool.cl import driver, elementwise, gemm, ggml, operands, quantize, reductions
 from qtool.cl.geometry import MAX_COUNT
 from qtool.cl.programs import Programs
 from qtool.cl.queues import GroupTooLarge, Queue
@@ -19,6 +19,7 @@ from qtool.ops.calibrate import Costs, Histogram, Ranges
 from qtool.ops.cast import Cast
 from qtool.ops.dequantize import Dequantize
 from qtool.ops.gemm import Product, Stage
+from qtool.ops.ggml import DecodeBlocks, EncodeBlocks
 from qtool.ops.quantize import Quantize
 
 Launcher = Callable[[Queue, Chunk], Tally]  # sends a chunk through the kernels of one op
@@ -29,6 +30,8 @@ FUNCTIONS: dict[type[Op], Callable[..., Tally]] = {
     Ranges: reductions.ranges,
     Costs: reductions.costs,
     Histogram: reductions.histogram,
+    EncodeBlocks: ggml.encode,
+    DecodeBlocks: ggml.decode,
 }
 
 

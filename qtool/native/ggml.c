@@ -69,7 +69,7 @@ static void load_blocks(const qt_op *op, qt_call *call, i64 first, i32 live, Inp
     Codes nans = {0};
     for (i32 i = 0; i < t->size; i++) nans -= in->x[i] != in->x[i];
     if (any_lane(nans > 0)) {
-        for (i32 i = 0; i < t->size; i++) in->x[i] = choose(in->x[i] == in->x[i], in->x[i], all(0));
+        for (i32 i = 0; i < t->size; i++) in->x[i] = choose(in->x[i] == in->x[i], in->x[i], splat(0));
         for (i32 i = 0; i < LANES; i++) call->nans += nans[i];
     }
     if (!in->weighted) return;
@@ -122,7 +122,7 @@ i32 ggml_encode_chunk(const qt_op *op, qt_call *call) {
     Input in;
     Block block;
     Errors errors = {0};
-    in.weighted = call->scale != NULL, in.mean = all(0);
+    in.weighted = call->scale != NULL, in.mean = splat(0);
     for (i64 first = 0, blocks = call->count / t->size; first < blocks; first += LANES) {
         i32 live = (i32)MIN(LANES, blocks - first);
         load_blocks(op, call, first * t->size, live, &in);

@@ -6,17 +6,17 @@
 #define UNBOUNDED (-0x1p22f) /* `nearest` gives nothing lower */
 
 QT_INLINE Reals magnitude(Reals x) { return with_bits(bits_of(x) & 0x7fffffffu); }
-QT_INLINE Reals ratio(Reals top, Reals bottom) { return choose(bottom != 0, top / bottom, all(0)); }
+QT_INLINE Reals ratio(Reals top, Reals bottom) { return choose(bottom != 0, top / bottom, splat(0)); }
 
 /* Only the sum's mantissa counts, so the exponent is set to the one that ROUNDER has. */
 QT_INLINE Reals nearest(Reals x, float lowest, float highest) {
     Reals sum = with_bits((bits_of(one_nan(x + ROUNDER)) & 0x7fffffu) | 0x4b000000u);
-    return lesser(greater(sum, all(ROUNDER + lowest)), all(ROUNDER + highest)) - ROUNDER;
+    return lesser(greater(sum, splat(ROUNDER + lowest)), splat(ROUNDER + highest)) - ROUNDER;
 }
 
 /* The same in fewer steps, for an x that is known to lie within 2^22. */
 QT_INLINE Reals nearest_of_small(Reals x, float lowest, float highest) {
-    return lesser(greater(x, all(lowest)), all(highest)) + ROUNDER - ROUNDER;
+    return lesser(greater(x, splat(lowest)), splat(highest)) + ROUNDER - ROUNDER;
 }
 
 QT_INLINE Reals low_byte(Reals whole) { return to_reals(to_codes(whole) & 255); }
@@ -27,12 +27,12 @@ static TABLE float UNEVEN_MIDPOINTS[16] = {-115.5f, -93.5f, -74,   -57,   -42, -
 /* The line 0.072 x + 7.88 takes midpoint k to between k and k + 1, or at the two ends beyond that.
  * So it names a midpoint next to x, and one comparison settles the side. */
 QT_INLINE Codes nearest_code(Reals x) {
-    Codes k = to_codes(greater(lesser(x * 0.072f + 7.88f, all(14)), all(0)));
+    Codes k = to_codes(greater(lesser(x * 0.072f + 7.88f, splat(14)), splat(0)));
     return k + 1 - ((x < item(UNEVEN_MIDPOINTS, k)) & 1);
 }
 
 QT_INLINE Reals peak(const Reals *x, i32 n) {
-    Reals found = all(0), largest = all(0);
+    Reals found = splat(0), largest = splat(0);
     EACH_VALUE(i, n) {
         found = choose(magnitude(x[i]) > largest, x[i], found);
         largest = greater(magnitude(x[i]), largest);
@@ -69,10 +69,10 @@ QT_INLINE void consider(Best *best, i32 is_first, Reals inverse, Reals xl, Reals
 QT_INLINE Reals fit_centred(const Reals *x, const Reals *w, i32 n, float reach, Codes *codes) {
     Reals largest = peak(x, n), wx[GGML_SUB_BLOCK];
     EACH_VALUE(i, n) wx[i] = w[i] * x[i];
-    Best best = {all(0), all(0), all(0)};
+    Best best = {splat(0), splat(0), splat(0)};
     for (i32 turn = 0; turn < 19; turn++) {
         i32 tenths = turn == 0 ? 0 : turn - 9 - (turn < 10);
-        Reals inverse = -(reach + 0.1f * (float)tenths) / largest, xl = all(0), ll = all(0);
+        Reals inverse = -(reach + 0.1f * (float)tenths) / largest, xl = splat(0), ll = splat(0);
         EACH_VALUE(i, n) {
             Reals level = nearest_of_small(inverse * x[i], -reach, reach - 1);
             xl += wx[i] * level;
@@ -83,17 +83,17 @@ QT_INLINE Reals fit_centred(const Reals *x, const Reals *w, i32 n, float reach, 
     Mask negligible = magnitude(largest) < NEGLIGIBLE;
     EACH_VALUE(i, n) {
         Reals level = nearest_of_small(best.inverse * x[i], -reach, reach - 1);
-        codes[i] = to_codes(choose(negligible, all(0), level + reach));
+        codes[i] = to_codes(choose(negligible, splat(0), level + reach));
     }
-    return choose(negligible, all(0), best.scale);
+    return choose(negligible, splat(0), best.scale);
 }
 
 QT_INLINE Reals fit_uneven(const Reals *x, const Reals *w, i32 n) {
     Reals largest = peak(x, n);
-    Best best = {all(0), all(0), all(0)};
+    Best best = {splat(0), splat(0), splat(0)};
     for (i32 turn = 0; turn < 16; turn++) {
         Reals inverse = turn ? (float)(turn - 135) / largest : 1 / (largest / 127);
-        Reals xl = all(0), ll = all(0);
+        Reals xl = splat(0), ll = splat(0);
         EACH_VALUE(i, n) {
             Reals level = item(UNEVEN_LEVELS, nearest_code(inverse * x[i]));
             xl += w[i] * level * x[i];
@@ -101,13 +101,13 @@ QT_INLINE Reals fit_uneven(const Reals *x, const Reals *w, i32 n) {
         }
         consider(&best, turn == 0, inverse, xl, ll);
     }
-    return choose(magnitude(largest) < NEGLIGIBLE, all(0), best.scale);
+    return choose(magnitude(largest) < NEGLIGIBLE, splat(0), best.scale);
 }
 
 QT_INLINE Reals refine(const Reals *x, const Reals *w, i32 n, Reals *level, float lowest,
                        float top) {
     i32 in_bytes = lowest == UNBOUNDED;
-    Reals xl = all(0), ll = all(0);
+    Reals xl = splat(0), ll = splat(0);
     for (i32 i = 0; i < n; i++) {
         xl += w[i] * x[i] * level[i];
         ll += w[i] * level[i] * level[i];
@@ -129,7 +129,7 @@ QT_INLINE Reals refine(const Reals *x, const Reals *w, i32 n, Reals *level, floa
         }
         if (!changed) break;
     }
-    return choose(ll > 0, xl / ll, all(0));
+    return choose(ll > 0, xl / ll, splat(0));
 }
 
 QT_INLINE Reals fit_refined(const Reals *x, const Reals *w, i32 n, float reach, Codes *codes) {
@@ -137,15 +137,15 @@ QT_INLINE Reals fit_refined(const Reals *x, const Reals *w, i32 n, float reach, 
     EACH_VALUE(i, n) level[i] = nearest_of_small(inverse * x[i], -reach, reach - 1);
     Reals scale = refine(x, w, n, level, -reach, reach - 1);
     Mask negligible = magnitude(largest) < NEGLIGIBLE;
-    EACH_VALUE(i, n) codes[i] = to_codes(choose(negligible, all(0), level[i] + reach));
-    return choose(negligible, all(0), scale);
+    EACH_VALUE(i, n) codes[i] = to_codes(choose(negligible, splat(0), level[i] + reach));
+    return choose(negligible, splat(0), scale);
 }
 
 QT_INLINE Reals fit_unsigned(const Reals *x, const Reals *w, i32 n, float top, Codes *codes) {
-    Reals largest = greatest(x, n, all(0)), winner = top / largest, lowest_error = all(0);
+    Reals largest = greatest(x, n, splat(0)), winner = top / largest, lowest_error = splat(0);
     for (i32 turn = 0; turn < 9; turn++) {
         i32 tenths = turn == 0 ? 0 : turn - 4 - (turn < 5);
-        Reals inverse = (0.1f * (float)tenths + top) / largest, scale = 1 / inverse, error = all(0);
+        Reals inverse = (0.1f * (float)tenths + top) / largest, scale = 1 / inverse, error = splat(0);
         for (i32 i = 0; i < n; i++) {
             Reals level = nearest(inverse * x[i], UNBOUNDED, turn ? top : -UNBOUNDED);
             Reals miss = x[i] - scale * (turn ? level : low_byte(level));
@@ -158,8 +158,8 @@ QT_INLINE Reals fit_unsigned(const Reals *x, const Reals *w, i32 n, float top, C
     Reals level[GGML_SUB_BLOCKS];
     for (i32 i = 0; i < n; i++) level[i] = nearest(winner * x[i], UNBOUNDED, top);
     Reals scale = refine(x, w, n, level, UNBOUNDED, top);
-    for (i32 i = 0; i < n; i++) codes[i] = to_codes(choose(largest < NEGLIGIBLE, all(0), level[i]));
-    return choose(largest < NEGLIGIBLE, all(0), scale);
+    for (i32 i = 0; i < n; i++) codes[i] = to_codes(choose(largest < NEGLIGIBLE, splat(0), level[i]));
+    return choose(largest < NEGLIGIBLE, splat(0), scale);
 }
 
 /* A value is near `scale * level + min`. */
@@ -169,7 +169,7 @@ typedef struct {
 
 QT_INLINE Reals error_of(const Reals *x, const Reals *w, i32 n, const Reals *level, Line line,
                          i32 absolute) {
-    Reals error = all(0);
+    Reals error = splat(0);
     if (absolute) {
         EACH_VALUE(i, n) error += w[i] * magnitude(line.scale * level[i] + line.min - x[i]);
     } else {
@@ -184,8 +184,8 @@ QT_INLINE Reals error_of(const Reals *x, const Reals *w, i32 n, const Reals *lev
 QT_INLINE Line fit_with_min(const Reals *x, const Reals *w, i32 n, float top, Sweep sweep,
                             Codes *codes) {
     Reals low = least(x, n), high = greatest(x, n, x[0]), level[GGML_SUB_BLOCK];
-    low = choose(low > 0, all(0), low);
-    Reals sum_w = all(-0.0f), sum_x = all(-0.0f);
+    low = choose(low > 0, splat(0), low);
+    Reals sum_w = splat(-0.0f), sum_x = splat(-0.0f);
     EACH_VALUE(i, n) sum_w += w[i], sum_x += w[i] * x[i];
 
     /* The winner's levels are not kept, but made again from its inverse scale and its origin. */
@@ -195,7 +195,7 @@ QT_INLINE Line fit_with_min(const Reals *x, const Reals *w, i32 n, float top, Sw
     Reals lowest_error = error_of(x, w, n, level, best, sweep.absolute);
     for (i32 k = 0; k < sweep.tries; k++) {
         Reals inverse = (sweep.first + sweep.step * (float)k + top) / (high - best.min);
-        Reals sum_l = all(0), ll = all(0), xl = all(0);
+        Reals sum_l = splat(0), ll = splat(0), xl = splat(0);
         EACH_VALUE(i, n) {
             level[i] = nearest(inverse * (x[i] - best.min), 0, top);
             Reals wl = w[i] * level[i];
@@ -206,7 +206,7 @@ QT_INLINE Line fit_with_min(const Reals *x, const Reals *w, i32 n, float top, Sw
                      (ll * sum_x - sum_l * xl) / determinant};
         if (any_lane(line.min > 0)) {
             line.scale = choose(line.min > 0, xl / ll, line.scale);
-            line.min = choose(line.min > 0, all(0), line.min);
+            line.min = choose(line.min > 0, splat(0), line.min);
         }
         Reals error = error_of(x, w, n, level, line, sweep.absolute);
         Mask better = (determinant > 0) & (error < lowest_error);
@@ -216,7 +216,7 @@ QT_INLINE Line fit_with_min(const Reals *x, const Reals *w, i32 n, float top, Sw
         lowest_error = choose(better, error, lowest_error);
     }
     Mask flat = high == low;
-    winner = choose(flat, all(0), winner);
+    winner = choose(flat, splat(0), winner);
     EACH_VALUE(i, n) codes[i] = to_codes(nearest(winner * (x[i] - origin), 0, top));
-    return (Line){choose(flat, all(0), best.scale), choose(flat, low, best.min)};
+    return (Line){choose(flat, splat(0), best.scale), choose(flat, low, best.min)};
 }

@@ -16,7 +16,7 @@ typedef Codes Mask; /* the result of a comparison */
 #define to_codes(x) __builtin_convertvector(x, Codes) /* toward zero */
 #define one_nan(x) (x)                                /* CPUs make NaNs with the same mantissa */
 
-QT_INLINE Reals all(float x) { return x - (Reals){0}; }
+QT_INLINE Reals splat(float x) { return x - (Reals){0}; }
 QT_INLINE Codes choose_codes(Mask mask, Codes a, Codes b) { return (mask & a) | (~mask & b); }
 QT_INLINE Reals choose(Mask mask, Reals a, Reals b) {
     return (Reals)choose_codes(mask, (Codes)a, (Codes)b);

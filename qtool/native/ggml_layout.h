@@ -52,7 +52,7 @@ static TABLE float UNEVEN_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10
 
 /* The block's bytes, as little-endian words. */
 QT_INLINE void join(TABLE GgmlType *t, const Block *block, Bits *words) {
-    for (i32 i = 0; 4 * i < t->length; i++) words[i] = bits_of(all(0));
+    for (i32 i = 0; 4 * i < t->length; i++) words[i] = bits_of(splat(0));
     words[t->scale_byte / 4] |= block->scale << t->scale_byte % 4 * 8;
     if (t->min_byte) words[t->min_byte / 4] |= block->min << t->min_byte % 4 * 8;
     for (i32 i = 0; i < t->plane_count; i++) {
@@ -65,7 +65,7 @@ QT_INLINE void join(TABLE GgmlType *t, const Block *block, Bits *words) {
 QT_INLINE void split(TABLE GgmlType *t, const Bits *words, Block *block) {
     block->scale = words[t->scale_byte / 4] >> t->scale_byte % 4 * 8 & 0xffff;
     block->min = words[t->min_byte / 4] >> t->min_byte % 4 * 8 & 0xffff;
-    Codes none = to_codes(all(0));
+    Codes none = to_codes(splat(0));
     for (i32 i = 0; i < t->size; i++) block->numbers[i] = none;
     for (i32 s = 0; s * t->sub_block < t->size; s++)
         SUB_SCALES(block)[s] = SUB_MINS(block)[s] = none;
@@ -82,7 +82,7 @@ QT_INLINE void split(TABLE GgmlType *t, const Bits *words, Block *block) {
 
 /* The values of sub-block `s`, which has `n`. */
 QT_INLINE void restore(TABLE GgmlType *t, const Block *block, i32 s, i32 n, Reals *values) {
-    Reals step = from_half(block->scale), lift = t->min_byte ? -from_half(block->min) : all(0);
+    Reals step = from_half(block->scale), lift = t->min_byte ? -from_half(block->min) : splat(0);
     if (t->size > n) {
         step *= to_reals(SUB_SCALES(block)[s] + t->sub_zero);
         if (t->min_byte) lift = -lift * to_reals(SUB_MINS(block)[s]);

@@ -16,14 +16,14 @@ typedef struct {
 } Part;
 
 QT_INLINE Reals sum_of_squares(const Reals *x, i32 n) {
-    Reals sum = all(0);
+    Reals sum = splat(0);
     for (i32 i = 0; i < n; i++) sum += x[i] * x[i];
     return sum;
 }
 
 /* Fills in sub-block `s`, and returns the sum of its weights. */
 QT_INLINE Reals weigh(TABLE GgmlType *t, i32 method, const Input *in, i32 s, i32 n, Part *part) {
-    Reals *x = part->x, *w = part->w, sum = all(0);
+    Reals *x = part->x, *w = part->w, sum = splat(0);
     EACH_VALUE(i, n) x[i] = in->x[s * n + i];
     if (in->weighted) {
         i32 spreads = t->spread;
@@ -33,7 +33,7 @@ QT_INLINE Reals weigh(TABLE GgmlType *t, i32 method, const Input *in, i32 s, i32
             sum += w[i];
         }
     } else if (method == K_WITH_MIN) {
-        Reals base = t->plain.absolute ? all(0) : root(sum_of_squares(x, n) / (float)n);
+        Reals base = t->plain.absolute ? splat(0) : root(sum_of_squares(x, n) / (float)n);
         EACH_VALUE(i, n) w[i] = base + magnitude(x[i]);
     } else {
         EACH_VALUE(i, n) w[i] = x[i] * x[i];
@@ -46,21 +46,21 @@ QT_INLINE Reals weigh(TABLE GgmlType *t, i32 method, const Input *in, i32 s, i32
 /* Each code is `(x - low) / scale + lift`, cut toward zero; or 0, if that is not finite. */
 QT_INLINE void truncated(const Reals *x, Reals low, Reals scale, float lift, float top,
                          Codes *codes) {
-    Reals inverse = ratio(all(1), scale);
+    Reals inverse = ratio(splat(1), scale);
     Mask finite = magnitude(inverse) <= QT_FLOAT_MAX;
     EACH_VALUE(i, 32) {
-        Reals code = lesser((x[i] - low) * inverse + lift, all(top));
-        codes[i] = to_codes(choose(finite, code, all(0)));
+        Reals code = lesser((x[i] - low) * inverse + lift, splat(top));
+        codes[i] = to_codes(choose(finite, code, splat(0)));
     }
 }
 
 QT_INLINE void bytes(const Input *in, Block *block) {
-    Reals scale = magnitude(peak(in->x, 32)) / 127, inverse = ratio(all(1), scale);
-    inverse = choose(inverse <= QT_FLOAT_MAX, inverse, all(0));
+    Reals scale = magnitude(peak(in->x, 32)) / 127, inverse = ratio(splat(1), scale);
+    inverse = choose(inverse <= QT_FLOAT_MAX, inverse, splat(0));
     EACH_VALUE(i, 32) {
         /* Halves go away from zero, as in qt_round. */
         Reals level = in->x[i] * inverse;
-        level += with_bits((bits_of(level) & 0x80000000u) | bits_of(all(0x1.fffffep-2f)));
+        level += with_bits((bits_of(level) & 0x80000000u) | bits_of(splat(0x1.fffffep-2f)));
         block->numbers[i] = to_codes(level);
     }
     block->scale = to_half(scale);
@@ -75,7 +75,7 @@ QT_INLINE void centred(TABLE GgmlType *t, const Input *in, Block *block) {
         scale = fit_centred(part.x, part.w, 32, reach, block->numbers);
     } else {
         scale = peak(in->x, 32) / -reach;
-        truncated(in->x, all(0), scale, reach + 0.5f, (float)t->top, block->numbers);
+        truncated(in->x, splat(0), scale, reach + 0.5f, (float)t->top, block->numbers);
     }
     block->scale = to_half(scale);
 }
@@ -98,7 +98,7 @@ QT_INLINE void with_min(TABLE GgmlType *t, const Input *in, Block *block) {
 /* ---- Blocks of 256, in `count` sub-blocks of `n` ---- */
 
 QT_INLINE void recode(TABLE GgmlType *t, const Input *in, i32 n, Block *block) {
-    Reals scale = from_half(block->scale), min = t->min_byte ? from_half(block->min) : all(0);
+    Reals scale = from_half(block->scale), min = t->min_byte ? from_half(block->min) : splat(0);
     float lowest = (float)t->zero, highest = (float)(t->zero + t->top);
     for (i32 s = 0; s < GGML_BLOCK / n; s++) {
         Reals step = scale * to_reals(SUB_SCALES(block)[s] + t->sub_zero);
@@ -116,7 +116,7 @@ QT_INLINE Bits shared(TABLE GgmlType *t, i32 weighted, const Reals *numbers, con
                       i32 count, Codes *codes) {
     float top = (float)t->sub_top;
     if (weighted) return to_half(fit_unsigned(numbers, w, count, top, codes));
-    Reals largest = greatest(numbers, count, all(0)), inverse = ratio(all(top), largest);
+    Reals largest = greatest(numbers, count, splat(0)), inverse = ratio(splat(top), largest);
     for (i32 s = 0; s < count; s++)
         codes[s] = to_codes(nearest(inverse * numbers[s], UNBOUNDED, -UNBOUNDED)) & 255;
     return to_half(largest / top);
@@ -156,10 +156,10 @@ QT_INLINE void k_with_min(TABLE GgmlType *t, const Input *in, i32 n, Block *bloc
 QT_INLINE void by_peak(TABLE GgmlType *t, const Reals *scales, Reals largest, float reach,
                        Mask used, Block *block) {
     Reals inverse = -reach / largest;
-    block->scale = to_half(choose(used, 1 / inverse, all(0)));
+    block->scale = to_half(choose(used, 1 / inverse, splat(0)));
     for (i32 s = 0; s < 16; s++) {
         Reals code = nearest(inverse * scales[s], -reach, reach - 1) - (float)t->sub_zero;
-        SUB_SCALES(block)[s] = to_codes(choose(used, code, all(0)));
+        SUB_SCALES(block)[s] = to_codes(choose(used, code, splat(0)));
     }
 }
 
@@ -190,12 +190,12 @@ QT_INLINE void six_bits(TABLE GgmlType *t, const Input *in, Block *block) {
     recode(t, in, 16, block);
     if (!any_lane(used == 0)) return;
     for (i32 i = 0; i < GGML_BLOCK; i++)
-        block->numbers[i] = choose_codes(used, block->numbers[i], to_codes(all(0)));
+        block->numbers[i] = choose_codes(used, block->numbers[i], to_codes(splat(0)));
 }
 
 QT_INLINE void uneven(TABLE GgmlType *t, const Input *in, Block *block) {
     i32 count = t->size / 32;
-    Reals steps[GGML_BLOCK / 32] = {all(0)};
+    Reals steps[GGML_BLOCK / 32] = {splat(0)};
     for (i32 s = 0; s < count; s++) {
         Part part;
         weigh(t, UNEVEN, in, s, 32, &part);
@@ -205,11 +205,11 @@ QT_INLINE void uneven(TABLE GgmlType *t, const Input *in, Block *block) {
     block->scale = to_half(scale);
     for (i32 s = 0; s < count; s++) {
         if (count > 1) {
-            Reals level = nearest(ratio(all(1), scale) * steps[s], -32, 31);
+            Reals level = nearest(ratio(splat(1), scale) * steps[s], -32, 31);
             SUB_SCALES(block)[s] = to_codes(level) + 32;
             steps[s] = scale * level;
         }
-        Reals inverse = ratio(all(1), steps[s]);
+        Reals inverse = ratio(splat(1), steps[s]);
         EACH_VALUE(i, 32) block->numbers[s * 32 + i] = nearest_code(inverse * in->x[s * 32 + i]);
     }
 }
@@ -217,11 +217,11 @@ QT_INLINE void uneven(TABLE GgmlType *t, const Input *in, Block *block) {
 /* Chooses a block's fields, and returns whether it is unfit. `method` and `n` are the type's: they
  * come apart from it so that they can be constants. */
 QT_INLINE Mask encode(TABLE GgmlType *t, i32 method, i32 n, Input *in, Block *block) {
-    Reals largest = all(0);
+    Reals largest = splat(0);
     for (i32 i = 0; i < t->size; i++) largest = greater(magnitude(in->x[i]), largest);
     if (in->weighted && t->spread && !t->by_row)
         in->mean = (float)t->spread * sum_of_squares(in->x, t->size) / (float)t->size;
-    block->min = bits_of(all(0));
+    block->min = bits_of(splat(0));
     if (method == BYTES) bytes(in, block);
     if (method == CENTRED) centred(t, in, block);
     if (method == WITH_MIN) with_min(t, in, block);

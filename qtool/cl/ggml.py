@@ -1,0 +1,73 @@
+"""The host's side of ggml's types. A kernel reads the type as data, so types share programs."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qtool.cl.programs import Defines
+from qtool.cl.quantize import tally_errors
+from qtool.cl.queues import Queue
+from qtool.devices.ggml_type import KINDS, ggml_type
+from qtool.ops.base import Chunk, Tally
+from qtool.ops.ggml import DecodeBlocks, EncodeBlocks
+from qtool.ops.ggml.blocks import METHODS
+from qtool.types.ggml import GgmlType
+from qtool.types.grid import ceil_div
+
+WIDTH = 8  # values in one load or store
+
+
+def _defines(dtype: GgmlType, queue: Queue) -> Defines:
+    return {"WIDTH": WIDTH, "SUB_BLOCK": dtype.sub_block, "GPU": queue.traits.gpu}
+
+
+def encode(op: EncodeBlocks, queue: Queue, chunk: Chunk) -> Tally:
+    dtype, method, size = op.target, METHODS[op.target], queue.traits.group_size
+    importance = chunk.given.scale if chunk.given else None
+    columns = 0 if importance is None else importance.size
+    data, means = queue.upload("data", chunk.data), None
+    if columns and method.by_row:
+        rows, loading = chunk.count // columns, {"WIDTH": WIDTH, "SOURCE": op.source}
+        means = queue.buffer("means", 4 * rows)
+        queue.launch("ggml_row_means", loading, (ceil_div(rows, size),), data, rows, columns, means)
+
+    blocks = chunk.count // dtype.group
+    partials = np.zeros((ceil_div(blocks, size), 2, 2), np.float32)
+    queue.launch(
+        "ggml_encode",
+        {**_defines(dtype, queue), "SOURCE": op.source, "METHOD": KINDS.index(method.kind)},
+        (len(partials),),
+        data,
+        blocks,
+        queue.upload("type", ggml_type(dtype)),
+        columns,
+        queue.upload("importance", importance),
+        means,
+        op.stats,
+        queue.buffer("out", chunk.out.nbytes),
+        queue.totals(),
+        queue.buffer("partials", partials.nbytes),
+    )
+    queue.download("out", chunk.out)
+    if op.stats:
+        queue.download("partials", partials)
+    tally = queue.finish()
+    if op.stats:
+        tally_errors(tally, partials)
+    return tally
+
+
+def decode(op: DecodeBlocks, queue: Queue, chunk: Chunk) -> Tally:
+    blocks = chunk.count // op.source.group
+    queue.launch(
+        "ggml_decode",
+        {**_defines(op.source, queue), "TARGET": op.target},
+        (ceil_div(blocks, queue.traits.group_size),),
+        queue.upload("data", chunk.data),
+        blocks,
+        queue.upload("type", ggml_type(op.source)),
+        queue.buffer("out", chunk.out.nbytes),
+        queue.totals(),
+    )
+    queue.download("out", chunk.out)
+    return queue.finish()

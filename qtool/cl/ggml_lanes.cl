@@ -1,0 +1,36 @@
+/* The names of native/ggml_lanes.h, where a work-item is one lane and has one block. */
+
+typedef float Reals;
+typedef int Codes;
+typedef uint Bits;
+typedef int Mask;
+
+#define TABLE constant
+#if GPU /* unrolled, a sub-block's arrays are registers */
+#define EACH_VALUE(i, n) UNROLLED(i, n)
+#else
+#define EACH_VALUE(i, n) _Pragma("nounroll") for (int i = 0; i < (n); i++)
+#endif
+#define bits_of(x) as_uint(x)
+#define with_bits(x) as_float(x)
+#define to_reals(x) ((float)(x))
+#define to_codes(x) ((int)(x))
+#define splat(x) ((float)(x))
+#define choose(mask, a, b) ((mask) ? (a) : (b))
+#define choose_codes choose
+#define any_lane(mask) (mask)
+#define greater qt_max
+#define lesser qt_min
+#define root sqrt
+#define item(table, index) table[index]
+
+#define FLOAT16 ((qt_type){QT_FLOAT, 16, 5, QT_IEEE, 15})
+
+/* A GPU makes NaNs with another mantissa than a CPU does. */
+QT_INLINE float one_nan(float x) { return x == x ? x : qt_float(QT_NAN_BITS); }
+
+QT_INLINE uint to_half(float x) {
+    int overflowed;
+    return qt_cast_float(x, FLOAT16, 1, 0, &overflowed);
+}
+QT_INLINE float from_half(uint code) { return widen(code, FLOAT16); }
