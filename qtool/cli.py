@@ -24,6 +24,7 @@ COMMANDS = (
     "devices",
     "inspect",
     "compare",
+    "verify",
     "vectors",
 )
 

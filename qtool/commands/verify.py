@@ -1,0 +1,57 @@
+"""qtool verify"""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from qtool import frameworks
+from qtool.commands.common import FILE, debug_option, emit, json_option, quiet_option
+from qtool.errors import InputError
+from qtool.report import terminal
+from qtool.report.verify_text import verify_blocks
+
+
+@click.command("verify", short_help="Run a model and its conversion in transformers.")
+@click.argument("original", type=FILE)
+@click.argument("converted", type=FILE)
+@click.option("--text", type=FILE, help="A UTF-8 file to run them on. Default: a short sample.")
+@click.option(
+    "--max-kl",
+    type=float,
+    metavar="X",
+    help="Exit 1 if the KL divergence, in nats, is above this. Default: only if it is noise.",
+)
+@json_option
+@quiet_option
+@debug_option
+def command(**values: Any) -> None:
+    """\b
+    Examples:
+      qtool verify Model/ Model-int4/
+      qtool verify Model/ Model-int4/ --text sample.txt --max-kl 0.1
+
+    Loads both folders in transformers, on the CPU, and reports the KL divergence, top-1 agreement
+    and perplexity. Exits 1 if CONVERTED does not load, lacks weights, or gives NaN or noise. It
+    needs the extra `transformers`, runs no model's own code and downloads nothing.
+    """
+    folders, max_kl = (values["original"], values["converted"]), values["max_kl"]
+    if max_kl is not None and not max_kl >= 0:
+        raise InputError(f"--max-kl must be 0 or more, not {max_kl:g}")
+    for folder in folders:
+        if not os.path.isdir(folder):
+            raise InputError(f"{folder} is no folder: verify takes two checkpoint folders")
+    with frameworks.session("verify"):
+        from qtool.frameworks.verify import verify
+
+        report = verify(*folders, values["text"], max_kl)
+    shown = None if values["quiet"] else sys.stdout
+    emit(report, values["as_json"], lambda: verify_blocks(report), shown)
+    sys.stdout.flush()
+    for kind, key in (("warning", "warnings"), ("failed", "failures")):
+        for message in report[key]:
+            terminal.say(kind, message)
+    click.get_current_context().exit(0 if report["passed"] else 1)

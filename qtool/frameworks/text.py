@@ -1,0 +1,96 @@
+"""Text as a model's tokens: a user's file, or the sample here."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from qtool.errors import InputError
+from qtool.frameworks.models import LOCAL, reason
+
+_TOKENIZER_FILE = re.compile(r"(tokenizer|vocab|tekken)\.(json|txt)|.*\.(model|spm)")
+
+SAMPLE = """\
+The ferry leaves the island at seven in the morning, and in winter it is still dark when the first \
+passengers walk down to the harbour. Most of them work in the town on the other side of the bay. \
+They know each other by sight, and they sit in the same places every day. The crossing takes forty \
+minutes if the sea is calm, and more than an hour if the wind comes from the west.
+
+Water boils at a lower temperature on a high mountain than it does at sea level, because the air \
+above it presses down with less force. That is why rice and potatoes take longer to cook there. A \
+pressure cooker does the opposite: it traps the steam, so that the water gets hotter before it \
+boils.
+
+"Have you seen my keys?" she asked.
+"They were on the kitchen table last night," said her brother. "Did you look in your coat?"
+She had not, and of course that was where she found them.
+
+To find the average of a list of numbers, add them up and divide the sum by how many there are. \
+For example, the average of 2, 4 and 9 is 15 divided by 3, which is 5. In Python:
+
+def average(numbers):
+    if not numbers:
+        raise ValueError("the list is empty")
+    return sum(numbers) / len(numbers)
+
+The city council met on Tuesday to discuss next year's budget. After a long debate, its members \
+voted to repair the old bridge, to keep the library open on Sundays, and to plant two hundred \
+trees along the river. The work is expected to begin in the spring.
+"""
+
+
+def read_text(path: str | None) -> str:
+    if path is None:
+        return SAMPLE
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    if not text.strip():
+        raise InputError(f"{path} holds no text")
+    return text
+
+
+def load_tokenizer(folders: Sequence[str]) -> Any:
+    """That of the first folder that has one, or None. transformers would make up an empty one."""
+    for folder in folders:
+        if any(map(_TOKENIZER_FILE.fullmatch, os.listdir(folder))):
+            try:
+                return transformers.AutoTokenizer.from_pretrained(folder, **LOCAL)
+            except Exception as error:
+                raise InputError(
+                    f"the tokenizer of {folder} does not load: {reason(error)}"
+                ) from error
+    return None
+
+
+def windows(text: str, tokenizer: Any, config: Any, length: int) -> Iterator[Any]:
+    """The text in pieces of shape [1, at most `length`], each with the model's special tokens.
+
+    Without a tokenizer, each byte of the text stands for a token.
+    """
+    config = config.get_text_config()
+    positions = getattr(config, "max_position_embeddings", None)
+    positions = getattr(config, "max_target_positions", positions)
+    if isinstance(positions, int) and positions > 0:
+        length = min(length, positions - 2)  # RoBERTa's first two are not for tokens
+    before: list[int] = []
+    after: list[int] = []
+    if tokenizer is None:
+        tokens = [byte % getattr(config, "vocab_size", 256) for byte in text.encode()]
+    else:
+        tokens = tokenizer(text, add_special_tokens=False)["input_ids"]
+        bare, framed = (tokenizer("a", add_special_tokens=on)["input_ids"] for on in (False, True))
+        start = framed.index(bare[0])
+        before, after = framed[:start], framed[start + len(bare) :]
+    if len(tokens) < 2:
+        raise InputError("the text has fewer than two tokens: give a longer one")
+    step = max(2, length - len(before) - len(after))
+    for first in range(0, len(tokens) - 1, step):
+        yield torch.tensor([before + tokens[first : first + step] + after])
