@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from qtool.api import cast, dequantize, load, load_all, quantize, requantize_gemm, save
     from qtool.conversion import convert
     from qtool.tensor import Tensor
+    from qtool.tracing import trace
 
 __version__ = "0.1.0"
 
@@ -28,13 +29,15 @@ __all__ = [
     "quantize",
     "requantize_gemm",
     "save",
+    "trace",
 ]
+_MODULES = {"convert": "conversion", "trace": "tracing"}
 
 
 def __getattr__(name: str) -> object:
     # The command sets up its process before NumPy loads, so importing the package must not load it.
     if name in __all__:
-        module = importlib.import_module("qtool.conversion" if name == "convert" else "qtool.api")
+        module = importlib.import_module(f"qtool.{_MODULES.get(name, 'api')}")
         return globals().setdefault(name, getattr(module, name))
     raise AttributeError(f"module 'qtool' has no attribute {name!r}")
 

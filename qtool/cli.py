@@ -21,6 +21,7 @@ COMMANDS = (
     "dequantize",
     "cast",
     "requantize-gemm",
+    "trace",
     "devices",
     "inspect",
     "compare",

@@ -28,6 +28,7 @@ def inspect(source: Input, stream: Stream) -> dict[str, Any]:
         "bytes": sum(tensor["bytes"] for tensor in tensors),
         "tensors": tensors,
         "keys": source.described_keys() if source.container else {},
+        "model": source.described_model() if source.container else None,
         "links": dict(source.aliases),
         "others": dict(source.others),
         "quant_method": source.vendor.method if source.vendor else None,

@@ -72,6 +72,8 @@ def default_output(source: Input, word: str) -> str:
         stem, suffix = stem.removesuffix(".weights"), ".weights.h5"
     if suffix == ".gguf":  # the files of a split model become one
         stem = re.sub(r"-\d{5}-of-\d{5}$", "", stem)
+    if not table.BY_SUFFIX[source.suffix].writable:
+        suffix = ".npz" if source.container else ".npy"
     return f"{stem}.{word}{suffix}"
 
 
@@ -105,7 +107,8 @@ def check_output(output: Output) -> None:
     """Make every refusal that can be made before writing."""
     target, row = output.target, _format(output.target, output.source)
     if row is not table.FOLDER and suffix_of(target) in MODEL_SUFFIXES:
-        raise InputError(f"{target}: qtool writes only {', '.join(table.BY_SUFFIX)} and folders")
+        written = ", ".join(suffix for suffix, known in table.BY_SUFFIX.items() if known.writable)
+        raise InputError(f"{target}: qtool writes only {written} and folders")
     if not row.container and len(output.entries) != 1:
         raise InputError(
             f"{label_of(target)} can hold one tensor, and there are {len(output.entries)}: "

@@ -98,6 +98,10 @@ class Input:
         """What the file says about itself: each key's `type`, `length` if an array, and `value`."""
         return {}
 
+    def described_model(self) -> dict[str, Any] | None:
+        """The `inputs`, `outputs` and `operators` of a file that holds a graph."""
+        return None
+
     def cautions(self, results: Sequence[Entry[Header]]) -> list[str]:
         """Warn of what this file's own program would make of these results, or raise InputError.
 

@@ -19,7 +19,16 @@ SUFFIX = ".safetensors"
 WEIGHTS = "model" + SUFFIX
 INDEX_SUFFIX = ".index.json"
 MARKER = ".qtool"  # lists the files of a folder that qtool wrote
-_WEIGHT_SUFFIXES = {*foreign.MODEL_SUFFIXES, SUFFIX, ".bin", ".npz", ".h5", ".hdf5", ".gguf"}
+_WEIGHT_SUFFIXES = {
+    *foreign.MODEL_SUFFIXES,
+    SUFFIX,
+    ".bin",
+    ".npz",
+    ".h5",
+    ".hdf5",
+    ".gguf",
+    ".tflite",
+}
 # The usual names of a model's weights in other forms. Beside safetensors, these are copies.
 _USUAL_WEIGHTS = re.compile(
     r"((\w+_)?pytorch|tf|flax|rust|openvino|adapter)_model([-.].*)?(?<!safetensors)"

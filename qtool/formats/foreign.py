@@ -40,7 +40,6 @@ PICKLE = Kind(
 MODELS = [
     PICKLE,
     Kind("a GGML model", ".ggml", rb"lmgg|fmgg|tjgg"),
-    Kind("a TFLite model", ".tflite", rb".{4}TFL3"),
     Kind("an ExecuTorch program", ".pte", rb".{4}ET\d\d"),
     Kind("a Core ML model", ".mlmodel"),
     Kind("an ONNX model", ".onnx .onnx_data", rb"\x08[\x03-\x14][\x12\x1a\x22\x28\x32\x3a\x42]"),

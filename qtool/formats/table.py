@@ -18,6 +18,7 @@ class Row(NamedTuple):
     signature: bytes | None  # a pattern for its first bytes
     container: bool
     keeps_parameters: bool = True
+    writable: bool = True
 
     @property
     def module(self) -> Format:
@@ -29,6 +30,7 @@ NPZ = Row("npz", (".npz",), rb"PK\x03\x04|PK\x05\x06", True)
 HDF5 = Row("hdf5", (".h5", ".hdf5"), rb"\x89HDF\r\n\x1a\n", True)
 SAFETENSORS = Row("safetensors", (".safetensors",), rb'(?s).{4}\0{4}\{\s*["}]', True)
 GGUF = Row("gguf", (".gguf",), rb"GGUF", True)
+TFLITE = Row("tflite", (".tflite",), rb"(?s).{4}TFL3", True, writable=False)
 RAW = Row("raw", (".bin", ".raw"), None, False, keeps_parameters=False)
 FORMATS = [row for row in list(globals().values()) if isinstance(row, Row)]
 BY_SUFFIX = {suffix: row for row in FORMATS for suffix in row.suffixes}

@@ -1,4 +1,4 @@
-"""requantize-gemm: the output stage, alone or fused with an 8-bit matrix product.
+"""requantize-gemm: the output stage, alone or fused with a matrix product of codes.
 
 A product of codes counts in steps of `a_scale * b_scale`, and its output in steps of `scale`. So a
 stage multiplies each accumulator `a` by `M = a_scale * b_scale / scale`, rounds, and adds the
@@ -17,7 +17,7 @@ import numpy as np
 from qtool.arrays import Reader
 from qtool.ops.base import Chunk, Op, Tally, clamp, round_to_integer
 from qtool.types.dtype import DType, NDArray
-from qtool.types.table import INT32
+from qtool.types.table import INT16, INT32, INT64
 
 Variant = Literal[
     "float", "float-even", "float64", "double", "double-up", "single", "integer", "integer-away"
@@ -27,6 +27,7 @@ FAMILIES: dict[str, tuple[Variant, ...]] = {
     "fixed-point": ("double", "double-up", "single"),
     "integer": ("integer", "integer-away"),
 }
+WIDE_SHIFTS = range(-7, 32)  # those that TFLite's rule for int64 accumulators takes
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,58 +52,52 @@ class Stage(Op):
     def reference(self, chunk: Chunk) -> Tally:
         column = np.arange(chunk.start, chunk.start + chunk.count) % self.bias.size
         a = chunk.data.astype(np.int32) + self.bias[column]
-        scaled = self._scale(a, self.multiplier[column], self.shift[column].astype(np.int64))
+        m, n = self.multiplier[column], self.shift[column].astype(np.int64)
+        scaled = scaled_by(self.variant, a, m, n, self.offset)
         codes, saturated = clamp(scaled, self.lowest, self.highest)
         chunk.out[:] = self.target.encode(codes)
         return Tally(saturated=saturated)
 
-    def _scale(self, a: NDArray, m: NDArray, n: NDArray) -> NDArray:
-        """`m` is M itself in the float variants. In fixed point, M is `m * 2^(-31 - n)`."""
-        z, wide = self.offset, a.astype(np.int64)
-        match self.variant:
-            case "float":
-                # away(float32(a) * M + z). One multiply-add serves, so z goes in before rounding.
-                return round_to_integer(a.astype(np.float32) * m + np.float32(z), "half-away")
-            case "float-even":
-                # even(float32(a) * M) + z. A vector unit's conversion to integer rounds this way.
-                return round_to_integer(a.astype(np.float32) * m, "half-even") + z
-            case "float64":
-                # away(a * M) + z. Float64 holds every accumulator, where float32 rounds above 2^24.
-                return round_to_integer(a * m, "half-away") + z
-            case "single":
-                # (a * m + half) >> (31 + n), + z. With a 64-bit product, one rounding is enough.
-                return np.asarray(((wide * m + (1 << (30 + n))) >> (31 + n)) + z)
-            case "integer":
-                # ((a + z) * m) >> n, in wrapping int32: for hardware with no wider product.
-                return np.asarray(((a + np.int32(z)) * m).astype(np.int64) >> n)
-            case "integer-away":
-                # The same, rounded to nearest, since a bare shift is half a step low on average.
-                return _shift_away(((a + np.int32(z)) * m).astype(np.int64), n)
-        # The "double" variants round twice, as they are two Neon instructions. The first keeps the
-        # rounded high half of 2 * a * m. A left shift comes before it, to lose no digits.
-        shifted = np.clip(wide << np.maximum(-n, 0), INT32.lowest, INT32.highest)
-        high, right = (shifted * m + (1 << 30)) >> 31, np.maximum(n, 0)
-        if self.variant == "double":
-            # away(high / 2^n) + z. Ties go away from zero, so negative values are not biased up.
-            return _shift_away(high, right) + z
-        # (high + half) >> n, + z: the plain rounding shift, which saves that correction.
-        return np.asarray(((high + (1 << right >> 1)) >> right) + z)
+
+@dataclass(frozen=True, eq=False)
+class WideStage(Stage):
+    """TFLite's stage for int64 accumulators and biases. Its variant is "single".
+
+    The multiplier is cut to 16 bits, so that its product with a 48-bit accumulator fits int64:
+    `(a * min((m + 2^15) >> 16, 2^15 - 1) + 2^(14 + n)) >> (15 + n)`, + z. TFLite defines nothing
+    for a larger `a`, which saturates to 48 bits here.
+    """
+
+    def reference(self, chunk: Chunk) -> Tally:
+        column = np.arange(chunk.start, chunk.start + chunk.count) % self.bias.size
+        a = np.clip(chunk.data + self.bias[column], -(2**47), 2**47 - 1)
+        m, n = (array[column].astype(np.int64) for array in (self.multiplier, self.shift))
+        short = np.minimum((m + (1 << 15)) >> 16, 2**15 - 1)
+        scaled = ((a * short + (1 << (14 + n))) >> (15 + n)) + self.offset
+        codes, saturated = clamp(scaled, self.lowest, self.highest)
+        chunk.out[:] = self.target.encode(codes)
+        return Tally(saturated=saturated)
 
 
 @dataclass(frozen=True, eq=False)
 class Product(Op):
-    """`sum((A - a_offset) * (B - b_offset))` in wrapping int32, then `stage` if there is one.
+    """`sum((A - a_offset) * (B - b_offset))` in its `accumulator`, then `stage` if there is one.
 
     A chunk is whole rows of the result: `start` and `count` are multiples of N, and `data` holds
     the same rows of A. K may be 0; N is at least 1. B is not read before a kernel's first call.
     """
 
-    a_dtype: DType  # int8 or uint8
+    a_dtype: DType  # int8, uint8 or int16
     a_offset: int
     b: Reader  # int8 or uint8: [K, N], or [N, K] if `transposed`
     transposed: bool
     b_offset: NDArray  # [N], int32, within B's type
     stage: Stage | None
+
+    @property
+    def accumulator(self) -> DType:
+        """int32, which wraps; or for int16 A, int64."""
+        return INT64 if self.a_dtype is INT16 else INT32
 
     @property
     def depth(self) -> int:
@@ -129,11 +124,44 @@ class Product(Op):
         exact = np.zeros((rows, self.columns))
         for inner, columns, b in self.panels(1 << 20):
             exact[:, columns] += a[:, inner] @ (b.astype(np.float64) - self.b_offset[columns])
-        accumulators = exact.astype(np.int64).astype(np.int32).reshape(-1)
+        accumulators = exact.astype(np.int64).astype(self.accumulator.storage).reshape(-1)
         if self.stage:
             return self.stage.reference(chunk._replace(data=accumulators))
         chunk.out[:] = accumulators
         return Tally()
+
+
+def scaled_by(variant: Variant, a: NDArray, m: NDArray, n: NDArray, z: int) -> NDArray:
+    """A stage before its clamp. M is `m` in the float variants, and else `m * 2^(-31 - n)`."""
+    wide = a.astype(np.int64)
+    match variant:
+        case "float":
+            # away(float32(a) * M + z). One multiply-add serves, so z goes in before rounding.
+            return round_to_integer(a.astype(np.float32) * m + np.float32(z), "half-away")
+        case "float-even":
+            # even(float32(a) * M) + z. A vector unit's conversion to integer rounds this way.
+            return round_to_integer(a.astype(np.float32) * m, "half-even") + z
+        case "float64":
+            # away(a * M) + z. Float64 holds every accumulator, where float32 rounds above 2^24.
+            return round_to_integer(a * m, "half-away") + z
+        case "single":
+            # (a * m + half) >> (31 + n), + z. With a 64-bit product, one rounding is enough.
+            return np.asarray(((wide * m + (1 << (30 + n))) >> (31 + n)) + z)
+        case "integer":
+            # ((a + z) * m) >> n, in wrapping int32: for hardware with no wider product.
+            return np.asarray(((a + np.int32(z)) * m).astype(np.int64) >> n)
+        case "integer-away":
+            # The same, rounded to nearest, since a bare shift is half a step low on average.
+            return shift_away(((a + np.int32(z)) * m).astype(np.int64), n)
+    # The "double" variants round twice, as they are two Neon instructions. The first keeps the
+    # rounded high half of 2 * a * m. A left shift comes before it, to lose no digits.
+    shifted = np.clip(wide << np.maximum(-n, 0), INT32.lowest, INT32.highest)
+    high, right = (shifted * m + (1 << 30)) >> 31, np.maximum(n, 0)
+    if variant == "double":
+        # away(high / 2^n) + z. Ties go away from zero, so negative values are not biased up.
+        return shift_away(high, right) + z
+    # (high + half) >> n, + z: the plain rounding shift, which saves that correction.
+    return np.asarray(((high + (1 << right >> 1)) >> right) + z)
 
 
 def real_multiplier(a_scale: NDArray, b_scale: NDArray, scale: NDArray, wide: bool) -> NDArray:
@@ -158,6 +186,6 @@ def fixed_point(multiplier: float) -> tuple[int, int]:
     return (0, 0) if n > 31 else (m, n)
 
 
-def _shift_away(values: NDArray, shift: NDArray) -> NDArray:
+def shift_away(values: NDArray, shift: NDArray | int) -> NDArray:
     """`values / 2^shift`, with ties away from zero."""
     return np.asarray(np.sign(values) * ((np.abs(values) + (1 << shift >> 1)) >> shift))

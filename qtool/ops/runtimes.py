@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from qtool.errors import InputError
+from qtool.ops import layer_rules
 from qtool.ops import requantize as rq
 from qtool.ops.gemm import Variant
 from qtool.ops.rule import Rule
@@ -33,6 +34,7 @@ class Runtime(NamedTuple):
     onnx_cast: bool = False  # whether it defines cast, which is then ONNX's
     lanes: int | None = None  # the last `length mod lanes` values of a row take a scalar path
     not_copied: str = ""
+    layers: layer_rules.LayerRules | None = None  # for `trace`
 
     @property
     def label(self) -> str | None:
@@ -62,16 +64,20 @@ RUNTIMES = {row.name: row for row in [
             stages=("float-even",), stage_types=BYTES, onnx_cast=True,
             not_copied="its product's 16-bit saturation on CPUs without VNNI"),
     Runtime("tflite", "LiteRT 2.4.1 reference kernels; TFLite Micro 90b983c2", AWAY, AWAY,
-            (*BYTES, INT16), requantize=rq.DOUBLE, stages=("double",), float64_multiplier=True),
+            (*BYTES, INT16), requantize=rq.DOUBLE, stages=("double",), float64_multiplier=True,
+            layers=layer_rules.MICRO),
     Runtime("tflite-single", "TFLite Micro 90b983c2, single rounding", AWAY, AWAY,
-            (*BYTES, INT16), stages=("single",), float64_multiplier=True),
+            (*BYTES, INT16), stages=("single",), float64_multiplier=True,
+            layers=layer_rules.MICRO_SINGLE),
     Runtime("litert-ref", "LiteRT 2.4.1, reference fully-connected", AWAY, AWAY,
-            (*BYTES, INT16), requantize=rq.DOUBLE, stages=("float64",), float64_multiplier=True),
+            (*BYTES, INT16), requantize=rq.DOUBLE, stages=("float64",), float64_multiplier=True,
+            layers=layer_rules.LITERT_REF),
     Runtime("litert-opt", "LiteRT 2.4.1 on x86, fitted to its outputs", EVEN_RECIPROCAL, AWAY,
             (*BYTES, INT16), requantize=rq.DOUBLE_UP, distribute=True, stages=("double-up",),
-            float64_multiplier=True, not_copied="scalar tails"),
+            float64_multiplier=True, not_copied="scalar tails", layers=layer_rules.LITERT_OPT),
     Runtime("xnnpack", "XNNPACK in LiteRT 2.4.1, fitted to its outputs", EVEN_RECIPROCAL,
-            requantize=rq.XNNPACK, stages=("float-even",), stage_types=BYTES),
+            requantize=rq.XNNPACK, stages=("float-even",), stage_types=BYTES,
+            layers=layer_rules.XNNPACK),
     Runtime("torch", "PyTorch 2.13.0 on x86, fitted to its outputs",
             Rule(reciprocal=True, offset="fused"), EVEN_BEFORE, (*BYTES, INT32)),
     Runtime("gemmlowp", "gemmlowp e844ffd", stages=("double", "integer-away")),

@@ -7,6 +7,7 @@ from typing import Any
 
 from qtool.report import words
 from qtool.report.terminal import Block, Table
+from qtool.types.grid import PER_TENSOR
 
 Report = dict[str, Any]
 KEY_WIDTH = 40  # characters of a key's value
@@ -63,6 +64,8 @@ def inspect_blocks(report: Report) -> list[Block]:
         blocks += ["", Table(("from ", "values ", ""), bars)]
     if keys := [(name, *_key_cells(key)) for name, key in report["keys"].items()]:
         blocks = [Table(("key", "type", "value"), keys), "", *blocks]
+    if report["model"]:
+        blocks = [*_model_blocks(report["model"]), "", *blocks]
     blocks += [f"{name}: another name of {target}" for name, target in report["links"].items()]
     blocks += [f"{name}: {kind}" for name, kind in report["others"].items()]
     if report["unread"]:
@@ -70,6 +73,33 @@ def inspect_blocks(report: Report) -> list[Block]:
     elif report["quant_method"]:
         blocks.append(f"read as quant_method {report['quant_method']}")
     return [*blocks, f"{words.plural(len(tensors), 'tensor')}, {words.size(report['bytes'])}"]
+
+
+def _model_blocks(model: Report) -> list[Block]:
+    """A row for each input and operator, with the tensor that it gives."""
+
+    def row(name: str, value: Report, options: Report) -> tuple[str, ...]:
+        scales = words.parameters(value | PER_TENSOR._asdict())
+        shown = ", ".join(f"{k} {v}" for k, v in options.items() if _is_telling(k, v))
+        return name, words.shape(value["shape"]), value["dtype"], scales, shown, value["name"]
+
+    rows = [row("input", value, {}) for value in model["inputs"]]
+    for layer in model["operators"]:
+        options = {"code": layer["operator"]} if layer["name"].endswith("custom") else {}
+        rows += [row(layer["name"], v, options or layer["options"]) for v in layer["outputs"]]
+    blocks: list[Block] = [
+        Table(("layer", "shape", "type", "parameters", "options", "tensor"), rows)
+    ]
+    blocks.append(f"outputs: {', '.join(model['outputs'])}")
+    if model["other_graphs"]:
+        blocks.append(f"not shown: {words.plural(model['other_graphs'], 'other graph')}")
+    return blocks
+
+
+def _is_telling(option: str, value: object) -> bool:
+    """Whether an operator's option says more than its default."""
+    is_factor = option.startswith(("stride", "dilation", "depth_multiplier"))
+    return option != "quantized_bias_type" and value not in (1 if is_factor else 0, "none", [])
 
 
 def _key_cells(key: Report) -> tuple[str, str]:

@@ -1,0 +1,1 @@
+"""A model's operators in order, on whole tensors."""

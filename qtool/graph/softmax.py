@@ -1,0 +1,102 @@
+"""Softmax along the last axis. Each rule takes how far a code lies below its row's largest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from qtool.errors import InputError
+from qtool.formats.tflite_model import Layer
+from qtool.graph.activations import exp
+from qtool.graph.step import HostStep, Step, away, clamped, multiplier_of, require_shape, rescaled
+from qtool.ops import fixed_point as fixed
+from qtool.ops.gemm import fixed_point, shift_away
+from qtool.types.dtype import NDArray
+from qtool.types.table import INT8, INT16
+
+Formula = Callable[[NDArray], NDArray]
+
+
+def softmax(layer: Layer, rule: str) -> Step:
+    x, output, beta = layer.input(0), layer.output, np.float32(layer.options.get("beta", 0))
+    require_shape(layer, x.shape)
+    if output.dtype not in (x.dtype, INT16) or not x.shape or not 0 < beta < np.inf:
+        raise InputError(
+            f"qtool lacks it from {x.dtype} {list(x.shape)} to {output.dtype}, beta {beta}"
+        )
+    rounding = "single" if rule.endswith("single") else "double"
+    if rule == "float":
+        formula = _in_float(layer, beta)
+    else:
+        formula = (_in_fixed_point if x.dtype is INT8 else _interpolated)(layer, beta, rounding)
+
+    def compute(codes: NDArray) -> NDArray:
+        return clamped(formula(codes.max(-1, keepdims=True).astype(np.int32) - codes), output)
+
+    return HostStep(layer, (x,), compute)
+
+
+def _in_float(layer: Layer, beta: np.float32) -> Formula:
+    table = exp(-layer.input(0).scale * beta * np.arange(256, dtype=np.float32))
+    scale, offset = layer.output.scale, layer.output.offset
+
+    def formula(below: NDArray) -> NDArray:
+        powers = table[below]
+        total = np.cumsum(powers, -1)[..., -1:]  # in order, as `sum` would not add them
+        return away(powers * (1 / (total * scale))) + offset
+
+    return formula
+
+
+def _in_fixed_point(layer: Layer, beta: np.float32, rounding: str) -> Formula:
+    """Differences have 5 integer bits, and the sum of their exponentials has 12."""
+    largest = 2 ** (30 if rounding == "single" else 31) - 1
+    multiplier = fixed_point(min(float(beta) * float(layer.input(0).scale) * 2**26, largest))
+    radius, steps = math.floor(31 * 2.0 ** (26 + multiplier[1])), np.arange(256)
+    powers = fixed.exp_of_negative(rescaled(-steps, multiplier, rounding), 5)
+    table, dtype = np.where(steps <= radius, powers, 0), layer.output.dtype
+    terms = shift_away(table, 12)
+
+    def formula(below: NDArray) -> NDArray:
+        total = terms[below].sum(-1, keepdims=True)
+        bits = fixed.bit_length(total)  # the total is (1 + x) * 2^(bits - 20), with x in [0, 1)
+        inverse = fixed.one_over_one_plus((total << 32 >> bits) - 2**31)
+        return shift_away(fixed.times(table[below], inverse), bits + 11 - dtype.bits) + dtype.lowest
+
+    return formula
+
+
+def _interpolated(layer: Layer, beta: np.float32, rounding: str) -> Formula:
+    """int16: tables of `exp` on [-10, 0] and of `1 / (1 + x)` on [0, 1]."""
+    multiplier = multiplier_of(float(layer.input(0).scale) * float(beta) / (10 / 65535))
+    exponential = _sampled(exp, 10, offset=32767)
+    reciprocal = _sampled(lambda x: 1 / (1 + x), 1, offset=-32768)
+
+    def formula(below: NDArray) -> NDArray:
+        powers = _looked_up(exponential, rescaled(-below, multiplier, rounding) + 32767)
+        total = powers.sum(-1, keepdims=True)
+        bits = fixed.bit_length(total)
+        inverse = _looked_up(reciprocal, (((total << 31 - bits) + 2**13) >> 14) - 3 * 2**15)
+        return np.asarray((powers * inverse + (1 << bits - 2)) >> bits - 1)
+
+    return formula
+
+
+def _sampled(function: Formula, width: int, offset: int) -> NDArray:
+    """513 samples in float32, each moved by half of the error midway to the next."""
+    first, last = np.float32(width / 65535) * np.array(
+        [-32768 - offset, 32767 - offset], np.float32
+    )
+    step, gain = (last - first) / 512, np.float32(32768)
+    x = first + np.arange(513, dtype=np.float32) * step
+    y, midway = function(x) * gain, away(function(x[:-1] + step / 2) * gain)
+    errors = away((y[1:] + away(y[:-1])) / 2) - midway
+    samples = np.append(away(y[:-1]) - away(errors / 2), away(function(np.asarray(last)) * gain))
+    return np.asarray(np.minimum(samples, 32767), np.int64)
+
+
+def _looked_up(table: NDArray, x: NDArray) -> NDArray:
+    entry, between = np.divmod(np.clip(x, -32768, 32767) + 32768, 128)
+    return np.asarray(table[entry] + (((table[entry + 1] - table[entry]) * between + 64) >> 7))
