@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 from numpy.typing import ArrayLike
 
 from qtool import formats, layouts
-from qtool.arrays import Entry, Memory, Reader, Writer
+from qtool.arrays import Entry, Memory, Writer
 from qtool.devices import open_device
 from qtool.errors import CheckError, InputError, Notice, file_errors
 from qtool.formats.base import Input, Output, listed
-from qtool.plan.job import Plan, Planner, copy_job
+from qtool.plan.job import Plan, copy_job
 from qtool.plan.operations import planner_for
 from qtool.plan.options import CastOptions, DequantizeOptions, GemmOptions, QuantizeOptions
 from qtool.run.files import FilePath, read_options
@@ -28,81 +28,71 @@ Values = Tensor | ArrayLike
 Function = TypeVar("Function", bound=Callable[..., Tensor])
 
 
-def _takes(kind: type[Any]) -> Callable[[Function], Function]:
-    """Have `help` and `inspect` list the fields of `kind` in place of `**options`."""
+def _run(
+    op: str,
+    x: Values,
+    *,
+    input_dtype: object = None,
+    device: str | None = None,
+    threads: int | None = None,
+    out: Any = None,
+    **options: Any,
+) -> Tensor:
+    planner, entry = planner_for(op, **options), as_entry(x, input_dtype=input_dtype)
+    job, (opened, notice) = planner.plan(entry), open_device(device)
+    stream, plan, result = Stream(opened, threads), Plan((job,)), job.result
+    check_support(stream, plan)
+    values = destination(result.values, out, entry.values)
+    # Given parameters are passed on as they are, so only chosen ones need memory.
+    chosen = {k: Memory(v.dtype, v.shape) for k, v in job.chosen.items() if k in result.parameters}
+    writers = Entry[Writer](entry.name, values, parameters=chosen)
+    [outcome] = run_plan(stream, plan, lambda _: writers)
+    if outcome.failure:
+        raise CheckError(outcome.failure)
+    for warning in filter(None, (notice, *job.warnings, *outcome.warnings)):
+        warnings.warn(warning, Notice, stacklevel=3)
+    parameters = {k: chosen.get(k) or job.given[k] for k in result.parameters}
+    tensor = Tensor(Entry(entry.name, values, result.granularity, parameters))
+    tensor.saturated, tensor.sqnr_db = outcome.tally.saturated, outcome.tally.sqnr_db
+    return tensor
+
+
+def _takes(*sources: Callable[..., object]) -> Callable[[Function], Function]:
+    """Have `help` and `inspect` list the keywords of `sources` in place of `**options`."""
 
     def decorate(function: Function) -> Function:
         signature = inspect.signature(function)
         *own, _ = signature.parameters.values()
-        more = inspect.signature(kind).parameters.values()
-        own += [option for option in more if option.name not in signature.parameters]
+        more = (p for source in sources for p in inspect.signature(source).parameters.values())
+        own += [p for p in more if p.kind is p.KEYWORD_ONLY and p.name not in signature.parameters]
         vars(function)["__signature__"] = signature.replace(parameters=own)
         return function
 
     return decorate
 
 
-@_takes(QuantizeOptions)
-def quantize(
-    x: Values,
-    *,
-    stats: bool = False,
-    input_dtype: object = None,
-    device: str | None = None,
-    threads: int | None = None,
-    out: Any = None,
-    **options: Any,
-) -> Tensor:
+@_takes(QuantizeOptions, _run)
+def quantize(x: Values, *, stats: bool = False, **options: Any) -> Tensor:
     """Floats, or codes, to codes. Without `scale`, scale and offset come from the data."""
-    stats = stats or options.get("min_sqnr") is not None
-    planner = planner_for("quantize", stats=stats, **options)
-    return _run(planner, as_entry(x, input_dtype=input_dtype), device, threads, out)
+    return _run("quantize", x, stats=stats or options.get("min_sqnr") is not None, **options)
 
 
-@_takes(DequantizeOptions)
-def dequantize(
-    q: Values,
-    *,
-    input_dtype: object = None,
-    device: str | None = None,
-    threads: int | None = None,
-    out: Any = None,
-    **options: Any,
-) -> Tensor:
+@_takes(DequantizeOptions, _run)
+def dequantize(q: Values, **options: Any) -> Tensor:
     """Codes to floats, with a Tensor's own parameters unless others are given."""
-    planner = planner_for("dequantize", **options)
-    return _run(planner, as_entry(q, input_dtype=input_dtype), device, threads, out)
+    return _run("dequantize", q, **options)
 
 
-@_takes(CastOptions)
-def cast(
-    x: Values,
-    dtype: object,
-    *,
-    input_dtype: object = None,
-    device: str | None = None,
-    threads: int | None = None,
-    out: Any = None,
-    **options: Any,
-) -> Tensor:
+@_takes(CastOptions, _run)
+def cast(x: Values, dtype: object, **options: Any) -> Tensor:
     """Stored values to another element type, with no regard to scale and offset."""
-    planner = planner_for("cast", dtype=dtype, **options)
-    return _run(planner, as_entry(x, input_dtype=input_dtype), device, threads, out)
+    return _run("cast", x, dtype=dtype, **options)
 
 
-@_takes(GemmOptions)
-def requantize_gemm(
-    a: Values,
-    b: Values | None = None,
-    *,
-    device: str | None = None,
-    threads: int | None = None,
-    out: Any = None,
-    **options: Any,
-) -> Tensor:
+@_takes(GemmOptions, _run)
+def requantize_gemm(a: Values, b: Values | None = None, **options: Any) -> Tensor:
     """Int32 accumulators, or the product of two 8-bit matrices, through an output stage."""
-    planner = planner_for("requantize-gemm", b=None if b is None else as_entry(b), **options)
-    return _run(planner, as_entry(a), device, threads, out)
+    return _run("requantize-gemm", a, b=None if b is None else as_entry(b), **options)
 
 
 def load(
@@ -140,29 +130,6 @@ def save(path: FilePath, tensors: Values | Mapping[str, Values], *, bare: bool =
     with file_errors(), formats.create_output(output) as writers:
         plan = Plan(tuple(map(copy_job, entries)))
         run_plan(Stream(open_device("cpu-ref")[0]), plan, lambda job: writers[job.result.name])
-
-
-def _run(
-    planner: Planner, entry: Entry[Reader], name: str | None, threads: int | None, out: object
-) -> Tensor:
-    job = planner.plan(entry)
-    device, notice = open_device(name)
-    stream, plan, result = Stream(device, threads), Plan((job,)), job.result
-    check_support(stream, plan)
-    values = destination(result.values, out, entry.values)
-    # Given parameters are passed on as they are, so only chosen ones need memory.
-    chosen = {k: Memory(v.dtype, v.shape) for k, v in job.chosen.items() if k in result.parameters}
-    [outcome] = run_plan(
-        stream, plan, lambda _: Entry[Writer](entry.name, values, parameters=chosen)
-    )
-    if outcome.failure:
-        raise CheckError(outcome.failure)
-    for warning in filter(None, (notice, *job.warnings, *outcome.warnings)):
-        warnings.warn(warning, Notice, stacklevel=3)
-    parameters = {k: chosen.get(k) or job.given[k] for k in result.parameters}
-    tensor = Tensor(Entry(entry.name, values, result.granularity, parameters))
-    tensor.saturated, tensor.sqnr_db = outcome.tally.saturated, outcome.tally.sqnr_db
-    return tensor
 
 
 @contextmanager

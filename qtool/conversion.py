@@ -124,7 +124,7 @@ def _write(
         from qtool.checks.expect import Expectation
 
         expectation = Expectation(files, expect, [j for j in planned.plan.jobs if not j.is_copy])
-    run.end_setup()
+    run.setup = perf_counter() - run.started
     if run.dry_run:
         return
     total = sum(job.result.values.size for job in planned.plan.jobs)

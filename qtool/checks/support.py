@@ -10,7 +10,6 @@ import numpy as np
 
 from qtool.arrays import Entry, Memory, Reader
 from qtool.devices import MODULES, open_device
-from qtool.devices.base import Device
 from qtool.errors import DeviceError
 from qtool.plan.job import Job
 from qtool.plan.operations import planner_for
@@ -34,40 +33,26 @@ def survey() -> dict[str, Any]:
         module = importlib.import_module(f"qtool.devices.{MODULES[name]}")
         several = getattr(module, "list_devices", None)
         selectors = [f"{name}:{i}" for i in range(len(several()))] if several else [name]
-        devices += [_describe(name, selector) for selector in selectors]
+        devices += [{"name": name, "selector": one, **_describe(one)} for one in selectors]
     return {"op": "devices", "devices": devices}
 
 
-def _describe(name: str, selector: str) -> dict[str, Any]:
+def _describe(selector: str) -> dict[str, Any]:
     try:
         device = open_device(selector)[0]
     except DeviceError as error:
-        return {"name": name, "selector": selector, "available": False, "reason": str(error)}
-    supported: dict[str, list[str]] = {}
+        return {"available": False, "reason": str(error)}
+    types: dict[str, list[str]] = {}
     missing: dict[str, dict[str, str]] = {}
-    for op, label, job in _jobs():
-        reason = _refusal(device, job)
-        if reason:
-            missing.setdefault(op, {})[label] = reason
-        else:
-            supported.setdefault(op, []).append(label)
-    return {
-        "name": name,
-        "selector": selector,
-        "available": True,
-        "description": device.description,
-        "types": supported,
-        "missing": missing,
-    }
-
-
-def _refusal(device: Device, job: Job) -> str | None:
-    try:
-        for op in job.ops:
-            device.prepare(op)
-    except DeviceError as error:
-        return str(error)
-    return None
+    for name, label, job in _jobs():
+        try:
+            for op in job.ops:
+                device.prepare(op)
+            types.setdefault(name, []).append(label)
+        except DeviceError as error:
+            missing.setdefault(name, {})[label] = str(error)
+    found = {"description": device.description, "types": types, "missing": missing}
+    return {"available": True, **found}
 
 
 def _sample(dtype: DType, width: int = 32) -> Entry[Reader]:

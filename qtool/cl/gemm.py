@@ -73,12 +73,7 @@ class StageLauncher:
         launch = geometry.elementwise(queue.traits, chunk.count, width)
         grid = Grid((1, geometry.MAX_COUNT, columns), (1, geometry.MAX_COUNT, 1))
         index = geometry.Indexing.of(grid, chunk.start % columns, range(columns), width)
-        defines: Defines = {
-            **launch.defines,
-            **index.defines,
-            "SOURCE": op.source,
-            **_stage_defines(op),
-        }
+        defines = {**launch.defines, **index.defines, "SOURCE": op.source, **_stage_defines(op)}
         data, out = queue.upload("data", chunk.data), queue.buffer("out", chunk.out.nbytes)
         arguments = data, chunk.count, index.grid, *self._arguments, out, queue.totals()
         queue.launch("stage", defines, launch.groups, *arguments)
@@ -100,10 +95,8 @@ class ProductLauncher:
                 self._uploaded[queue.traits] = _UploadedProduct(self.op, queue)
         uploaded, tally = self._uploaded[queue.traits], Tally()
         out = chunk.out.reshape(-1, self.op.columns)
-        a, step = (
-            chunk.data.reshape(len(out), self.op.depth),
-            MAX_PATCHES_DOWN * uploaded.patch.rows,
-        )
+        a = chunk.data.reshape(len(out), self.op.depth)
+        step = MAX_PATCHES_DOWN * uploaded.patch.rows
         for top in range(0, len(out), step):
             tally.add(uploaded.multiply(queue, a[top : top + step], out[top : top + step]))
         return tally

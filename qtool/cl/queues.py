@@ -106,9 +106,8 @@ class Queue:
         if key not in self._kernels:
             self._kernels[key] = self.programs.kernel(name, defines, self.traits)
             query = cl.kernel_work_group_info.WORK_GROUP_SIZE
-            if size > (
-                limit := self._kernels[key].get_work_group_info(query, self.programs.device)
-            ):
+            limit = self._kernels[key].get_work_group_info(query, self.programs.device)
+            if size > limit:
                 self._commands.finish()
                 raise GroupTooLarge(limit)
         kernel, group = self._kernels[key], (size, 1)[: len(groups)]

@@ -57,10 +57,6 @@ def command(**values: Any) -> None:
         report = compare(pair, Stream(open_device("auto")[0], values["threads"]), atol, min_sqnr)
     if chart:
         write_side_file(chart, plot.plot_errors(report, chart, min_sqnr))
-    emit(
-        report,
-        values["as_json"],
-        lambda: compare_blocks(report),
-        None if values["quiet"] else sys.stdout,
-    )
+    file = None if values["quiet"] else sys.stdout
+    emit(report, values["as_json"], lambda: compare_blocks(report), file)
     click.get_current_context().exit(0 if report["equal"] else 1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -60,9 +60,6 @@ class Planner:
     options: Any
     scales = False  # whether it turns values into codes
 
-    def __init__(self, options: Any) -> None:
-        raise NotImplementedError
-
     def by_default(self, entry: Entry[Reader]) -> bool:
         """Whether this tensor of a container is converted when the user names none."""
         return self.accepts(entry)
@@ -76,4 +73,5 @@ class Planner:
 
     def matching(self, runtime: str) -> Planner:
         """The same operation under another runtime's rule; InputError if that has none."""
-        return type(self)(replace(self.options, match=runtime))
+        make: Callable[..., Planner] = type(self)
+        return make(replace(self.options, match=runtime))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
@@ -59,28 +60,23 @@ def summarize(part: Header) -> Any:
     return watched.summary()
 
 
+@dataclass(eq=False, repr=False)
 class RunReport:
     """Gathers a run's facts as it goes."""
 
-    def __init__(
-        self,
-        op: str,
-        match: str | None,
-        stream: Stream,
-        planned: FilePlan,
-        notice: str | None,
-        dry_run: bool,
-        started: float,
-    ) -> None:
-        self.op, self.match, self.stream, self.planned = op, match, stream, planned
-        self.notice, self.dry_run, self.started = notice, dry_run, started
-        self.outcomes = [Outcome(job, Tally()) for job in planned.plan.jobs]
-        self.expect: dict[str, Any] | None = None
-        self._setup = 0.0
-        self._watched: dict[Job, dict[str, Watched]] = {}
+    op: str
+    match: str | None
+    stream: Stream
+    planned: FilePlan
+    notice: str | None
+    dry_run: bool
+    started: float
+    expect: dict[str, Any] | None = None
+    setup: float = 0.0  # seconds
 
-    def end_setup(self) -> None:
-        self._setup = perf_counter() - self.started
+    def __post_init__(self) -> None:
+        self.outcomes = [Outcome(job, Tally()) for job in self.planned.plan.jobs]
+        self._watched: dict[Job, dict[str, Watched]] = {}
 
     def watch(self, job: Job, out: Entry[Writer] | None) -> Entry[Writer] | None:
         """The job's writers, with one for each of its parameters that notes their range."""
@@ -112,11 +108,7 @@ class RunReport:
             "output": None if failed or output.target == os.devnull else output.target,
             "bytes_before": sum(outcome.job.source.nbytes for outcome in self.outcomes),
             "bytes_after": sum(entry.nbytes for entry in output.entries),
-            "seconds": {
-                "setup": self._setup,
-                **_phases(total),
-                "total": perf_counter() - self.started,
-            },
+            "seconds": {"setup": self.setup} | _phases(total, perf_counter() - self.started),
             "tensors": sorted(tensors, key=badness),
             "copied": [o.job.source.name for o in self.outcomes if o.job.is_copy],
             **mix_facts(self.planned.plan.jobs),
@@ -128,6 +120,7 @@ class RunReport:
     def _tensor(self, outcome: Outcome) -> dict[str, Any]:
         job, tally = outcome.job, outcome.tally
         source, result, watched = job.source, job.result, self._watched.get(job, {})
+        size = result.values.size
         report: dict[str, Any] = {
             "name": source.name,
             "shape": list(result.values.shape),
@@ -139,9 +132,7 @@ class RunReport:
             **job.granularity._asdict(),
             "bytes_before": source.nbytes,
             "bytes_after": result.nbytes,
-            "bits_per_value": 8 * result.nbytes / result.values.size
-            if result.values.size
-            else None,
+            "bits_per_value": 8 * result.nbytes / size if size else None,
         }
         for name, part in {**job.given, **job.chosen}.items():
             report[name] = watched[name].summary() if watched else summarize(part)
@@ -150,7 +141,7 @@ class RunReport:
         report |= {"saturated": tally.saturated, "nans": tally.nans}
         if job.measures_error:
             report |= {"sqnr_db": tally.sqnr_db, "max_error": tally.max_error}
-        report["seconds"] = _phases(tally) | {"total": outcome.seconds}
+        report["seconds"] = _phases(tally, outcome.seconds)
         report["gb_per_s"] = (source.nbytes + result.nbytes) / outcome.seconds / 1e9
         return report
 
@@ -161,5 +152,5 @@ def badness(tensor: dict[str, Any]) -> tuple[float, int]:
     return np.inf if sqnr is None else sqnr, -tensor.get("saturated", 0)
 
 
-def _phases(tally: Tally) -> dict[str, float]:
-    return {phase: tally.seconds.get(phase, 0.0) for phase in PHASES}
+def _phases(tally: Tally, total: float) -> dict[str, float]:
+    return {phase: tally.seconds.get(phase, 0.0) for phase in PHASES} | {"total": total}

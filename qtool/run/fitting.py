@@ -20,9 +20,10 @@ from qtool.arrays import Entry, Memory, Reader, Shifted, Slab, Writer, copy, pos
 from qtool.errors import InputError
 from qtool.ops.base import Chunk, Parameters, Tally
 from qtool.ops.calibrate import Candidates, block_ranges, global_scale
+from qtool.ops.dequantize import Dequantize
 from qtool.ops.quantize import Quantize
 from qtool.plan.quantize import Feed, QuantizeJob
-from qtool.run.quantize import Coder, Restore, values_of
+from qtool.run.quantize import Coder, values_of
 from qtool.run.reductions import Locator, Reductions, finite_values
 from qtool.run.stream import Stream, cut
 from qtool.storage.disk import Region, Spool
@@ -56,6 +57,7 @@ class Fitting:
         self.coder, self.stream, self.job, self.out = coder, coder.stream, coder.job, out
         self.op = self.job.op
         self.names = [name for name in Parameters._fields if name in self.job.chosen]
+        self._in_hand: dict[int, Parameters] = {}  # by the start of their chunk
 
     def run(self) -> None:
         if "global_scale" in self.job.chosen:
@@ -65,7 +67,7 @@ class Fitting:
             zeros = np.zeros(self.job.chosen["scale"].size, np.float32)
             self._store(0, self._best(self._candidates(0, zeros, zeros), None))
         elif reads_once(self.stream, self.job, coder.step):
-            coder.write(self.op, self._encode, grid.spans(coder.step, self.job.group))
+            coder.write(self.op, self._call, grid.spans(coder.step, self.job.group))
         else:
             for span in grid.spans(coder.step, self.job.group):
                 self._run_span(span)
@@ -79,7 +81,10 @@ class Fitting:
         self.op = replace(self.op, encoding=self.op.encoding._replace(global_scale=scale))
         copy(Memory.of(scale, FLOAT32), self.out.parameters.get("global_scale"))
 
-    def _encode(self, chunk: Chunk) -> tuple[Tally, Restore]:
+    def _call(self, op: Quantize | Dequantize, chunk: Chunk) -> Tally:
+        """Choose a chunk's parameters along with its codes; or use them again, for `fake`."""
+        if isinstance(op, Dequantize):
+            return self.stream.call(op, chunk._replace(given=self._in_hand.pop(chunk.start)))
         window = self.op.encoding.grid.window(chunk.start, chunk.count)
         writers = [self.out.parameters.get(name) for name in self.names]
         views = [w.view(window.start, len(window)) for w in writers if isinstance(w, Memory)]
@@ -88,7 +93,9 @@ class Fitting:
         tally = self._fit(self.op, chunk._replace(chosen=chosen), window.start)
         if not in_place:
             self._store(window.start, chosen)
-        return tally, lambda op, codes: self.stream.call(op, codes._replace(given=chosen))
+        if self.job.fake:
+            self._in_hand[chunk.start] = chosen
+        return tally
 
     def _run_span(self, span: range) -> None:
         window = self.op.encoding.grid.window(span.start, len(span))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 import numpy as np
 
@@ -16,10 +17,8 @@ from qtool.run.dequantize import call_given, dequantized, overflow_warnings
 from qtool.run.stream import Stream, cut
 from qtool.types.table import FLOAT32, FLOAT64
 
-# Calls a kernel with the parameters of the codes in a chunk.
-Restore = Callable[[Dequantize, Chunk], Tally]
-# Writes a chunk's codes.
-Encode = Callable[[Chunk], tuple[Tally, Restore]]
+# Calls a kernel on a chunk, with the parameters of its blocks.
+Call = Callable[[Quantize | Dequantize, Chunk], Tally]
 
 
 def values_of(stream: Stream, feed: Feed) -> Reader:
@@ -44,35 +43,30 @@ class Coder:
 
     def write_given(self, op: Quantize, given: Mapping[str, Reader], span: range) -> None:
         """Quantize the values of `span` with parameters that are known."""
-        stream, shortcut = self.stream, self.job.shortcut
+        call = partial(call_given, self.stream, given=given)
+        self.write(op, call, cut(span, self.step))
 
-        def call(op: Quantize | Dequantize, chunk: Chunk) -> Tally:
-            return call_given(stream, op, chunk, given)
-
-        def encode(chunk: Chunk) -> tuple[Tally, Restore]:
-            if shortcut is None:
-                return call(op, chunk), call
-            return stream.call(shortcut.op, chunk._replace(given=shortcut.given)), call
-
-        self.write(op, encode, cut(span, self.step))
-
-    def write(self, op: Quantize, encode: Encode, parts: Iterable[range]) -> None:
+    def write(self, op: Quantize, call: Call, parts: Iterable[range]) -> None:
         stream, job = self.stream, self.job
 
-        def compute(chunk: Chunk) -> None:
-            codes = (
-                stream.buffer("codes", op.encoding.dtype, chunk.count) if job.fake else chunk.out
-            )
-            tally, restore = encode(chunk._replace(out=codes))
-            stream.count(tally)
-            if tally.nans and not job.zero_nan:
+        def encode(chunk: Chunk) -> None:
+            if job.shortcut:
+                tally = stream.call(job.shortcut.op, chunk._replace(given=job.shortcut.given))
+            else:
+                tally = call(op, chunk)
+            if stream.count(tally).nans and not job.zero_nan:
                 with np.errstate(all="ignore"):
                     nans = np.isnan(op.source.load(chunk))
                 self._first_nans.append(chunk.start + int(np.argmax(nans)))
-            if job.fake:
-                self._restore(op, restore, chunk._replace(data=codes))
 
-        stream.map(stream.through(self.values, self.out.dtype, compute), self.out, parts)
+        result = stream.through(self.values, op.encoding.dtype, encode)
+        if job.fake:  # float64 is reached through float32
+            back = Dequantize(op.encoding, FLOAT32 if self.out.dtype is FLOAT64 else self.out.dtype)
+            count = self._overflows.append
+            result = stream.through(result, back.target, lambda c: count(call(back, c).saturated))
+        if self.out.dtype is FLOAT64:
+            result = stream.through(result, FLOAT64, partial(stream.call, WIDEN))
+        stream.map(result, self.out, parts)
 
     def conclude(self) -> list[str]:
         """The warnings; or the error for NaN, which waits until all of them are counted."""
@@ -86,13 +80,3 @@ class Coder:
         if tally.saturated * 100 > self.values.size and not clamps_on_purpose:
             warnings.append(f"over 1% of the values were clamped to the range of {encoding.dtype}")
         return warnings + overflow_warnings(sum(self._overflows), self.out.dtype)
-
-    def _restore(self, op: Quantize, restore: Restore, chunk: Chunk) -> None:
-        """Dequantize the codes in `chunk.data`. Float64 is reached through float32."""
-        widen = self.out.dtype is FLOAT64
-        out = self.stream.buffer("restored", FLOAT32, chunk.count) if widen else chunk.out
-        back = Dequantize(op.encoding, FLOAT32 if widen else self.out.dtype)
-        if overflows := restore(back, chunk._replace(out=out)).saturated:
-            self._overflows.append(overflows)
-        if widen:
-            self.stream.call(WIDEN, Chunk(chunk.start, chunk.count, out, chunk.out))

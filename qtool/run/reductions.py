@@ -10,7 +10,7 @@ import numpy as np
 
 from qtool.arrays import Reader
 from qtool.errors import InputError
-from qtool.ops.base import Chunk, Loading, Parameters
+from qtool.ops.base import Chunk, Loading, Op, Parameters
 from qtool.ops.calibrate import HISTOGRAM_BITS, Candidates, Costs, Histogram, Ranges
 from qtool.ops.quantize import Quantize
 from qtool.run.stream import Stream, cut
@@ -18,6 +18,7 @@ from qtool.types.dtype import NDArray
 
 # Gives the coordinates, for a message, of the value with this flat index.
 Locator = Callable[[int], list[int]]
+Merge = Callable[[NDArray, NDArray, Chunk], None]
 
 
 class Reductions:
@@ -33,36 +34,19 @@ class Reductions:
         op = Ranges(self.op.source, self.op.encoding)
         total = np.zeros((2, len(self.window)), np.float32)
 
-        def visit(start: int, count: int, data: NDArray) -> None:
-            low, high = total[:, self._part(start, count)]
-            out = np.empty((2, low.size), np.float32)
-            chunk = Chunk(start, count, data, out.reshape(-1))
-            self.stream.call(op, chunk)
-            if np.isinf(out).any():
+        def widen(so_far: NDArray, found: NDArray, chunk: Chunk) -> None:
+            if np.isinf(found).any():
                 finite_values(op.source, chunk, locate)
-            with self._lock:
-                np.minimum(low, out[0], out=low)
-                np.maximum(high, out[1], out=high)
+            np.minimum(so_far[0], found[0], out=so_far[0])
+            np.maximum(so_far[1], found[1], out=so_far[1])
 
-        self._reduce(visit)
-        return total
+        return self._reduce(op, total, widen)
 
     def costs(self, candidates: Candidates) -> NDArray:
         """The error of each [candidate, block]."""
-        scale = self.op.encoding.effective(candidates.scale)
-        op = Costs(self.op.source, self.op.encoding, self.op.rule, len(scale))
-        total = np.zeros(scale.shape, np.uint64)
-
-        def visit(start: int, count: int, data: NDArray) -> None:
-            part = self._part(start, count)
-            tried = Parameters(scale[:, part].ravel(), candidates.offset[:, part].ravel())
-            out = np.empty(tried.scale.size, np.uint64)
-            self.stream.call(op, Chunk(start, count, data, out, candidates=tried))
-            with self._lock:
-                total[:, part] += out.reshape(len(scale), -1)
-
-        self._reduce(visit)
-        return total
+        tried = self.op.encoding.effective(candidates.scale), candidates.offset
+        op = Costs(self.op.source, self.op.encoding, self.op.rule, len(candidates.scale))
+        return self._reduce(op, np.zeros(candidates.scale.shape, np.uint64), _add, tried)
 
     def percentiles(self, percentile: float) -> NDArray:
         """The range that `percentile` leaves, by nearest rank from each end, widened to 0."""
@@ -70,7 +54,9 @@ class Reductions:
 
         prefixes, ranks = [0, 0], [0, 0]
         for shift in (2 * HISTOGRAM_BITS, HISTOGRAM_BITS, 0):
-            counts = self._histogram(Histogram(self.op.source, shift, (prefixes[0], prefixes[1])))
+            op = Histogram(self.op.source, shift, (prefixes[0], prefixes[1]))
+            counts = np.zeros((2, 1 << HISTOGRAM_BITS), np.int64)
+            self._reduce(op, counts.reshape(-1, 1), _add)
             if shift == 2 * HISTOGRAM_BITS:
                 size = int(counts[0].sum())
                 if not size:
@@ -85,27 +71,29 @@ class Reductions:
         low, high = np.where(keys >> 31, keys ^ 1 << 31, ~keys).view(np.float32)
         return np.array([[min(0, low)], [max(0, high)]], np.float32)
 
-    def _histogram(self, op: Histogram) -> NDArray:
-        total = np.zeros(2 << HISTOGRAM_BITS, np.int64)
+    def _reduce(
+        self, op: Op, total: NDArray, merge: Merge, tried: tuple[NDArray, ...] = ()
+    ) -> NDArray:
+        """Merge `op`'s result for each chunk into `total`, which has a column for each block."""
 
-        def visit(start: int, count: int, data: NDArray) -> None:
-            out = np.empty(total.size, np.uint32)
-            self.stream.call(op, Chunk(start, count, data, out))
+        def visit(part: range) -> None:
+            window = self.op.encoding.grid.window(part.start, len(part))
+            blocks = slice(window.start - self.window.start, window.stop - self.window.start)
+            dtype = np.uint32 if isinstance(op, Histogram) else total.dtype
+            found = np.empty(total[:, blocks].shape, dtype)
+            data = self.stream.fetch(self.reader, part.start, len(part))
+            candidates = Parameters(*(a[:, blocks].ravel() for a in tried)) if tried else None
+            chunk = Chunk(part.start, len(part), data, found.reshape(-1), candidates=candidates)
+            self.stream.call(op, chunk)
             with self._lock:
-                total[:] += out
+                merge(total[:, blocks], found, chunk)
 
-        self._reduce(visit)
-        return total.reshape(2, -1)
+        self.stream.each(cut(self.span, self.stream.step(self.reader)), visit)
+        return total
 
-    def _part(self, start: int, count: int) -> slice:
-        window = self.op.encoding.grid.window(start, count)
-        return slice(window.start - self.window.start, window.stop - self.window.start)
 
-    def _reduce(self, visit: Callable[[int, int, NDArray], None]) -> None:
-        def fetch(part: range) -> None:
-            visit(part.start, len(part), self.stream.fetch(self.reader, part.start, len(part)))
-
-        self.stream.each(cut(self.span, self.stream.step(self.reader)), fetch)
+def _add(so_far: NDArray, found: NDArray, chunk: Chunk) -> None:
+    so_far += found
 
 
 def finite_values(loading: Loading, chunk: Chunk, locate: Locator) -> NDArray:
