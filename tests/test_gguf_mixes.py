@@ -40,8 +40,7 @@ def found(folder):
     return seen
 
 
-@pytest.mark.filterwarnings("error::qtool.errors.Notice")
-@pytest.mark.filterwarnings("ignore:.*takes no importance:qtool.errors.Notice")
+@pytest.mark.filterwarnings("error::qtool.errors.Notice", "ignore:.*takes no importance")
 @pytest.mark.parametrize("model", MODELS)
 def test_every_mix_gives_llama_quantizes_file(folder, model):
     assert qtool_digests(model) == json.loads(RECORD.read_text())[model]

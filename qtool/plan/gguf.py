@@ -25,7 +25,6 @@ from qtool.plan.options import CastOptions, DequantizeOptions, QuantizeOptions
 from qtool.types import table as dtypes
 from qtool.types.dtype import DType
 from qtool.types.ggml import Q8_0
-from qtool.types.table import FLOAT32
 
 MakePlanner = Callable[[Any], Planner]
 
@@ -94,8 +93,9 @@ class MatrixPlanner(Planner):
         return self.inner.matching(runtime)
 
     def _is_safe(self, entry: Entry[Reader]) -> bool:
-        widens = isinstance(self.inner, CastPlanner) and self.inner.dtype is FLOAT32
-        return widens or self.model.converts(entry.name)
+        # A cast that changes nothing is how a quantized model moves to another container.
+        unchanged = isinstance(self.inner, CastPlanner) and self.inner.dtype is entry.values.dtype
+        return unchanged or self.model.converts(entry.name)
 
 
 class MixPlanner(Planner):
