@@ -16,6 +16,7 @@ from qtool.formats.base import Input, Opaque
 from qtool.formats.table import RAW
 from qtool.plan.dequantize import DequantizePlanner
 from qtool.plan.options import DequantizeOptions
+from qtool.report.model import model_facts
 from qtool.report.run import badness
 from qtool.run.dequantize import dequantized
 from qtool.run.files import Files
@@ -72,6 +73,7 @@ def compare(
         "min_sqnr": min_sqnr,
         "first_differing": min(failed, key=lambda name: name not in shared, default=None),
         "tensors": tensors,
+        **model_facts("compare", tensors),
     }
 
 

@@ -75,7 +75,7 @@ def choose_planners(
     for table in tables:
         with about(table.label):
             planner = make_planner(table.options) if table.options else None
-        rules.append(RecipeRule(table.glob, planner))
+        rules.append(RecipeRule(table.globs, planner))
     return Selection(main, rules=rules), arrangement
 
 

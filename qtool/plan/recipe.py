@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,7 +34,7 @@ KEYS["asymmetric"] = KEYS["symmetric"]
 
 class RecipeTable(NamedTuple):
     label: str  # for messages
-    glob: str
+    globs: Sequence[str]
     options: QuantizeOptions | None  # None skips the tensors
 
 
@@ -55,14 +55,14 @@ def read_recipe(
     for number, table in enumerate(tables, 1):
         with about(label := f"{path}, rule {number}"):
             values = _checked(table)
-            glob, skip = values.pop("tensor"), values.pop("skip", False)
+            globs, skip = values.pop("tensor"), values.pop("skip", False)
             if skip and values:
                 raise InputError(f"skip = true leaves no use for {next(iter(values))!r}")
             for name, value in values.items():
                 if isinstance(value, str) and flags_of(QuantizeOptions)[name].kind == "numbers":
                     values[name] = numbers(value, name, Path(path).parent)
             rules.append(
-                RecipeTable(label, glob, None if skip else QuantizeOptions(**inherited | values))
+                RecipeTable(label, globs, None if skip else QuantizeOptions(**inherited | values))
             )
     return rules
 
@@ -88,7 +88,9 @@ def _checked(table: dict[str, Any]) -> dict[str, Any]:
         if key not in KEYS:
             raise InputError(f"unknown key {typed!r}; the keys are {', '.join(KEYS)}")
         name, kind = KEYS[key]
-        if type(value) not in TOML_TYPES[kind]:
+        if name == "tensor":
+            value = _globs(value)
+        elif type(value) not in TOML_TYPES[kind]:
             wanted = " or ".join(map(KINDS.__getitem__, TOML_TYPES[kind]))
             raise InputError(f"{typed} must be {wanted}, not {value!r}")
         if name in values:
@@ -97,3 +99,10 @@ def _checked(table: dict[str, Any]) -> dict[str, Any]:
     if "tensor" not in values:
         raise InputError('it has no tensor = "GLOB"')
     return values
+
+
+def _globs(given: object) -> list[str]:
+    globs: list[Any] = given if isinstance(given, list) else [given]
+    if not globs or not all(isinstance(glob, str) for glob in globs):
+        raise InputError(f"tensor must be text or a list of texts, not {given!r}")
+    return globs

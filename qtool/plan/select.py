@@ -15,7 +15,7 @@ from qtool.types.table import FLOAT32
 
 
 class RecipeRule(NamedTuple):
-    glob: str
+    globs: Sequence[str]
     planner: Planner | None  # None skips the tensors
 
 
@@ -41,11 +41,15 @@ class Selection(NamedTuple):
             return planner.by_default(entry)
 
         for rule in self.rules:
-            names = _matches(source, rule.glob, "the recipe's rule")
-            names = [name for name in names if name not in planners]
+            names = [
+                name
+                for glob in rule.globs
+                for name in _in_modules(source, glob) or _matches(source, glob, "the recipe's rule")
+                if name not in planners
+            ]
             if not names:
                 raise InputError(
-                    f"earlier rules take all that the recipe's rule {rule.glob!r} matches"
+                    f"earlier rules take all that the recipe's rule {listed(rule.globs)} matches"
                 )
             planners |= dict.fromkeys(names, rule.planner)
             if rule.planner and not any(by_default(n, rule.planner) for n in names):
@@ -60,7 +64,7 @@ class Selection(NamedTuple):
             able = [n for n in names if (planner := planners[n]) and planner.accepts(entries[n])]
             named.update(able or names)
         for glob in self.skips:
-            skipped = _matches(source, glob, None)
+            skipped = _in_modules(source, glob)
             planners |= dict.fromkeys(skipped)
             if not skipped:
                 warnings.append(f"--skip {glob!r} matches no tensor")
@@ -89,7 +93,7 @@ class Selection(NamedTuple):
     ) -> list[str]:
         """Take out what the file's own program needs as it is, unless the user named it exactly."""
         reasons = {**(source.unscalable if self.planner.scales else {}), **source.reserved}
-        globs = [*self.tensors, *(rule.glob for rule in self.rules)]
+        globs = [*self.tensors, *(glob for rule in self.rules for glob in rule.globs)]
         exact = {source.aliases.get(n, n) for n in (glob.removeprefix("/") for glob in globs)}
         left: dict[str, list[str]] = {}
         for name in [name for name in chosen if name in reasons]:
@@ -99,6 +103,14 @@ class Selection(NamedTuple):
                 left.setdefault(reasons[name], []).append(name)
                 del chosen[name]
         return [f"left alone: {listed(names)}: {why}" for why, names in left.items()]
+
+
+def _in_modules(source: Input, glob: str) -> list[str]:
+    """The tensors that match; or else those of the modules that match, in full or by their end."""
+    for pattern in (glob, f"{glob}[./]*", f"*[./]{glob}[./]*"):
+        if names := _matches(source, pattern, None):
+            return names
+    return []
 
 
 def _matches(source: Input, glob: str, option: str | None) -> list[str]:

@@ -6,6 +6,7 @@ import textwrap
 from typing import Any
 
 from qtool.report import words
+from qtool.report.model import module_table
 from qtool.report.terminal import Block, Table
 from qtool.types.grid import PER_TENSOR
 
@@ -130,6 +131,9 @@ def compare_blocks(report: Report) -> list[Block]:
     blocks: list[Block] = [
         Table(("tensor", "differing ", "first", "largest ", "SQNR ", "problem"), rows)
     ] * bool(rows)
+    kinds = [group for group in report.get("by_module", ()) if group["worst"]]
+    if kinds and len(shown) > len(rows):
+        blocks = [*module_table(kinds), "", *blocks]
     count = words.plural(len(tensors), "tensor")
     verb = "differ" if report["atol"] is None and report["min_sqnr"] is None else "fail"
     verdict = (

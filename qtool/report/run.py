@@ -18,6 +18,7 @@ from qtool.ops.runtimes import lookup
 from qtool.plan.files import FilePlan
 from qtool.plan.job import Job
 from qtool.report.mix import mix_facts
+from qtool.report.model import model_facts
 from qtool.run.jobs import Outcome
 from qtool.run.stream import Stream
 from qtool.types.dtype import NDArray
@@ -111,6 +112,7 @@ class RunReport:
             "seconds": {"setup": self.setup} | _phases(total, perf_counter() - self.started),
             "tensors": sorted(tensors, key=badness),
             "copied": [o.job.source.name for o in self.outcomes if o.job.is_copy],
+            **model_facts(self.op, tensors),
             **mix_facts(self.planned.plan.jobs),
             "warnings": warnings,
             "failures": [f"{o.job.source.name!r}: " * named + str(o.failure) for o in failed],

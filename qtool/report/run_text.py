@@ -7,6 +7,7 @@ from typing import Any
 
 from qtool.report import words
 from qtool.report.mix import mix_lines
+from qtool.report.model import module_table, scheme_table
 from qtool.report.terminal import Block, Table
 
 Report = dict[str, Any]
@@ -22,6 +23,8 @@ def run_blocks(report: Report) -> list[Block]:
     ]
     if len(tensors) == 1:
         blocks += _one_tensor(tensors[0])
+    elif "by_module" in report and len(tensors) > words.SHOWN:
+        blocks += _model(report)
     elif tensors:
         blocks += _plan(tensors) if dry_run else _many_tensors(tensors)
     if report["copied"]:
@@ -111,6 +114,16 @@ def _plan(tensors: list[Report]) -> list[Block]:
     return [table, ", ".join(filter(None, [words.plural(len(tensors), "tensor"), *common]))]
 
 
+def _model(report: Report) -> list[Block]:
+    tensors, schemes = report["tensors"], scheme_table(report["by_scheme"])
+    if report["dry_run"]:
+        return [*_plan(tensors), schemes]
+    blocks = [*module_table(report["by_module"]), "", schemes, ""]
+    if tensors[0].get("sqnr_db") is not None:
+        blocks.append(f"the worst: {tensors[0]['name']}")
+    return [*blocks, _totals(tensors, words.plural(len(tensors), "tensor"))]
+
+
 def _many_tensors(tensors: list[Report]) -> list[Block]:
     kinds = {_types(tensor) for tensor in tensors}
     measured = [tensor["sqnr_db"] for tensor in tensors if tensor.get("sqnr_db") is not None]
@@ -128,13 +141,18 @@ def _many_tensors(tensors: list[Report]) -> list[Block]:
         "GB/s ": lambda t: f"{t['gb_per_s']:.2f}",
     }
     rows = [[cell(tensor) for cell in columns.values()] for tensor in tensors[: words.SHOWN]]
-    facts = [words.plural(len(tensors), "tensor")]
+    count = words.plural(len(tensors), "tensor")
     if len(tensors) > len(rows):
-        facts[0] += f" (the {'worst' if measured or clamped else 'first'} {len(rows)} above)"
-    if len(kinds) == 1:
-        facts += kinds
+        count += f" (the {'worst' if measured or clamped else 'first'} {len(rows)} above)"
+    spare = ("parameters", "GB/s ", "ms ", "shape")
+    return [Table(list(columns), rows, spare), _totals(tensors, count)]
+
+
+def _totals(tensors: list[Report], count: str) -> str:
+    kinds = {_types(tensor) for tensor in tensors}
+    measured = [tensor["sqnr_db"] for tensor in tensors if tensor.get("sqnr_db") is not None]
+    facts = [count, *kinds] if len(kinds) == 1 else [count]
     if measured:
         middle = (measured[(len(measured) - 1) // 2] + measured[len(measured) // 2]) / 2
         facts.append(f"median SQNR {middle:.2f} dB")
-    spare = ("parameters", "GB/s ", "ms ", "shape")
-    return [Table(list(columns), rows, spare), ", ".join([*facts, f"{clamped:,} clamped"])]
+    return ", ".join([*facts, f"{sum(tensor['saturated'] for tensor in tensors):,} clamped"])

@@ -1,0 +1,165 @@
+"""A model's many tensors, summed up by kind of module and by scheme.
+
+The first number in a name is its layer: `model.layers.3.mlp.up_proj.weight` and
+`blk.3.ffn_up.weight` are the parts `mlp.up_proj` and `ffn_up` of layer 3 of a stack.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from qtool.report import words
+from qtool.report.terminal import Block, Table
+
+Report = dict[str, Any]
+
+MOST_KINDS = 24  # rows of the text
+NAME_WIDTH = 36  # with it, the tables fit 80 columns
+_IN_A_LAYER = re.compile(r"(.+?)\.([0-9]{1,4})\.(.+)")
+
+
+class Place(NamedTuple):
+    stack: str  # "" outside the layers
+    layer: int | None
+    part: str  # further numbers, such as an expert's, are replaced by *
+
+
+def place(name: str) -> Place:
+    if found := _IN_A_LAYER.fullmatch(name):
+        part = re.sub(r"(?<![^.])[0-9]+(?![^.])", "*", found[3].removesuffix(".weight"))
+        return Place(found[1], int(found[2]), part)
+    return Place("", None, name.removesuffix(".weight"))
+
+
+def in_natural_order(tensors: Sequence[Report]) -> list[Report]:
+    """By stack and part, and those outside the layers last."""
+
+    def key(tensor: Report) -> tuple[bool, str, str]:
+        stack, _, part = place(tensor["name"])
+        return not stack, stack, part
+
+    return sorted(tensors, key=key)
+
+
+def model_facts(op: str, tensors: Sequence[Report]) -> Report:
+    """The keys `by_module` and, for an operation, `by_scheme`. Nothing if these are no model's."""
+    places = {tensor["name"]: place(tensor["name"]) for tensor in tensors}
+    stacks = {where.stack for where in places.values() if where.stack}
+    if not stacks or len(tensors) < 2:
+        return {}
+    # What all stacks' names begin with tells no kinds apart.
+    columns = zip(*(stack.split(".") for stack in stacks), strict=False)
+    shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
+
+    def kind(tensor: Report) -> str:
+        stack, _, part = places[tensor["name"]]
+        return ".".join([*stack.split(".")[shared:], part]) if stack else part
+
+    facts = {"by_module": _groups(in_natural_order(tensors), "module", kind)}
+    if op != "compare":
+        codes = "from" if op == "dequantize" else "to"
+        facts["by_scheme"] = _groups(tensors, "scheme", lambda tensor: _scheme(tensor, codes))
+        facts["by_scheme"].sort(key=lambda group: -group["bytes_after"])
+    return facts
+
+
+def module_table(groups: Sequence[Report]) -> list[Block]:
+    """With many kinds, the worst ones."""
+    worst = {group["module"] for group in sorted(groups, key=_badness)[:MOST_KINDS]}
+    shown = [group for group in groups if group["module"] in worst]
+    table = _table(
+        shown,
+        {
+            "module": lambda group: _shortened(group["module"]),
+            **_FIGURES,
+            "layer ": lambda group: words.number(place(group["worst"] or "").layer),
+        },
+    )
+    hidden = len(groups) - len(shown)
+    return [table, *[f"and {words.plural(hidden, 'more kind')}, which --json lists"] * bool(hidden)]
+
+
+def scheme_table(groups: Sequence[Report]) -> Table:
+    return _table(
+        groups,
+        {
+            "scheme": lambda group: _shortened(group["scheme"]),
+            **_FIGURES,
+            "size ": lambda group: words.size(group["bytes_after"]),
+        },
+    )
+
+
+def _groups(tensors: Sequence[Report], key: str, label: Callable[[Report], str]) -> list[Report]:
+    groups = defaultdict(list)
+    for tensor in tensors:
+        groups[label(tensor)].append(tensor)
+    return [{key: name, **_summed(members)} for name, members in groups.items()]
+
+
+def _summed(tensors: Sequence[Report]) -> Report:
+    """Exact tensors, and those whose error was not measured, have no SQNR."""
+    measured = sorted(
+        (ranked(tensor["sqnr_db"]), tensor["name"])
+        for tensor in tensors
+        if tensor.get("sqnr_db") is not None
+    )
+    sums: Report = {"tensors": len(tensors)}
+    if "bytes_after" in tensors[0]:
+        values = sum(math.prod(tensor["shape"]) for tensor in tensors)
+        sums |= {key: sum(t[key] for t in tensors) for key in ("bytes_before", "bytes_after")}
+        sums["bits_per_value"] = 8 * sums["bytes_after"] / values if values else None
+    if not measured:
+        return sums | dict.fromkeys(("median_sqnr_db", "worst_sqnr_db", "worst"))
+    middle = (measured[(len(measured) - 1) // 2][0] + measured[len(measured) // 2][0]) / 2
+    return sums | {
+        "median_sqnr_db": middle,
+        "worst_sqnr_db": measured[0][0],
+        "worst": measured[0][1],
+    }
+
+
+def ranked(sqnr: float) -> float:
+    """An SQNR that is NaN counts as the lowest of all."""
+    return -math.inf if math.isnan(sqnr) else sqnr
+
+
+def _scheme(tensor: Report, codes: str) -> str:
+    size, parts = tensor["block_size"], [tensor[codes]]
+    if isinstance(size, int):
+        parts.append(f"blocks of {size}")
+    elif size:
+        parts.append(f"{words.shape(size)} tiles")
+    elif tensor["axis"] is not None:
+        parts.append(f"per axis {tensor['axis']}")
+    return ", ".join(parts + ["offsets"] * isinstance(tensor["offset"], dict))
+
+
+def _badness(group: Report) -> tuple[float, int]:
+    worst = group["worst_sqnr_db"]
+    return math.inf if worst is None else worst, -group["tensors"]
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= NAME_WIDTH else f"{name[:10]}...{name[13 - NAME_WIDTH :]}"
+
+
+def _decimals(key: str) -> Callable[[Report], str]:
+    return lambda group: "" if group.get(key) is None else f"{group[key]:.2f}"
+
+
+_FIGURES: Mapping[str, Callable[[Report], str]] = {
+    "tensors ": lambda group: f"{group['tensors']:,}",
+    "bits ": _decimals("bits_per_value"),
+    "median SQNR ": _decimals("median_sqnr_db"),
+    "worst ": _decimals("worst_sqnr_db"),
+}
+
+
+def _table(groups: Sequence[Report], columns: Mapping[str, Callable[[Report], str]]) -> Table:
+    return Table(list(columns), [[cell(group) for cell in columns.values()] for group in groups])
