@@ -19,6 +19,7 @@ SUITES = [
     "checkpoint",
     "gguf",
     "gpu",
+    "ggml",
 ]
 
 

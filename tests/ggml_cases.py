@@ -72,13 +72,15 @@ def weights(rows=3, seed=0):
     return {name: values.astype(np.float32) for name, values in kinds.items()}
 
 
-def importances(seed=0):
-    """None, and each kind of importance."""
+def importances(seed=4):
+    """None, and each kind of importance. With this seed, "lone" reaches each way to spill."""
     u = uniform((seed, "importance"), 3, WIDTH)
     holes = u[0] * (u[1] < 0.3) * (np.arange(WIDTH) % 256 >= 64) * (np.arange(WIDTH) < 512)
     kinds = {
         "usual": u[0] * u[0] / (u[1] + 0.01),
         "zeros": holes,
+        # With about one column that counts in a sub-block, rounding errors make scales negative.
+        "lone": u[0] * (u[1] < 0.04),
         "wide": np.ldexp(u[0], (u[2] * 60 - 30).astype(int)),
     }
     return {"none": None} | {name: values.astype(np.float32) for name, values in kinds.items()}

@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from ggml_cases import WIDTH, importances, weights
 from kernel_check import check
 from kernel_inputs import FIT_STYLES, floats, integers, pick, scales_for, signed, stored, values_of
 
@@ -15,9 +16,11 @@ from qtool.ops.calibrate import HISTOGRAM_BITS, Costs, Fit, Histogram, Ranges
 from qtool.ops.cast import Cast
 from qtool.ops.dequantize import Dequantize
 from qtool.ops.gemm import FAMILIES, Product, Stage
+from qtool.ops.ggml import DecodeBlocks, EncodeBlocks
 from qtool.ops.quantize import Quantize
 from qtool.ops.rule import Rule
 from qtool.types import table as dtypes
+from qtool.types.ggml import GGML_TYPES, Q4_1
 from qtool.types.grid import Granularity
 from qtool.types.table import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT8
 
@@ -392,6 +395,30 @@ def _product(rng, small):
                 )
 
 
+def _ggml(rng, small):
+    """Hard blocks in numbers that fill no whole vector, and any bytes to decode."""
+    kinds, importance = weights(rows=1 if small else 3), importances()
+    hard = np.concatenate([kinds["last bits"]] if small else list(kinds.values())).ravel()
+    spoilt = kinds["ordinary"][0].copy()
+    spoilt[[3, 700]] = np.nan
+    unfit = np.where(np.arange(WIDTH) % 400 == 7, [-np.inf, 1e20, 9e8] * 256, spoilt).astype("f4")
+    inputs = [(hard, "none"), (hard, "lone")]
+    inputs += [] if small else [(hard, "wide"), (spoilt, "zeros"), (unfit, "none")]
+    for dtype in GGML_TYPES:
+        # Loads and stores are the same for all types, so one of them tries the other floats.
+        for real in [FLOAT32, FLOAT16, BFLOAT16, FLOAT64][: 4 if dtype is Q4_1 else 1]:
+            for values, label in inputs:
+                given = None if label == "none" else Parameters(importance[label])
+                data, out = stored(values, real, rounded=True), output_of(dtype, values.size)
+                op = EncodeBlocks(real, dtype, bool(given), stats=True)
+                yield f"{real} to {dtype}, {label}", op, Chunk(0, values.size, data, out, given)
+            if real is not FLOAT64:
+                count = dtype.group * (3 if small else 131)
+                data = rng.integers(256, size=dtype.nbytes(count), dtype=np.uint8)
+                chunk = Chunk(0, count, data, output_of(real, count))
+                yield f"{dtype} to {real}", DecodeBlocks(dtype, real), chunk
+
+
 GROUPS = {
     "cast": _cast,
     "quantize": _quantize,
@@ -402,4 +429,5 @@ GROUPS = {
     "histogram": _histogram,
     "stage": _stage,
     "product": _product,
+    "ggml": _ggml,
 }

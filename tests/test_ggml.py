@@ -7,7 +7,16 @@ from functools import cache
 import numpy as np
 import pytest
 from conftest import assert_same, require_device
-from ggml_cases import RECORDED, TYPES, WIDTH, digest, importances, weights
+from ggml_cases import (
+    RECORDED,
+    TYPES,
+    WIDTH,
+    digest,
+    ggml_dequantize,
+    ggml_quantize,
+    importances,
+    weights,
+)
 
 import qtool
 from qtool.errors import Notice
@@ -44,6 +53,24 @@ def test_bytes_and_values_are_those_recorded_from_ggml(name, device):
         found = dict(zip(names, map(digest, parts), strict=True))
         assert found == dict(zip(names, wanted, strict=True)), label
         assert q.sqnr_db == pytest.approx(sqnr(ALL, parts[-1]), abs=1e-3)
+
+
+@pytest.mark.consumers
+@pytest.mark.parametrize("name", TYPES)
+def test_many_more_blocks_equal_those_of_ggml_itself(name, llama_cpp):
+    x = np.concatenate(list(weights(rows=60, seed=1).values()))
+    for importance in importances(seed=1).values():
+        q = qtool.quantize(x, dtype=name, importance=importance)
+        assert_same(q.data, ggml_quantize(llama_cpp, name, x, importance))
+        assert_same(qtool.dequantize(q).data.ravel(), ggml_dequantize(llama_cpp, name, q.data))
+
+
+@pytest.mark.parametrize("feature", ["division", "denormals"])
+def test_an_opencl_device_that_cannot_be_exact_refuses(feature, monkeypatch):
+    require_device("cl")
+    monkeypatch.setenv("QTOOL_CL_DISABLE", feature)
+    with pytest.raises(qtool.DeviceError, match="not exact for q4_k"):
+        qtool.quantize(X, dtype="q4_k", device="cl")
 
 
 @pytest.mark.parametrize("name", ["q4_0", "q6_k"])

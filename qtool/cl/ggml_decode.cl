@@ -21,7 +21,8 @@ KERNEL ggml_decode(global const ushort *data, uint blocks, constant GgmlType *t,
                     put(&vector, k, code, TARGET.bits);
                     counts[SATURATED] += overflowed;
                 }
-                store_vector(out, index * t->size + s * SUB_BLOCK + v * WIDTH, &vector, TARGET.bits);
+                store_vector(out, index * t->size + s * SUB_BLOCK + v * WIDTH, &vector,
+                             TARGET.bits);
             }
         }
     }

@@ -1,12 +1,14 @@
 /* Floats to ggml's blocks, one for each work-item. With no importance, `columns` is 0. */
 
 QT_INLINE void load_block(global const uchar *data, uint start, int size, Input *in, uint *nans) {
+    in->largest = 0.0f;
     for (int at = 0; at < size; at += WIDTH) {
         Vector vector = load_vector(data, start + at, SOURCE.bits);
         UNROLLED(k, WIDTH) {
             float x = get_float(&vector, k, SOURCE);
             *nans += x != x;
             in->x[at + k] = x == x ? x : 0.0f;
+            in->largest = greater(fabs(x), in->largest);
         }
     }
 }

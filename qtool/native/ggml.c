@@ -58,6 +58,13 @@ static float row_mean(const qt_op *op, const void *row, float *strip) {
     return sum / (float)op->columns;
 }
 
+/* Each lane's largest magnitude, or NaN if it has one. */
+QT_INLINE Reals largest_of(const Reals *x, i32 n) {
+    Ints largest = {0};
+    EACH_VALUE(k, n) largest = keep_largest(largest, (const any_float *)(x + k));
+    return (Reals)largest;
+}
+
 /* Loads `live` blocks from the value `first` on. The last lane's mean carries over to the next. */
 static void load_blocks(const qt_op *op, qt_call *call, i64 first, i32 live, Input *in) {
     const GgmlType *t = call->table;
@@ -66,11 +73,12 @@ static void load_blocks(const qt_op *op, qt_call *call, i64 first, i32 live, Inp
     const any_float *x = load_floats(strip, data, op->source, live * t->size, 0);
     for (i32 i = 0; i < LANES; i++) rows[i] = i < live ? x + i * t->size : ZEROS;
     to_lanes(in->x, rows, t->size);
-    Codes nans = {0};
-    for (i32 i = 0; i < t->size; i++) nans -= in->x[i] != in->x[i];
-    if (any_lane(nans > 0)) {
-        for (i32 i = 0; i < t->size; i++) in->x[i] = choose(in->x[i] == in->x[i], in->x[i], splat(0));
-        for (i32 i = 0; i < LANES; i++) call->nans += nans[i];
+    in->largest = largest_of(in->x, t->size);
+    if (any_lane(in->largest != in->largest)) {
+        any_float *each = (any_float *)in->x;
+        for (i32 i = 0; i < LANES * t->size; i++)
+            if (each[i] != each[i]) each[i] = 0, call->nans++;
+        in->largest = largest_of(in->x, t->size);
     }
     if (!in->weighted) return;
 
@@ -90,21 +98,26 @@ typedef struct {
     Reals largest;
 } Errors;
 
-/* Float64 holds the square of any float32. */
+/* A block's squares are added in float32, so its values are first brought near 1. */
 static void measure(const GgmlType *t, const Input *in, const Block *block, Errors *errors) {
-    Errors sums = *errors;
+    Reals signal = splat(0), noise = splat(0), largest = errors->largest;
+    Reals unit = with_bits(bits_of(greater(in->largest, splat(0x1p-126f))) & 0x7f800000);
+    Reals inverse = 1 / unit;
     for (i32 s = 0, n = t->sub_block; s * n < t->size; s++) {
         Reals restored[GGML_SUB_BLOCK];
         restore(t, block, s, n, restored);
-        for (i32 k = 0; k < n; k++) {
-            LANES_OF(x, in->x[s * n + k]);
-            LANES_OF(miss, in->x[s * n + k] - restored[k]);
-            sums.largest = greater(magnitude(*(Floats *)miss), sums.largest);
-            EACH(LANES) sums.signal[i] += (double)x[i] * x[i];
-            EACH(LANES) sums.noise[i] += (double)miss[i] * miss[i];
+        EACH_VALUE(i, n) {
+            Reals x = in->x[s * n + i], miss = x - restored[i];
+            largest = greater(magnitude(miss), largest);
+            signal += x * inverse * (x * inverse);
+            noise += miss * inverse * (miss * inverse);
         }
     }
-    *errors = sums;
+    errors->largest = largest;
+    EACH(LANES) {
+        errors->signal[i] += (double)signal[i] * unit[i] * unit[i];
+        errors->noise[i] += (double)noise[i] * unit[i] * unit[i];
+    }
 }
 
 static void store_blocks(const GgmlType *t, const Block *block, i32 live, char *out) {

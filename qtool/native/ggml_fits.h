@@ -6,7 +6,9 @@
 #define UNBOUNDED (-0x1p22f) /* `nearest` gives nothing lower */
 
 QT_INLINE Reals magnitude(Reals x) { return with_bits(bits_of(x) & 0x7fffffffu); }
-QT_INLINE Reals ratio(Reals top, Reals bottom) { return choose(bottom != 0, top / bottom, splat(0)); }
+QT_INLINE Reals ratio(Reals top, Reals bottom) {
+    return choose(bottom != 0, top / bottom, splat(0));
+}
 
 /* Only the sum's mantissa counts, so the exponent is set to the one that ROUNDER has. */
 QT_INLINE Reals nearest(Reals x, float lowest, float highest) {
@@ -66,20 +68,30 @@ QT_INLINE void consider(Best *best, i32 is_first, Reals inverse, Reals xl, Reals
     best->merit = choose(better, found.merit, best->merit);
 }
 
-QT_INLINE Reals fit_centred(const Reals *x, const Reals *w, i32 n, float reach, Codes *codes) {
-    Reals largest = peak(x, n), wx[GGML_SUB_BLOCK];
-    EACH_VALUE(i, n) wx[i] = w[i] * x[i];
-    Best best = {splat(0), splat(0), splat(0)};
-    for (i32 turn = 0; turn < 19; turn++) {
-        i32 tenths = turn == 0 ? 0 : turn - 9 - (turn < 10);
-        Reals inverse = -(reach + 0.1f * (float)tenths) / largest, xl = splat(0), ll = splat(0);
-        EACH_VALUE(i, n) {
-            Reals level = nearest_of_small(inverse * x[i], -reach, reach - 1);
-            xl += wx[i] * level;
-            ll += w[i] * level * level;
-        }
-        consider(&best, turn == 0, inverse, xl, ll);
+/* Tries `count` inverse scales, from `tenths` on. Three at once keep a CPU's adders busy. */
+QT_INLINE void try_centred(const Reals *x, const Reals *w, i32 n, float reach, Reals largest,
+                           i32 tenths, i32 count, Best *best) {
+    Reals inverse[3], xl[3], ll[3];
+    for (i32 k = 0; k < count; k++) {
+        inverse[k] = -(reach + 0.1f * (float)(tenths + k)) / largest;
+        xl[k] = ll[k] = splat(0);
     }
+    EACH_VALUE(i, n) {
+        for (i32 k = 0; k < count; k++) {
+            Reals level = nearest_of_small(inverse[k] * x[i], -reach, reach - 1);
+            xl[k] += w[i] * x[i] * level;
+            ll[k] += w[i] * level * level;
+        }
+    }
+    for (i32 k = 0; k < count; k++) consider(best, count == 1, inverse[k], xl[k], ll[k]);
+}
+
+QT_INLINE Reals fit_centred(const Reals *x, const Reals *w, i32 n, float reach, Codes *codes) {
+    Reals largest = peak(x, n);
+    Best best;
+    try_centred(x, w, n, reach, largest, 0, 1, &best);
+    for (i32 tenths = -9; tenths < 9; tenths += tenths == -3 ? 4 : 3)
+        try_centred(x, w, n, reach, largest, tenths, 3, &best);
     Mask negligible = magnitude(largest) < NEGLIGIBLE;
     EACH_VALUE(i, n) {
         Reals level = nearest_of_small(best.inverse * x[i], -reach, reach - 1);
@@ -145,7 +157,8 @@ QT_INLINE Reals fit_unsigned(const Reals *x, const Reals *w, i32 n, float top, C
     Reals largest = greatest(x, n, splat(0)), winner = top / largest, lowest_error = splat(0);
     for (i32 turn = 0; turn < 9; turn++) {
         i32 tenths = turn == 0 ? 0 : turn - 4 - (turn < 5);
-        Reals inverse = (0.1f * (float)tenths + top) / largest, scale = 1 / inverse, error = splat(0);
+        Reals inverse = (0.1f * (float)tenths + top) / largest, scale = 1 / inverse,
+              error = splat(0);
         for (i32 i = 0; i < n; i++) {
             Reals level = nearest(inverse * x[i], UNBOUNDED, turn ? top : -UNBOUNDED);
             Reals miss = x[i] - scale * (turn ? level : low_byte(level));
@@ -158,7 +171,8 @@ QT_INLINE Reals fit_unsigned(const Reals *x, const Reals *w, i32 n, float top, C
     Reals level[GGML_SUB_BLOCKS];
     for (i32 i = 0; i < n; i++) level[i] = nearest(winner * x[i], UNBOUNDED, top);
     Reals scale = refine(x, w, n, level, UNBOUNDED, top);
-    for (i32 i = 0; i < n; i++) codes[i] = to_codes(choose(largest < NEGLIGIBLE, splat(0), level[i]));
+    for (i32 i = 0; i < n; i++)
+        codes[i] = to_codes(choose(largest < NEGLIGIBLE, splat(0), level[i]));
     return choose(largest < NEGLIGIBLE, splat(0), scale);
 }
 

@@ -21,7 +21,15 @@ QT_INLINE Codes choose_codes(Mask mask, Codes a, Codes b) { return (mask & a) | 
 QT_INLINE Reals choose(Mask mask, Reals a, Reals b) {
     return (Reals)choose_codes(mask, (Codes)a, (Codes)b);
 }
-QT_INLINE bool any_lane(Mask mask) { return max_lanes(mask & 1); }
+QT_INLINE bool any_lane(Mask mask) {
+#if LANES == 16
+    return _mm512_movepi32_mask((__m512i)mask);
+#elif LANES == 8
+    return _mm256_movemask_ps((Reals)mask);
+#else
+    return max_lanes(mask & 1);
+#endif
+}
 
 QT_INLINE Reals root(Reals x) {
     LANES_OF(lanes, x);

@@ -6,8 +6,9 @@
 /* A block's values, which are no NaN, and what weighs them. */
 typedef struct {
     Reals x[GGML_BLOCK], importance[GGML_BLOCK];
-    Reals mean;   /* of the squares, times the type's spread. The caller sets that of a row. */
-    i32 weighted; /* without it, the two above are not set */
+    Reals largest; /* magnitude */
+    Reals mean;    /* of the squares, times the type's spread. The caller sets that of a row. */
+    i32 weighted;  /* without it, `importance` and `mean` are not used */
 } Input;
 
 /* One sub-block of an Input. Its own small arrays can stay in a GPU's registers. */
@@ -55,7 +56,7 @@ QT_INLINE void truncated(const Reals *x, Reals low, Reals scale, float lift, flo
 }
 
 QT_INLINE void bytes(const Input *in, Block *block) {
-    Reals scale = magnitude(peak(in->x, 32)) / 127, inverse = ratio(splat(1), scale);
+    Reals scale = in->largest / 127, inverse = ratio(splat(1), scale);
     inverse = choose(inverse <= QT_FLOAT_MAX, inverse, splat(0));
     EACH_VALUE(i, 32) {
         /* Halves go away from zero, as in qt_round. */
@@ -217,8 +218,6 @@ QT_INLINE void uneven(TABLE GgmlType *t, const Input *in, Block *block) {
 /* Chooses a block's fields, and returns whether it is unfit. `method` and `n` are the type's: they
  * come apart from it so that they can be constants. */
 QT_INLINE Mask encode(TABLE GgmlType *t, i32 method, i32 n, Input *in, Block *block) {
-    Reals largest = splat(0);
-    for (i32 i = 0; i < t->size; i++) largest = greater(magnitude(in->x[i]), largest);
     if (in->weighted && t->spread && !t->by_row)
         in->mean = (float)t->spread * sum_of_squares(in->x, t->size) / (float)t->size;
     block->min = bits_of(splat(0));
@@ -230,5 +229,5 @@ QT_INLINE Mask encode(TABLE GgmlType *t, i32 method, i32 n, Input *in, Block *bl
     if (method == SIX_BITS) six_bits(t, in, block);
     if (method == UNEVEN) uneven(t, in, block);
     Mask beyond_half = ((block->scale & 0x7c00) == 0x7c00) | ((block->min & 0x7c00) == 0x7c00);
-    return beyond_half | (largest >= TOO_LARGE);
+    return beyond_half | (in->largest >= TOO_LARGE);
 }
