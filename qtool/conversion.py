@@ -14,6 +14,7 @@ from qtool.devices import open_device
 from qtool.errors import CheckError, InputError, Notice, file_errors
 from qtool.formats.base import Output
 from qtool.plan.files import plan_files
+from qtool.plan.likely import input_types
 from qtool.plan.operations import OPERATIONS
 from qtool.plan.parsing import choice, key_values
 from qtool.plan.planners import choose_planners
@@ -47,6 +48,7 @@ def convert(
     input_dtype: object = None,
     shape: Sequence[int] | None = None,
     follow_external: bool = False,
+    word_bits: int | None = None,
     expect: FilePath | None = None,
     dry_run: bool = False,
     report: FilePath | None = None,
@@ -61,9 +63,11 @@ def convert(
     )
     if "" in (recipe, expect, report):
         raise InputError("--recipe, --expect and --report cannot be empty: name a file")
-    reading = read_options(input_dtype, shape, follow_external, output)
+    reading = read_options(input_dtype, shape, follow_external, output, word_bits)
     with file_errors(), closing(Files(reading)) as files, ExitStack() as side_files:
-        source = files.open(os.fspath(input))
+        source = files.open(
+            os.fspath(input), reading._replace(likely_types=input_types(op, options))
+        )
         if output is None:
             output = os.devnull if expect else formats.default_output(source, OPERATIONS[op].word)
         chosen = files.options_of(OPERATIONS[op].options, options)
@@ -87,7 +91,7 @@ def convert(
 
         target = Output(
             output, [], source, tuple(files.inputs), force, bare, metadata=key_values(metadata)
-        )
+        )._replace(word_bits=word_bits)
         planned = plan_files(source, selection, arrangement, target)
         opened, notice = open_device(device)
         stream = Stream(opened, threads, reading.spool_folder)

@@ -145,8 +145,6 @@ def test_too_many_tensors(qtool_command):
 
 
 FOREIGN = {
-    "x.txt": (b"1.5 2.5\n3 4\n", "is text"),
-    "x.csv": ("größe,重み\n1,2\n".encode() * 99, "is text"),
     "x.tsv": ("1\t2\n".encode("utf-16"), "is text"),
     "x.json": (b'{"w": [1, 2]}', "JSON"),
     "x.onnx": (b"\x08\x0a\x12\x07pytorch\x1a\x03\0", "ONNX"),

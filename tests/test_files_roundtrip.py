@@ -92,12 +92,15 @@ def test_each_stored_chunk_is_decoded_once(folder, monkeypatch):
     assert (touched == 1).all()
 
 
-@pytest.mark.parametrize("name", ["q.npy", "q.npz", "q.h5", "q.safetensors", "folder", "q.bin"])
+@pytest.mark.parametrize(
+    "name", ["q.npy", "q.npz", "q.h5", "q.safetensors", "folder", "q.bin", "q.h", "q.hex", "q.csv"]
+)
 def test_files_of_format_version_1(qtool_command, name):
-    raw = ("--input-dtype", "int4", "--shape", "3,3", "--axis", 0)
-    raw += ("--scale", "0.5,2,0.25", "--offset", "0,1,-2")
+    given = ("--axis", 0, "--scale", "0.5,2,0.25", "--offset", "0,1,-2")
+    raw = ("--input-dtype", "int4", "--shape", "3,3", *given)
+    options = {"q.bin": raw, "q.hex": given, "q.csv": given}.get(name, ())
     path = Path(__file__).with_name("data") / "format-1" / name
-    qtool_command("dequantize", path, *(raw if name == "q.bin" else ()), "-o", "out.npy")
+    qtool_command("dequantize", path, *options, "-o", "out.npy")
     same(np.load("out.npy"), np.float32([[-4, 0.5, 3.5], [-6, 0, 12], [0.25, -1.5, 2]]))
 
 

@@ -87,6 +87,7 @@ def open_pair(files: Files, specs: list[str]) -> Pair:
         except InputError as error:
             errors[side] = error
     described = [side for side, source in opened.items() if source.suffix not in RAW.suffixes]
+    described = [side for side in described if not opened[side].untyped] or described[:1]
     if len(described) == 1 and (dtype is None or shape is None):
         entries, side = list(opened[described[0]].entries.values()), 1 - described[0]
         if len(entries) == 1 and not is_stream(specs[side]):  # a pipe opens only once

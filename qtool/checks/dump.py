@@ -17,11 +17,11 @@ from qtool.types.table import FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT
 def open_dump(files: Files, spec: str, like: Header) -> tuple[Input, str | None]:
     """The open file, and what is wrong with its size, if it is raw.
 
-    Raw values, and bits that NumPy could not type, get the type and shape of `like`. A raw file
-    of another size gets the wider type that fits it, or else is plain bytes.
+    Raw values, text, and bits that NumPy could not type get the type and shape of `like`. A raw
+    file of another size gets the wider type that fits it, or else is plain bytes.
     """
     if suffix_of(spec) not in RAW.suffixes or not os.path.isfile(spec):
-        return files.open_as(spec, like.dtype, like.shape), None
+        return files.open_like(spec, like), None
     if (size := os.path.getsize(spec)) == like.nbytes:
         return files.open_as(spec, like.dtype, like.shape), None
     with suppress(InputError):  # another format, under a raw file's suffix

@@ -56,7 +56,7 @@ class Expectation:
             if entry is None:
                 self.problems.append(f"it has no tensor {name!r}, only {listed(source.entries)}")
             else:
-                self._accept(job, entry.values)
+                self._accept(job, entry.values, source.untyped)
         if wrong_size:
             self.problems = [f"wrong shape or type: {wrong_size}"]
 
@@ -103,9 +103,9 @@ class Expectation:
             "tails_only": [n for n in tails if not exact or by_rule[rule_of[n]] is own],
         }
 
-    def _accept(self, job: Job, found: Reader) -> None:
+    def _accept(self, job: Job, found: Reader, untyped: bool) -> None:
         result, subject = job.result.values, f"{job.result.name!r}: " * self.named
-        if found.dtype is not result.dtype:
+        if found.dtype is not result.dtype and not untyped:
             self.problems.append(
                 f"{subject}wrong type: it is {found.dtype}, and the result {result.dtype}"
             )

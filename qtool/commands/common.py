@@ -63,13 +63,22 @@ quiet_option = click.option("-q", "--quiet", is_flag=True, help="Print only warn
 threads_option = click.option(
     "--threads", type=int, metavar="N", help="Default: the CPUs that this process may use."
 )
+word_bits_option = click.option(
+    "--word-bits",
+    type=int,
+    metavar="N",
+    help="The width of a word in .hex and .mem files; the first value is lowest.",
+)
 input_options = stack(
     click.option(
         "--input-dtype",
         metavar="TYPE",
-        help="The type of a raw file, or of bytes that a file does not type.",
+        help="The type of a raw or text file, or of bytes that a file does not type.",
     ),
-    click.option("--shape", callback=_shape, metavar="LIST", help="The shape of a raw file."),
+    click.option(
+        "--shape", callback=_shape, metavar="LIST", help="The shape of a raw or text file."
+    ),
+    word_bits_option,
     click.option(
         "--follow-external", is_flag=True, help="Read HDF5 data that lives in other files."
     ),

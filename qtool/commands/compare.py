@@ -48,7 +48,9 @@ def command(**values: Any) -> None:
     atol, min_sqnr, chart = values["atol"], values["min_sqnr"], values["plot"]
     if atol is not None and not atol >= 0:
         raise InputError(f"--atol must be 0 or more, not {atol:g}")
-    options = read_options(values["input_dtype"], values["shape"], values["follow_external"])
+    options = read_options(
+        values["input_dtype"], values["shape"], values["follow_external"], None, values["word_bits"]
+    )
     with closing(Files(options._replace(needs_tensors=False))) as files:
         pair = open_pair(files, [values["a"], values["b"]])
         if chart:

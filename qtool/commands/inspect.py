@@ -32,7 +32,9 @@ def command(**values: Any) -> None:
     Lists each tensor's shape, type and parameters, the range of its finite stored values and its
     count of NaN. One tensor also gets a histogram.
     """
-    options = read_options(values["input_dtype"], values["shape"], values["follow_external"])
+    options = read_options(
+        values["input_dtype"], values["shape"], values["follow_external"], None, values["word_bits"]
+    )
     with closing(Files(options)) as files:
         source = files.open(values["file"])
         source.spool()

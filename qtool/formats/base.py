@@ -27,6 +27,10 @@ class ReadOptions(NamedTuple):
     spool_folder: Path | None = None  # beside the output where there is one
     dtype_caveat: str = ""  # follows any advice to give --input-dtype
     needs_tensors: bool = True  # whether to refuse a file that has only `others`
+    word_bits: int | None = None  # --word-bits
+    # What the run expects, for text that does not say: the first type that holds it, and a shape.
+    likely_types: tuple[DType, ...] = ()
+    likely_shape: Shape | None = None
 
 
 class Opaque(NamedTuple):
@@ -68,6 +72,7 @@ class Input:
     # The names that `FILE:NAME` passed over.
     unpicked: Sequence[str] = ()
     vendor: Vendor | None = None
+    untyped: bool = False  # whether it holds plain numbers, whose type says nothing
 
     def paths(self) -> list[str]:
         """The files or the folder that it is read from."""
@@ -169,6 +174,11 @@ class Output(NamedTuple):
     files: Mapping[str, bytes] = {}
     outdated: Sequence[str] = ()  # files of the source that would be untrue of the output
     metadata: Mapping[str, str] = {}  # keys to set, with their values as --metadata takes them
+    word_bits: int | None = None  # --word-bits
+    notes: Mapping[str, str] = {}  # what text files say of a tensor in a comment, by its name
+
+    def notes_on(self, name: str) -> list[str]:
+        return self.notes.get(name, "").splitlines()
 
     @property
     def carried(self) -> Input | None:

@@ -37,6 +37,7 @@ PICKLE = Kind(
     "If you trust it, convert it: safetensors.torch.save_file(torch.load(FILE, "
     "weights_only=True), 'model.safetensors')",
 )
+TEXT = Kind("text", ".json", _TEXT, "If it holds numbers, name it .txt, .hex or .h")
 MODELS = [
     PICKLE,
     Kind("a GGML model", ".ggml", rb"lmgg|fmgg|tjgg"),
@@ -63,7 +64,7 @@ KINDS = [
     Kind("a NetCDF 3 file", ".nc", rb"CDF[\x01\x02\x05]", "Convert it with nccopy -k nc4"),
     Kind("JSON text", ".json", rb'\s*(\{\s*"|\[)(?:' + _TEXT + rb")"),
     Kind("a web page or XML text", ".html .xml", rb"(?i)\s*<(!doctype|html|\?xml)"),
-    Kind("text", ".txt .csv .tsv .hex .mem .h .json", _TEXT),
+    TEXT,
 ]
 MODEL_SUFFIXES = {suffix for kind in MODELS for suffix in kind.suffixes.split()}
 
@@ -84,6 +85,13 @@ def kind_of(file: InputFile, told_raw: bool) -> Kind | None:
         return next((kind for kind in by_name if kind.starts(file.peek(0, 512))), None)
     head = file.peek(0, 512)
     return next((kind for kind in KINDS if kind.starts(head)), by_name[0] if by_name else None)
+
+
+def is_binary(file: InputFile) -> bool:
+    """Whether a tenth of its start is control characters. A serial line's noise has a few."""
+    head = file.peek(0, 512)
+    controls = re.findall(rb"[\0-\x08\x0e-\x19]", head)
+    return 10 * len(controls) > len(head) and not head.startswith((b"\xff\xfe", b"\xfe\xff"))
 
 
 def refuse_lfs_pointer(file: InputFile) -> None:

@@ -15,6 +15,7 @@ JSON_BYTES = 100_000_000  # a safetensors header, a shard index, a configuration
 GGUF_HEADER_BYTES = 1 << 28
 GGUF_KEYS = 1 << 16
 GGUF_NAME_BYTES = (1 << 16) - 1  # of a key or a tensor
+WORD_BITS = 4096  # in a word of a .hex file
 RANK = 32
 VALUES = 1 << 56  # so that an offset in bytes fits 63 bits
 TENSORS = 1_000_000

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 
 from qtool.errors import InputError
 from qtool.formats.base import Format, ReadOptions
-from qtool.formats.foreign import PICKLE, kind_of, refuse_lfs_pointer, suffix_of
+from qtool.formats.foreign import PICKLE, TEXT, is_binary, kind_of, refuse_lfs_pointer, suffix_of
 from qtool.storage.input_file import InputFile
 
 
@@ -32,6 +32,10 @@ SAFETENSORS = Row("safetensors", (".safetensors",), rb'(?s).{4}\0{4}\{\s*["}]', 
 GGUF = Row("gguf", (".gguf",), rb"GGUF", True)
 TFLITE = Row("tflite", (".tflite",), rb"(?s).{4}TFL3", True, writable=False)
 RAW = Row("raw", (".bin", ".raw"), None, False, keeps_parameters=False)
+DECIMAL = Row("text.table", (".csv", ".tsv", ".txt"), None, False, keeps_parameters=False)
+HEX = Row("text.memory", (".hex", ".mem"), rb'// \{"qtool"', False, keeps_parameters=False)
+C_HEADER = Row("text.c_header", (".h",), rb"#ifndef QTOOL_", True)
+TEXT_FORMATS = (DECIMAL, HEX, C_HEADER)
 FORMATS = [row for row in list(globals().values()) if isinstance(row, Row)]
 BY_SUFFIX = {suffix: row for row in FORMATS for suffix in row.suffixes}
 FOLDER = Row("folder_output", ("",), None, True)  # as an input, it has no first bytes to go by
@@ -48,8 +52,12 @@ def identify(file: InputFile, options: ReadOptions) -> Row:
     for row in FORMATS:
         if row.signature and re.match(row.signature, head):
             return row
-    told_raw = bool(options.dtype) and named in (None, RAW)
+    if head and named in TEXT_FORMATS and not is_binary(file):
+        return named
+    told_raw = bool(options.dtype) and named in (None, RAW, *TEXT_FORMATS)
     kind = kind_of(file, told_raw)
+    if kind is TEXT and named is None:  # a log, or a pipe
+        return DECIMAL
     if told_raw and not kind:
         return RAW
     if not head:
@@ -62,7 +70,8 @@ def identify(file: InputFile, options: ReadOptions) -> Row:
         doubt = named is RAW and kind is not PICKLE
         raise kind.error(file.label, f". If it only looks so, and is raw values, {raw}" * doubt)
     if named is None:
-        known = ", ".join(row.suffixes[0] for row in FORMATS if row.signature)
+        binary = [row for row in FORMATS if row.signature and row not in TEXT_FORMATS]
+        known = ", ".join(row.suffixes[0] for row in binary)
         raise InputError(
             f"{file.label} starts with {head[:12]!r}, and is none of {known}. For raw values, {raw}"
         )

@@ -11,10 +11,13 @@ from typing import Any
 import numpy as np
 
 from qtool import layouts
-from qtool.arrays import Entry, Reader
+from qtool.arrays import Entry, Header, Reader
 from qtool.errors import InputError
+from qtool.formats import limits, table
 from qtool.formats.activations import Activations, open_activations
 from qtool.formats.base import Input, ReadOptions, listed
+from qtool.formats.foreign import suffix_of
+from qtool.plan.likely import option_types
 from qtool.plan.options import flags_of
 from qtool.plan.parsing import Numbers, flag_of, integer, parse_numbers
 from qtool.storage.input_file import InputFile
@@ -26,18 +29,25 @@ FilePath = str | os.PathLike[str]
 
 
 def read_options(
-    dtype: object, shape: Sequence[int] | None, follow_external: bool, output: str | None = None
+    dtype: object,
+    shape: Sequence[int] | None,
+    follow_external: bool,
+    output: str | None = None,
+    word_bits: int | None = None,
 ) -> ReadOptions:
     row = None if dtype is None else dtypes.parse(dtype, option="--input-dtype")
     if shape is not None:
         shape = tuple(integer(n, "--shape") for n in np.array(shape, object, ndmin=1))
-    return ReadOptions(row, shape, follow_external, spool_folder(output) if output else None)
+    if word_bits is not None and not 0 < integer(word_bits, "--word-bits") <= limits.WORD_BITS:
+        raise InputError(f"--word-bits must be from 1 to {limits.WORD_BITS}, not {word_bits}")
+    folder = spool_folder(output) if output else None
+    return ReadOptions(row, shape, follow_external, folder, word_bits=word_bits)
 
 
 class Files:
-    def __init__(self, options: ReadOptions) -> None:
+    def __init__(self, options: ReadOptions, inputs: list[Input] | None = None) -> None:
         self.options = options  # its type and shape describe the main input only
-        self.inputs: list[Input] = []
+        self.inputs = [] if inputs is None else inputs
 
     def open(self, spec: str, options: ReadOptions | None = None) -> Input:
         self._claim(spec)
@@ -58,10 +68,19 @@ class Files:
             except InputError:
                 raise error from None
 
-    def tensor(self, spec: str) -> Entry[Reader]:
+    def open_like(self, spec: str, like: Header) -> Input:
+        """Open a file that should hold `like`. Text and raw values take its type and shape."""
+        hinted = self.options._replace(likely_types=(like.dtype,), likely_shape=like.shape)
+        files = Files(hinted, self.inputs)
+        if is_stream(spec) or table.BY_SUFFIX.get(suffix_of(spec)) not in table.TEXT_FORMATS:
+            return files.open_as(spec, like.dtype, like.shape)
+        return files.open_as(spec, None, None)
+
+    def tensor(self, spec: str, likely: tuple[DType, ...] = ()) -> Entry[Reader]:
         """A file's one tensor, to be read in any order."""
         caveat = ". Only the first input takes that, so make this a .npy with qtool cast"
-        source = self.open(spec, self.options._replace(dtype=None, shape=None, dtype_caveat=caveat))
+        options = self.options._replace(dtype=None, shape=None, likely_types=likely)
+        source = self.open(spec, options._replace(dtype_caveat=caveat))
         source.spool()
         if len(source.entries) != 1:
             raise InputError(f"{spec} holds {listed(source.entries)}: pick one with FILE:NAME")
@@ -87,7 +106,8 @@ class Files:
         if numbers is not None:
             return numbers
         try:
-            return self.tensor(text if folder == Path() else str(folder / text)).values
+            spec = text if folder == Path() else str(folder / text)
+            return self.tensor(spec, option_types(option)).values
         except FileNotFoundError:
             raise InputError(f"{option} {text!r} is no number, list of numbers or file") from None
 
@@ -95,7 +115,7 @@ class Files:
         """An operation's options from keywords, in which numbers may be text or name a file."""
         values = dict(given)
         if values.get("b") is not None:
-            values["b"] = self.tensor(os.fspath(values["b"]))
+            values["b"] = self.tensor(os.fspath(values["b"]), option_types("B"))
         for name, flag in flags_of(kind).items():
             if flag.kind == "numbers" and isinstance(values.get(name), str | os.PathLike):
                 values[name] = self.numbers(os.fspath(values[name]), flag_of(name))
