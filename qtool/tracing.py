@@ -24,7 +24,7 @@ from qtool.graph.inputs import Feed, feeds_of, needed_inputs
 from qtool.graph.operators import runtime_for
 from qtool.graph.trace import KEEPS, Trace, prepare_all
 from qtool.plan.parsing import choice
-from qtool.report.trace import trace_report
+from qtool.report.trace import SHIFTS, trace_report
 from qtool.run.files import FilePath, Files, read_options
 from qtool.run.stream import Stream
 from qtool.tensor import Tensor, as_entry
@@ -74,12 +74,13 @@ def trace_files(
     device: str | None = None,
     threads: int | None = None,
     follow_external: bool = False,
+    word_bits: int | None = None,
     dry_run: bool = False,
     progress: Progress = lambda target, total: nullcontext(lambda done: None),
 ) -> dict[str, Any]:
     """Write each layer's output to a container, or the model's to a lone file. Gives the report."""
     started, runtime, kept = perf_counter(), runtime_for(match), _kept(keep)
-    reading = read_options(None, None, follow_external, output)
+    reading = read_options(None, None, follow_external, output, word_bits)
     with file_errors(), closing(Files(reading)) as files:
         graph = open_model(files, model)
         with about(os.fspath(model)):
@@ -91,6 +92,8 @@ def trace_files(
             last = {step.layer.name for step in steps if step.layer.output in graph.outputs}
             entries = [entry for entry in entries if entry.name in last]
         target = Output(output, entries, None, tuple(files.inputs), force, bare)
+        notes = {entry.name: SHIFTS for entry in entries if entry.name.endswith(".shift")}
+        target = target._replace(word_bits=word_bits, notes=notes)
         formats.check_output(target)
         opened, notice = open_device(device)
         stream = Stream(opened, threads, reading.spool_folder)
@@ -133,7 +136,7 @@ def open_feeds(files: Files, model: Model, inputs: Sequence[Given]) -> list[Feed
 
 def _read_input(files: Files, spec: str, value: Value) -> Entry[Reader]:
     """A file that states no type, such as raw values, has that of the model's input."""
-    source = files.open_as(spec, value.dtype, None)
+    source = files.open_like(spec, Header(value.dtype, value.shape), stacked=True)
     source.spool()
     if len(source.entries) != 1:
         raise InputError(f"{spec} holds {listed(source.entries)}: pick one with FILE:NAME")

@@ -54,6 +54,7 @@ from qtool.report import terminal
     help="{} or cl:N. Default: $QTOOL_DEVICE, or auto.",
 )
 @common.threads_option
+@common.word_bits_option
 @click.option("--follow-external", is_flag=True, help="Read HDF5 data that lives in other files.")
 @click.option("--dry-run", is_flag=True, help="Check support and show the plan; write nothing.")
 @common.json_option

@@ -41,6 +41,11 @@ BY_SUFFIX = {suffix: row for row in FORMATS for suffix in row.suffixes}
 FOLDER = Row("folder_output", ("",), None, True)  # as an input, it has no first bytes to go by
 
 
+def is_text(name: str) -> bool:
+    """Whether its suffix promises text. A log is read as a table, and never written."""
+    return BY_SUFFIX.get(suffix_of(name)) in TEXT_FORMATS or suffix_of(name) == ".log"
+
+
 def identify(file: InputFile, options: ReadOptions) -> Row:
     """The format of an input: by its first bytes, since names can be wrong or missing."""
     refuse_lfs_pointer(file)
@@ -52,11 +57,11 @@ def identify(file: InputFile, options: ReadOptions) -> Row:
     for row in FORMATS:
         if row.signature and re.match(row.signature, head):
             return row
-    if head and named in TEXT_FORMATS and not is_binary(file):
-        return named
+    if head and is_text(file.label) and not is_binary(file):
+        return named or DECIMAL
     told_raw = bool(options.dtype) and named in (None, RAW, *TEXT_FORMATS)
     kind = kind_of(file, told_raw)
-    if kind is TEXT and named is None:  # a log, or a pipe
+    if kind is TEXT and named is None:  # a pipe, or a file of any name
         return DECIMAL
     if told_raw and not kind:
         return RAW

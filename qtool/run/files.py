@@ -16,7 +16,6 @@ from qtool.errors import InputError
 from qtool.formats import limits, table
 from qtool.formats.activations import Activations, open_activations
 from qtool.formats.base import Input, ReadOptions, listed
-from qtool.formats.foreign import suffix_of
 from qtool.plan.likely import option_types
 from qtool.plan.options import flags_of
 from qtool.plan.parsing import Numbers, flag_of, integer, parse_numbers
@@ -68,13 +67,16 @@ class Files:
             except InputError:
                 raise error from None
 
-    def open_like(self, spec: str, like: Header) -> Input:
-        """Open a file that should hold `like`. Text and raw values take its type and shape."""
+    def open_like(self, spec: str, like: Header, stacked: bool = False) -> Input:
+        """Open a file that should hold `like`. Text and raw values take its type and shape.
+
+        If `stacked`, it may hold several of them.
+        """
         hinted = self.options._replace(likely_types=(like.dtype,), likely_shape=like.shape)
         files = Files(hinted, self.inputs)
-        if is_stream(spec) or table.BY_SUFFIX.get(suffix_of(spec)) not in table.TEXT_FORMATS:
-            return files.open_as(spec, like.dtype, like.shape)
-        return files.open_as(spec, None, None)
+        if table.is_text(spec):
+            return files.open(spec, hinted._replace(dtype=None, shape=None))
+        return files.open_as(spec, like.dtype, None if stacked else like.shape)
 
     def tensor(self, spec: str, likely: tuple[DType, ...] = ()) -> Entry[Reader]:
         """A file's one tensor, to be read in any order."""
