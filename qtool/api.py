@@ -130,6 +130,11 @@ def save(path: FilePath, tensors: Values | Mapping[str, Values], *, bare: bool =
     with file_errors(), formats.create_output(output) as writers:
         plan = Plan(tuple(map(copy_job, entries)))
         run_plan(Stream(open_device("cpu-ref")[0]), plan, lambda job: writers[job.result.name])
+    if formats.is_gguf(output.target, None):
+        from qtool.layouts.llama_cpp.writing import bare_cautions
+
+        for warning in bare_cautions(output):
+            warnings.warn(warning, Notice, stacklevel=2)
 
 
 @contextmanager

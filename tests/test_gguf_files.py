@@ -152,7 +152,8 @@ def test_bare_tensors(run, report):
 
 def test_from_python():
     tensors = {"q": qtool.quantize(noise("q", 2, 64), dtype="q8_0"), "one": np.float32(2)}
-    qtool.save("x.gguf", tensors | {"none": np.zeros((0, 3), "f4")})
+    with pytest.warns(RuntimeWarning, match="will not run"):
+        qtool.save("x.gguf", tensors | {"none": np.zeros((0, 3), "f4")})
     loaded = qtool.load_all("x.gguf")
     same(loaded["q"].data, Q8[0])
     assert (loaded["one"].shape, loaded["none"].shape) == ((), (0, 3))

@@ -55,7 +55,7 @@ class LlamaCpp(Layout):
     def cautions(self, output: Output) -> list[str]:
         source, changed = output.carried, _changed(output)
         if not (source and self.model.architecture):
-            return _bare_cautions(output)
+            return bare_cautions(output)
         groups = {"are copied, since qtool does not decode their types": list(source.others)}
         if self.model.is_for_llama_cpp:
             groups["have types that llama.cpp does not run"] = [
@@ -132,7 +132,8 @@ def _file_name(path: str) -> str:
     return "string:" + os.fsencode(os.path.basename(path))[:127].decode(errors="ignore")
 
 
-def _bare_cautions(output: Output) -> list[str]:
+def bare_cautions(output: Output) -> list[str]:
+    """The warnings for a GGUF file that has only tensors."""
     cautions = [
         "llama.cpp will not run this file, which has tensors but no model's keys or tokenizer: for "
         "that, start from the output of its convert_hf_to_gguf.py"
