@@ -37,17 +37,9 @@ class Tensor:
     def shape(self) -> Shape:
         return self._entry.values.shape
 
-    @property
-    def scale(self) -> Any:
-        return self._parameter("scale")
-
-    @property
-    def offset(self) -> Any:
-        return self._parameter("offset")
-
-    @property
-    def global_scale(self) -> Any:
-        return self._parameter("global_scale")
+    scale = property(lambda self: self._parameter("scale"))
+    offset = property(lambda self: self._parameter("offset"))
+    global_scale = property(lambda self: self._parameter("global_scale"))
 
     @property
     def axis(self) -> int | None:

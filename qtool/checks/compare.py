@@ -38,9 +38,7 @@ def compare(
     a, b, wrong_size = pair
     for side in (a, b):
         side.spool()
-    left, right = (
-        dict(s.entries) | {k: s.entries[v] for k, v in s.aliases.items()} for s in (a, b)
-    )
+    left, right = (s.entries | {k: s.entries[v] for k, v in s.aliases.items()} for s in (a, b))
     if len(left) == len(right) == 1 and not (a.container and b.container):
         name = next(iter(left if a.container else right))
         left, right = ({name: next(iter(side.values()))} for side in (left, right))

@@ -81,10 +81,8 @@ class Search:
         while (open_ := above - below > 1).any():
             middle = np.clip((below + above) >> 1, low, high)
             reached = self._results(rule, middle) >= codes[:, None]
-            above, below = (
-                np.where(open_ & reached, middle, above),
-                np.where(open_ & ~reached, middle, below),
-            )
+            above = np.where(open_ & reached, middle, above)
+            below = np.where(open_ & ~reached, middle, below)
         return above
 
     def _landmarks(self, thresholds: NDArray, low: int, high: int) -> list[NDArray]:
@@ -113,11 +111,8 @@ class Search:
         )
 
     def _entry(self, keys: NDArray) -> Entry[Reader]:
-        keys = (
-            keys.reshape(-1)
-            if self.axis is None
-            else np.moveaxis(keys.reshape(self._shape(len(keys))), -1, self.axis)
-        )
+        keys = keys.reshape(-1 if self.axis is None else self._shape(len(keys)))
+        keys = np.moveaxis(keys, -1, self.axis or 0)
         if not self.dtype.is_float:
             return Entry("data", Memory.of(keys, self.dtype))
         codes = np.abs(keys) | (keys < 0) << (self.dtype.bits - 1)

@@ -33,10 +33,8 @@ def quantize(op: Quantize, queue: Queue, chunk: Chunk) -> Tally:
     ranges = np.zeros(0, np.float32)
     layout: tuple[object, ...]
     if length := _team_block(op, queue):
-        name, shift = (
-            "quantize_blocks",
-            (min(length // TEAM_WIDTH, traits.group_size) - 1).bit_length(),
-        )
+        name, team = "quantize_blocks", min(length // TEAM_WIDTH, traits.group_size)
+        shift = (team - 1).bit_length()
         defines = geometry.vector_defines(traits, chunk.count, TEAM_WIDTH)
         groups, layout = ceil_div(stored.scale.size << shift, traits.group_size), (length, shift)
     else:

@@ -43,6 +43,7 @@ def flags(kind: type[Any], *only: str) -> Callable[[Any], Any]:
     return stack(*made)
 
 
+# fmt: off
 run_options = stack(
     click.option(
         "-o",
@@ -50,33 +51,18 @@ run_options = stack(
         type=FILE,
         help="Its suffix picks the format; - is standard output. Default: beside the input.",
     ),
-    click.option(
-        "--force", is_flag=True, help="Replace an input of this run, or a folder that qtool wrote."
-    ),
+    click.option("--force", is_flag=True,
+                 help="Replace an input of this run, or a folder that qtool wrote."),
     click.option("--bare", is_flag=True, help="Write a .npy with no parameters after it."),
-    click.option(
-        "--metadata",
-        multiple=True,
-        metavar="KEY=VALUE",
-        help="Set a key of a GGUF or safetensors output; repeatable.",
-    ),
-    named(
-        "-d",
-        "--device",
-        choices=["auto", *MODULES, "cl:gpu"],
-        metavar="NAME",
-        help="{} or cl:N. Default: $QTOOL_DEVICE, or auto.",
-    ),
+    click.option("--metadata", multiple=True, metavar="KEY=VALUE",
+                 help="Set a key of a GGUF or safetensors output; repeatable."),
+    named("-d", "--device", choices=["auto", *MODULES, "cl:gpu"], metavar="NAME",
+          help="{} or cl:N. Default: $QTOOL_DEVICE, or auto."),
     common.threads_option,
-    click.option(
-        "--tensor",
-        multiple=True,
-        metavar="GLOB",
-        help="Convert these tensors of a container; repeatable.",
-    ),
-    click.option(
-        "--skip", multiple=True, metavar="GLOB", help="Copy these tensors unchanged; repeatable."
-    ),
+    click.option("--tensor", multiple=True, metavar="GLOB",
+                 help="Convert these tensors of a container; repeatable."),
+    click.option("--skip", multiple=True, metavar="GLOB",
+                 help="Copy these tensors unchanged; repeatable."),
     common.input_options,
     click.option(
         "--expect",
@@ -90,6 +76,7 @@ run_options = stack(
     common.quiet_option,
     common.debug_option,
 )
+# fmt: on
 
 
 def run(op: str, values: Values) -> None:

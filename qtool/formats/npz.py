@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from itertools import chain
 from typing import IO
 
@@ -20,7 +21,6 @@ from qtool.storage.disk import PIECE, Region, Spool, blaming
 from qtool.storage.input_file import InputFile
 from qtool.storage.sink import spool_folder, whole_file
 from qtool.storage.staging import Staged
-from qtool.types.dtype import DType, NDArray, Shape
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, struct.error)
 _MOST_DEFLATION = 1032  # no deflate stream expands by more than this
@@ -102,8 +102,18 @@ class _NpzInput(FileInput):
                 f"{header.length + header.nbytes:,}"
             )
 
-        def make(dtype: DType, shape: Shape) -> Reader:
-            return _Member(dtype, shape, self, member, header)
+        def fill(out: Memory | Region) -> Iterator[int]:
+            """Reads the member in order, so that its checksum is verified."""
+            with self.opened(member) as values:
+                values.read(header.length)
+                for start in range(0, out.size, step := PIECE // header.itemsize):
+                    count = min(step, out.size - start)
+                    raw = values.read(count * header.itemsize)
+                    data = np.frombuffer(raw, out.dtype.storage, count)
+                    out.write(start, data.byteswap() if header.swapped else data)
+                    yield start + count
+
+        make = partial(Staged, fill=fill, spool=self.input_file.scratch)
 
         if array := npy_header.reader(header, options.dtype, make, self.input_file.scratch):
             self._arrays[name] = array
@@ -115,32 +125,6 @@ class _NpzInput(FileInput):
             self._records[name.removesuffix(record.SUFFIX)] = text
         else:
             self.others[name] = header.contents
-
-
-class _Member(Staged):
-    """An array that is read from the archive in order, so that its checksum is verified."""
-
-    def __init__(
-        self,
-        dtype: DType,
-        shape: Shape,
-        owner: _NpzInput,
-        member: zipfile.ZipInfo,
-        header: npy_header.NpyHeader,
-    ) -> None:
-        def fill(out: Memory | Region) -> Iterator[int]:
-            step = PIECE // header.itemsize
-            with owner.opened(member) as stream:
-                stream.read(header.length)
-                for start in range(0, self.size, step):
-                    count = min(step, self.size - start)
-                    data: NDArray = np.frombuffer(
-                        stream.read(count * header.itemsize), dtype.storage, count
-                    )
-                    out.write(start, data.byteswap() if header.swapped else data)
-                    yield start + count
-
-        super().__init__(dtype, shape, fill, owner.input_file.scratch)
 
 
 def read(file: InputFile, options: ReadOptions) -> Input:

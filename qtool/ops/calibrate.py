@@ -128,11 +128,8 @@ def block_ranges(values: NDArray, blocks: NDArray, size: int) -> tuple[NDArray, 
 
 def widest_step(dtype: DType) -> float:
     """The largest gap between neighbouring codes."""
-    return (
-        2.0 ** (dtype.as_float.max_exponent - dtype.as_float.mantissa_bits)
-        if dtype.is_float
-        else 1.0
-    )
+    octaves = dtype.as_float.max_exponent - dtype.as_float.mantissa_bits if dtype.is_float else 0
+    return 2.0**octaves
 
 
 def block_costs(

@@ -41,10 +41,8 @@ class Quantize(Op):
             restored = (codes.astype(np.float32) - offset) * scale
             error = np.abs(values - restored)[finite].astype(np.float64)
             tally.signal = float(np.square(values[finite], dtype=np.float64).sum())
-            tally.noise, tally.max_error = (
-                float(np.square(error).sum()),
-                float(error.max(initial=0)),
-            )
+            tally.noise = float(np.square(error).sum())
+            tally.max_error = float(error.max(initial=0))
         return tally
 
     def _choose(self, fit: Fit, chunk: Chunk, values: NDArray, blocks: NDArray) -> Tally:

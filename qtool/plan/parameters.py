@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from qtool.arrays import Memory, Reader, Shifted, position
+from qtool.arrays import Memory, Reader, in_memory, position
 from qtool.errors import InputError
 from qtool.plan.parsing import Numbers, as_reader
 from qtool.types.dtype import DType, NDArray, Shape
@@ -27,12 +27,7 @@ class _Checked(Reader):
         return self.check(self.given.chunk(start, count), start)
 
     def held(self) -> Reader:
-        if self.size > HELD:
-            return self
-        checked = Memory(self.dtype, self.shape, self.chunk(0, self.size))
-        # A model has many tensors, so what a file holds as it is needed is read again from there.
-        in_a_file = self.given.dtype is self.dtype and not isinstance(self.given, Memory)
-        return Shifted(self.given, self.shape, 0) if in_a_file and self.size > FEW else checked
+        return in_memory(self) if self.size <= HELD else self
 
 
 def scales(

@@ -24,7 +24,7 @@ class Operands(NamedTuple):
 
     def require(self, purpose: str) -> tuple[NDArray, NDArray]:
         if self.a_scale is None or self.b_scale is None:
-            missing = [flag_of(name) for name, v in self._asdict().items() if v is None]
+            missing = (flag_of(name) for name, scale in self._asdict().items() if scale is None)
             raise InputError(f"{purpose} needs {' and '.join(missing)}: the input stores none")
         return self.a_scale, self.b_scale
 
@@ -69,15 +69,12 @@ def _given_fixed_point(
     options: GemmOptions, shape: Shape, integer: bool
 ) -> tuple[NDArray, NDArray]:
     if options.multiplier is None:
-        raise InputError(
-            f"{'--stage integer' if integer else '--shift'} needs an integer --multiplier"
-        )
+        flag = "--stage integer" if integer else "--shift"
+        raise InputError(f"{flag} needs an integer --multiplier")
     if integer:
         refuse_unused("does not describe the integer stage's output", scale=options.scale)
     least = INT32.lowest if integer else 0
-    multiplier = parameters.integers(
-        options.multiplier, shape, "--multiplier", least, INT32.highest
-    )
+    multiplier = parameters.integers(options.multiplier, shape, "--multiplier", least, 2**31 - 1)
     given = 0 if options.shift is None else options.shift
     shift = parameters.integers(given, shape, "--shift", 0 if integer else -30, 31)
     return multiplier.values(), shift.values()

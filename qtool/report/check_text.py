@@ -20,12 +20,7 @@ def devices_blocks(report: Report) -> list[Block]:
     for device in report["devices"]:
         name = device.get("selector", device["name"])
         if not device["available"]:
-            blocks += [
-                *textwrap.wrap(
-                    f"{name}: not available: {device['reason']}", 79, subsequent_indent="  "
-                ),
-                "",
-            ]
+            blocks += [f"{name}: not available: {device['reason']}", ""]
             continue
         blocks.append(f"{name}: {device['description']}")
         for op, types in device["types"].items():
@@ -136,11 +131,8 @@ def compare_blocks(report: Report) -> list[Block]:
         blocks = [*module_table(kinds), "", *blocks]
     count = words.plural(len(tensors), "tensor")
     verb = "differ" if report["atol"] is None and report["min_sqnr"] is None else "fail"
-    verdict = (
-        f"{failed:,} of {count} {verb}{'s' * (failed == 1)}"
-        if failed
-        else f"{count} {'within the limits' if shown else 'equal'}"
-    )
+    passed = f"{count} {'within the limits' if shown else 'equal'}"
+    verdict = f"{failed:,} of {count} {verb}{'s' * (failed == 1)}" if failed else passed
     blocks.append(verdict + f" (the worst {len(rows)} above)" * (len(shown) > len(rows)))
     if failed and len(tensors) > 1:
         blocks.append(f"the first in file order that {verb}s: {report['first_differing']}")

@@ -26,6 +26,7 @@ from qtool.types.dtype import DType, NDArray, Shape
 from qtool.types.grid import ceil_div
 
 Item = TypeVar("Item")
+Compute = Callable[[int, int, NDArray], None]
 
 
 class _Cancelled(Exception):
@@ -237,13 +238,7 @@ class Stream:
 class Computed(Reader):
     """An array whose chunks `compute(start, count, buffer)` fills, from those of `source`."""
 
-    def __init__(
-        self,
-        dtype: DType,
-        shape: Shape,
-        compute: Callable[[int, int, NDArray], None],
-        source: Reader | None = None,
-    ) -> None:
+    def __init__(self, dtype: DType, shape: Shape, compute: Compute, source: Reader | None = None):
         super().__init__(dtype, shape)
         self.compute, self.source = compute, source
 
