@@ -166,3 +166,12 @@ def test_the_expected_file_is_not_replaced_by_the_result(run):
     np.save("golden.npy", np.zeros(X.shape, np.uint8))
     refusal = run("quantize x.npy --expect golden.npy -o golden.npy", status=2).stderr
     assert "is an input of this run" in refusal and not np.load("golden.npy").any()
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_a_report_never_replaces_a_file_of_the_input_folder(name, run):
+    qtool.save("m/", {"w": X})
+    Path("m/config.json").write_text("{}")
+    before = Path("m", name).read_bytes()
+    assert "would replace an input" in run(f"quantize m --report m/{name}", status=2).stderr
+    assert Path("m", name).read_bytes() == before

@@ -63,9 +63,12 @@ class FolderInput(Contents):
             self.files: list[str] = []  # those that are carried over, by relative path
             self._skipped: list[str] = []  # those that are not, and may be the only copy
             self._sort_files("")
-            read = [".", *self.shards, *self.files, *filter(None, [self.index_name])]
-            self.identities = frozenset(identity((self.path / part).stat()) for part in read)
+            self.identities = frozenset(identity(os.stat(path)) for path in self.paths())
             self._opened = opened.pop_all()
+
+    def paths(self) -> list[str]:
+        read = [".", *self.shards, *self.files, *filter(None, [self.index_name])]
+        return [str(self.path / part) for part in read]
 
     def read_file(self, name: str) -> bytes | None:
         path = self.path / name
