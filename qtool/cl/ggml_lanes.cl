@@ -26,8 +26,10 @@ typedef int Mask;
 
 #define FLOAT16 ((qt_type){QT_FLOAT, 16, 5, QT_IEEE, 15})
 
-/* A GPU makes NaNs with another mantissa than a CPU does. */
-QT_INLINE float one_nan(float x) { return x == x ? x : qt_float(QT_NAN_BITS); }
+/* A NaN counts as the one that CPUs make: that of a GPU has another mantissa. */
+QT_INLINE float with_mantissa(float x, float like) {
+    return as_float(bitselect(as_uint(like), x == x ? as_uint(x) : QT_NAN_BITS, 0x7fffffu));
+}
 
 QT_INLINE uint to_half(float x) {
     int overflowed;

@@ -12,7 +12,7 @@ QT_INLINE Reals ratio(Reals top, Reals bottom) {
 
 /* Only the sum's mantissa counts, so the exponent is set to the one that ROUNDER has. */
 QT_INLINE Reals nearest(Reals x, float lowest, float highest) {
-    Reals sum = with_bits((bits_of(one_nan(x + ROUNDER)) & 0x7fffffu) | 0x4b000000u);
+    Reals sum = with_mantissa(x + ROUNDER, ROUNDER);
     return lesser(greater(sum, splat(ROUNDER + lowest)), splat(ROUNDER + highest)) - ROUNDER;
 }
 
@@ -59,7 +59,7 @@ typedef struct {
 } Best;
 
 QT_INLINE void consider(Best *best, i32 is_first, Reals inverse, Reals xl, Reals ll) {
-    Reals scale = ratio(xl, ll);
+    Reals scale = is_first ? ratio(xl, ll) : xl / ll;
     Best found = {inverse, scale, scale * xl};
     if (is_first) *best = found;
     Mask better = (ll > 0) & (xl * xl > best->merit * ll);
@@ -68,9 +68,13 @@ QT_INLINE void consider(Best *best, i32 is_first, Reals inverse, Reals xl, Reals
     best->merit = choose(better, found.merit, best->merit);
 }
 
+/* The peak goes to -(reach + tenths / 10), and its opposite as far the other way. So up to -6
+ * tenths no level rounds out of range, and up to 4 none does at the low end. */
+enum { NO_CLAMP, CLAMP_HIGH, CLAMP_BOTH };
+
 /* Tries `count` inverse scales, from `tenths` on. Three at once keep a CPU's adders busy. */
 QT_INLINE void try_centred(const Reals *x, const Reals *w, i32 n, float reach, Reals largest,
-                           i32 tenths, i32 count, Best *best) {
+                           i32 tenths, i32 count, i32 clamps, Best *best) {
     Reals inverse[3], xl[3], ll[3];
     for (i32 k = 0; k < count; k++) {
         inverse[k] = -(reach + 0.1f * (float)(tenths + k)) / largest;
@@ -78,7 +82,10 @@ QT_INLINE void try_centred(const Reals *x, const Reals *w, i32 n, float reach, R
     }
     EACH_VALUE(i, n) {
         for (i32 k = 0; k < count; k++) {
-            Reals level = nearest_of_small(inverse[k] * x[i], -reach, reach - 1);
+            Reals level = inverse[k] * x[i];
+            if (clamps != NO_CLAMP) level = lesser(level, splat(reach - 1));
+            if (clamps == CLAMP_BOTH) level = greater(level, splat(-reach));
+            level = level + ROUNDER - ROUNDER;
             xl[k] += w[i] * x[i] * level;
             ll[k] += w[i] * level * level;
         }
@@ -89,9 +96,12 @@ QT_INLINE void try_centred(const Reals *x, const Reals *w, i32 n, float reach, R
 QT_INLINE Reals fit_centred(const Reals *x, const Reals *w, i32 n, float reach, Codes *codes) {
     Reals largest = peak(x, n);
     Best best;
-    try_centred(x, w, n, reach, largest, 0, 1, &best);
-    for (i32 tenths = -9; tenths < 9; tenths += tenths == -3 ? 4 : 3)
-        try_centred(x, w, n, reach, largest, tenths, 3, &best);
+    try_centred(x, w, n, reach, largest, 0, 1, CLAMP_HIGH, &best);
+    try_centred(x, w, n, reach, largest, -9, 3, NO_CLAMP, &best);
+    for (i32 tenths = -6; tenths < 4; tenths += tenths == -3 ? 4 : 3)
+        try_centred(x, w, n, reach, largest, tenths, 3, CLAMP_HIGH, &best);
+    for (i32 tenths = 4; tenths < 10; tenths += 3)
+        try_centred(x, w, n, reach, largest, tenths, 3, CLAMP_BOTH, &best);
     Mask negligible = magnitude(largest) < NEGLIGIBLE;
     EACH_VALUE(i, n) {
         Reals level = nearest_of_small(best.inverse * x[i], -reach, reach - 1);

@@ -14,13 +14,26 @@ typedef Codes Mask; /* the result of a comparison */
 #define with_bits(x) ((Reals)(x))
 #define to_reals(x) __builtin_convertvector(x, Reals)
 #define to_codes(x) __builtin_convertvector(x, Codes) /* toward zero */
-#define one_nan(x) (x)                                /* CPUs make NaNs with the same mantissa */
 
 QT_INLINE Reals splat(float x) { return x - (Reals){0}; }
-QT_INLINE Codes choose_codes(Mask mask, Codes a, Codes b) { return (mask & a) | (~mask & b); }
+
+/* The bits of `a` where `mask` has ones, and elsewhere those of `b`. */
+QT_INLINE Codes choose_codes(Mask mask, Codes a, Codes b) {
+#if LANES == 16
+    return (Codes)_mm512_ternarylogic_epi32((__m512i)mask, (__m512i)a, (__m512i)b, 0xca);
+#else
+    return (mask & a) | (~mask & b);
+#endif
+}
 QT_INLINE Reals choose(Mask mask, Reals a, Reals b) {
     return (Reals)choose_codes(mask, (Codes)a, (Codes)b);
 }
+
+/* `like`, with the mantissa of `x`. */
+QT_INLINE Reals with_mantissa(Reals x, float like) {
+    return choose((Mask){0} + 0x7fffff, x, splat(like));
+}
+
 QT_INLINE bool any_lane(Mask mask) {
 #if LANES == 16
     return _mm512_movepi32_mask((__m512i)mask);

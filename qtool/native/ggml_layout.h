@@ -39,16 +39,19 @@ typedef struct {
 static TABLE float UNEVEN_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                         1,    13,   25,  38,  53,  69,  89,  113};
 
-/* Runs a statement for each number of a plane, with the `word` and the `bit` where it lies. */
-#define EACH_PLACE(p, ...) \
-    for (i32 run = p.first, byte = p.byte, low = p.bit; run < p.first + p.count; run += p.width) { \
-        for (i32 k = 0; k < p.width; k++) { \
-            i32 number = run + k, word = (byte + k) >> 2, bit = ((byte + k) & 3) * 8 + low; \
-            __VA_ARGS__; \
-        } \
-        low += p.bits; \
-        if (low + p.bits > 8) byte += p.width, low = p.bit; \
-    }
+/* `width` numbers of a plane, from `first` on, which lie at one `bit` of the bytes from `byte` on.
+ */
+typedef struct {
+    i32 first, byte, bit;
+} Run;
+
+QT_INLINE Run next_run(Plane p, Run run) {
+    i32 is_full = run.bit + 2 * p.bits > 8;
+    return (Run){run.first + p.width, run.byte + is_full * p.width,
+                 is_full ? p.bit : run.bit + p.bits};
+}
+#define EACH_RUN(run, p) \
+    for (Run run = {p.first, p.byte, p.bit}; run.first < p.first + p.count; run = next_run(p, run))
 
 /* The block's bytes, as little-endian words. */
 QT_INLINE void join(TABLE GgmlType *t, const Block *block, Bits *words) {
@@ -58,7 +61,12 @@ QT_INLINE void join(TABLE GgmlType *t, const Block *block, Bits *words) {
     for (i32 i = 0; i < t->plane_count; i++) {
         Plane p = t->planes[i];
         i32 mask = (1 << p.bits) - 1;
-        EACH_PLACE(p, words[word] |= (Bits)(block->numbers[number] >> p.shift & mask) << bit)
+        EACH_RUN(run, p) {
+            for (u32 k = 0, byte = run.byte; k < (u32)p.width; k++, byte++) {
+                Bits part = (Bits)(block->numbers[run.first + k] >> p.shift & mask);
+                words[byte / 4] |= part << (byte % 4 * 8 + run.bit);
+            }
+        }
     }
 }
 
@@ -71,11 +79,12 @@ QT_INLINE void split(TABLE GgmlType *t, const Bits *words, Block *block) {
         SUB_SCALES(block)[s] = SUB_MINS(block)[s] = none;
     for (i32 i = 0; i < t->plane_count; i++) {
         Plane p = t->planes[i];
-        u32 mask = (1u << p.bits) - 1;
-        if (p.bits == 8) {
-            EACH_PLACE(p, block->numbers[number] = (Codes)(words[word] << (24 - bit)) >> 24)
-        } else {
-            EACH_PLACE(p, block->numbers[number] |= (Codes)((words[word] >> bit & mask) << p.shift))
+        i32 mask = p.bits == 8 ? -1 : (1 << p.bits) - 1; /* a whole byte keeps its sign */
+        EACH_RUN(run, p) {
+            for (u32 k = 0, byte = run.byte; k < (u32)p.width; k++, byte++) {
+                Codes found = (Codes)(words[byte / 4] << (24 - byte % 4 * 8)) >> (24 + run.bit);
+                block->numbers[run.first + k] |= (Codes)((Bits)(found & mask) << p.shift);
+            }
         }
     }
 }
