@@ -76,6 +76,7 @@ def test_inspect_and_compare_read_it(dtype, run, report, rng):
     assert config_of("out")["quantization_config"]["ignore"] == [
         "model.layers.0.mlp.gate",
         "lm_head",
+        r"re:(.*\.)?gate$",
     ]
     for tensor in report("compare model out --min-sqnr 10")["tensors"][: len(LINEAR)]:
         assert round(tensor["sqnr_db"] - measured[tensor["name"]], 2) == 0
@@ -106,7 +107,7 @@ def test_fused_layers_share_the_global_scale(run, rng):
         ("--fake", {}, "does not go with --layout"),
         ("-o one.safetensors", {}, "writes a folder"),
         ("", {"model_type": "gpt2"}, "K x N"),
-        ("", {"quantization_config": {"quant_method": "awq"}}, "already quantized"),
+        ("", {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
     ],
 )
 def test_what_would_load_wrongly_is_refused(flags, config, message, run, rng, folder):
@@ -119,10 +120,6 @@ def test_a_compressed_checkpoint_is_dequantized_whole_or_not_at_all(run, rng):
     write_model(rng)
     assert "use --layout" in run("quantize model -o native --axis 0").stderr
     assert "warning" not in run(LAYOUT).stderr
-    assert (
-        "already quantized"
-        in run("quantize out -o again --layout compressed-tensors", status=2).stderr
-    )
     assert "dequantize all of it" in run("dequantize out -o part --tensor", Q, status=2).stderr
 
 

@@ -80,7 +80,14 @@ def layout_of(source: Input) -> Layout:
         return Layout()
     from qtool.layouts.plain_model import PlainFile, PlainModel
 
-    return PlainModel(source) if described else PlainFile(source)
+    if not described:
+        return PlainFile(source)
+    layout = PlainModel(source)
+    if source.vendor and source.vendor.method and layout.model.family.stacked_experts == "K x N":
+        from qtool.layouts.experts import RestackedModel
+
+        return RestackedModel(source)
+    return layout
 
 
 def model_dtype(source: Input) -> str | None:

@@ -7,15 +7,17 @@ from typing import NamedTuple
 
 class Scheme(NamedTuple):
     dtype: str
-    # An integer gives way to the layout's usual choice where it does not divide the layers' widths.
-    # With None, a type that has no blocks of its own gets a scale for each row.
+    # None leaves it to the layout, which also chooses where this does not divide the layers' widths.
     block_size: int | tuple[int, int] | None = None
     # Whether the consumer also quantizes each layer's input, with scales that it finds as it runs.
     activations: bool = False
 
 
 SCHEMES = {
-    "W8A16": Scheme("int8"),
+    "FP8_DYNAMIC": Scheme("float8_e4m3fn", activations=True),
+    "FP8_BLOCK": Scheme("float8_e4m3fn", (128, 128), activations=True),
+    "W8A8": Scheme("int8", activations=True),
+    "W8A16": Scheme("int8", 128),
     "W4A16": Scheme("int4", 128),
     "NVFP4A16": Scheme("nvfp4"),
     "MXFP4A16": Scheme("mxfp4"),

@@ -59,6 +59,7 @@ class Planner:
 
     options: Any
     scales = False  # whether it turns values into codes
+    rest: Planner | None = None  # for the tensors that are not selected, and cannot be copied
 
     def by_default(self, entry: Entry[Reader]) -> bool:
         """Whether this tensor of a container is converted when the user names none."""

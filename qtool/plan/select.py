@@ -86,6 +86,8 @@ class Selection(NamedTuple):
                 f"{source.label}: no tensor is selected for this operation. It has "
                 f"{listed(entries)}{f' ({kinds})' if kinds else ''}; name one with --tensor"
             )
+        if rest := self.planner.rest:
+            chosen = {name: rest for name, entry in entries.items() if rest.accepts(entry)} | chosen
         return chosen, warnings + notes
 
     def _leave_reserved(

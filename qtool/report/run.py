@@ -99,6 +99,8 @@ class RunReport:
         warnings += [f"{listed(names, 3)}: " * named + text for text, names in by_warning.items()]
         failed = sorted((o for o in self.outcomes if o.failure), key=lambda o: o.tally.sqnr_db or 0)
         tensors = [self._tensor(outcome) for outcome in self.outcomes if not outcome.job.is_copy]
+        before = sum(outcome.job.source.nbytes for outcome in self.outcomes)
+        unconverted = sum(o.job.source.nbytes for o in self.outcomes if o.job.is_copy)
         return {
             "op": self.op,
             "device": stream.device.name,
@@ -107,10 +109,11 @@ class RunReport:
             "match": lookup(self.match).label,
             "dry_run": self.dry_run,
             "output": None if failed or output.target == os.devnull else output.target,
-            "bytes_before": sum(outcome.job.source.nbytes for outcome in self.outcomes),
+            "bytes_before": before,
             "bytes_after": sum(entry.nbytes for entry in output.entries),
             "seconds": {"setup": self.setup} | _phases(total, perf_counter() - self.started),
             "tensors": sorted(tensors, key=badness),
+            "unconverted_share": unconverted / before if before else 0.0,
             "copied": [o.job.source.name for o in self.outcomes if o.job.is_copy],
             **model_facts(self.op, tensors),
             **mix_facts(self.planned.plan.jobs),

@@ -28,7 +28,11 @@ def run_blocks(report: Report) -> list[Block]:
     elif tensors:
         blocks += _plan(tensors) if dry_run else _many_tensors(tensors)
     if report["copied"]:
-        blocks.append(f"{words.plural(len(report['copied']), 'other tensor')} copied unchanged")
+        copied, share = (
+            words.plural(len(report["copied"]), "other tensor"),
+            report["unconverted_share"],
+        )
+        blocks.append(f"{copied} copied unchanged: {share:.1%} of the bytes stay unconverted")
     blocks += mix_lines(report)
     if not dry_run:
         phases = {name: time for name, time in report["seconds"].items() if time}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 import re
 from collections import Counter
@@ -14,6 +13,7 @@ from qtool.arrays import Entry, Header
 from qtool.formats import limits
 from qtool.formats.base import Input
 from qtool.layouts import CONFIG
+from qtool.layouts.families import Family, family_of, renamed
 from qtool.types.dtype import DType
 from qtool.types.table import FLOAT32, SCALE_TYPES, WIDE_FLOATS
 
@@ -22,14 +22,45 @@ QUANTIZATION = "quantization_config"
 DTYPE_KEYS = ("dtype", "torch_dtype")
 FLOAT_NAMES = [row.name for row in WIDE_FLOATS]
 
-# A matrix is known by the last part of its module's name, since a checkpoint names no classes.
-_EMBEDDING = re.compile(r".*(embed|_emb$|norm).*|wte|wpe|shared|relative_attention_bias")
+# A matrix is known by the words of its module's name, since a checkpoint names no classes.
+_EMBEDDING = re.compile(
+    r".*(embed|_emb$|norm).*|w|[vw]te|wpe|shared|relative_attention_bias|bias_values|.*_eos_token"
+)
 _HEAD = re.compile(r"lm_head|embed_out|output|head|classifier|score|decoder|qa_outputs")
 _ROUTER = re.compile(r"(.*\.)?(gate|router|shared_expert_gate|router\.\w+|gate\.\w+)")
-# vLLM fuses each of these sets into one matrix.
-FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-# These keep their projections as K x N, in a class of their own.
-CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+# A vision or audio encoder, or the adapter between it and the language model.
+TOWER = re.compile(
+    r"(\w*_)?(vision|visual|image|video|audio|speech|patch|protein|projector|merger|resampler)(_\w*)?"
+    r"|aligner|connector|mlp1|mlp_AR|perception|qformer|sam_model|vqmodel"
+)
+# One expert's projection, and all of a layer's experts in one tensor.
+EXPERT = re.compile(r"(?P<experts>(.*\.)?experts)\.\d+\.\w+\.weight")
+_STACKED = re.compile(r".*(experts\..*|(input|output)_linear\.weight)(?<!bias)")
+
+# vLLM fuses each of these sets into one matrix. Some families lack some of the members.
+FUSED = [
+    tuple(members.split())
+    for members in (
+        "q_proj k_proj v_proj b_proj f_a_proj g_a_proj index_q_proj index_k_proj output_gate_proj",
+        "gate_proj up_proj",
+        "gate_proj dense_h_to_4h",
+        "w1 w3",
+        "fc1 fc3",
+        "q_a_proj kv_a_proj_with_mqa",
+        "wq_a wkv",
+        "wkv wgate",
+        "wk weights_proj",
+        "in_proj_qkv in_proj_z",
+        "in_proj_b in_proj_a",
+        "query key value",
+        "q k v",
+        "wq wk wv",
+        "to_q to_k to_v",
+        "wq_du wk_dv wv_dv wr_du",
+        "query_net key_net value_net",
+        "key_proj value_proj",
+    )
+]
 
 
 class Model:
@@ -37,13 +68,6 @@ class Model:
         self.source = source
         where = os.path.join(source.label, CONFIG)
         self.config: dict[str, Any] = limits.json_object(source.read_file(CONFIG) or b"", where)
-
-    @property
-    def compression(self) -> dict[str, Any] | None:
-        """The quantization config, if it is one of compressed-tensors that holds codes."""
-        found = self.config.get(QUANTIZATION)
-        ours = isinstance(found, dict) and found.get("quant_method") == "compressed-tensors"
-        return found if ours else None
 
     @property
     def dtype(self) -> DType:
@@ -56,22 +80,48 @@ class Model:
         return max(SCALE_TYPES, key=held.__getitem__) if held else FLOAT32
 
     @cached_property
-    def common_width(self) -> int:
-        """The greatest block size that divides the rows of all linear layers."""
-        entries = self.source.entries.values()
-        return math.gcd(*(e.values.shape[1] for e in entries if self.role(e) == "linear layer"))
+    def family(self) -> Family:
+        return family_of(self.config)
 
-    def role(self, entry: Entry[Header]) -> str:
-        """Linear layer, head, router, embedding, or other."""
-        if not entry.name.endswith(WEIGHT) or len(entry.values.shape) != 2:
-            return "other"
+    @cached_property
+    def roles(self) -> dict[str, str]:
+        """For each tensor: linear layer, tower, head, router, embedding, experts, or other."""
+        roles = {name: self._role(entry) for name, entry in self.source.entries.items()}
+        if "linear layer" in roles.values():
+            return roles
+        # A tower without a language model is the model.
+        return {name: "linear layer" if role == "tower" else role for name, role in roles.items()}
+
+    def _role(self, entry: Entry[Header]) -> str:
+        shape = entry.values.shape
+        if not entry.name.endswith(WEIGHT) or len(shape) != 2:
+            return "experts" if len(shape) > 1 and _STACKED.fullmatch(entry.name) else "other"
         module = entry.name.removesuffix(WEIGHT)
         last = module.rpartition(".")[2]
         if _HEAD.fullmatch(last) and not re.search(r"\.\d+\.", module):
             return "head"
+        if self.ties_head and f".{module}".endswith(tuple(f".{h}" for h in self.family.tied_heads)):
+            return "head"
         if _EMBEDDING.fullmatch(last):
             return "embedding"
-        return "router" if _ROUTER.fullmatch(module) else "linear layer"
+        if _ROUTER.fullmatch(module):
+            return "router"
+        outer = re.split(r"\.\d+\.", renamed(module, self.family))[0]
+        return "tower" if any(map(TOWER.fullmatch, outer.split("."))) else "linear layer"
+
+    @property
+    def ties_head(self) -> bool:
+        return bool(self.config.get("tie_word_embeddings", True))
+
+    def fused_set(self, name: str) -> list[str]:
+        """The weights that vLLM fuses with this one, in order, itself included."""
+        parent, dot, last = name.removesuffix(WEIGHT).rpartition(".")
+        found = [[name]]
+        for members in FUSED:
+            if last in members:
+                names = (f"{parent}{dot}{member}{WEIGHT}" for member in members)
+                found.append([name for name in names if name in self.source.entries])
+        return max(found, key=len)
 
     def config_file(self, quantization: object, dtype: DType | None = None) -> dict[str, bytes]:
         """config.json with this quantization config, or with none."""
@@ -96,10 +146,3 @@ def _retyped(config: dict[str, Any], dtype: DType) -> dict[str, Any]:
         elif key in DTYPE_KEYS and value in FLOAT_NAMES:
             retyped[key] = dtype.name
     return retyped
-
-
-def fused_set(name: str) -> list[str]:
-    """The weights that are fused with this one, itself included."""
-    parent, dot, last = name.removesuffix(WEIGHT).rpartition(".")
-    members = next((names for names in FUSED if last in names), (last,))
-    return [f"{parent}{dot}{member}{WEIGHT}" for member in members]

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from qtool.arrays import Entry, Reader
-from qtool.layouts.compressed_tensors.model import CONV1D_MODELS
+from qtool.layouts.families import CONV1D_MODELS
 from qtool.layouts.vendors import parts
 from qtool.layouts.vendors.parts import Config, Tensors, Unread, Weight, part
 from qtool.layouts.vendors.views import Mapped, Transposed, Unfolded

@@ -1,0 +1,152 @@
+"""What transformers and vLLM cannot load. Each rule has a test that runs their own code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from qtool.errors import InputError
+from qtool.formats.base import listed
+from qtool.layouts.compressed_tensors.config import Groups
+from qtool.layouts.compressed_tensors.model import EXPERT, Model
+from qtool.layouts.families import unknown_type
+
+# Nearly every model that vLLM serves has these fused, so a difference between them is refused.
+_ALWAYS_FUSED = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
+_KERNEL_BLOCKS = (None, 32, 64, 128)  # of integers, in vLLM's Marlin kernels
+
+
+def refuse_unloadable(model: Model, groups: Groups) -> None:
+    for name, others in _uneven_sets(model, groups):
+        if all(member.split(".")[-2] in _ALWAYS_FUSED for member in (name, *others)):
+            raise InputError(_uneven(name, others))
+    first: dict[str, str] = {}
+    for name in model.roles:
+        if expert := EXPERT.fullmatch(name):
+            other = first.setdefault(expert["experts"], name)
+            if groups.get(name) != groups.get(other):
+                raise InputError(
+                    f"{name!r} would be stored unlike {other!r}, and consumers keep "
+                    "a layer's experts as one: give them all the same options, or skip them all"
+                )
+
+
+def consumers_warnings(model: Model, groups: Groups) -> list[str]:
+    found = [*_in_transformers(model, groups), *_in_vllm(model, groups)]
+    if name := unknown_type(model.config):
+        found.append(
+            f"qtool does not know the model family {name!r}, and took its linear layers by their "
+            "names: check the result with qtool verify"
+        )
+    if stacks := [name for name, role in model.roles.items() if role == "experts"]:
+        sizes = {name: entry.nbytes for name, entry in model.source.entries.items()}
+        share = sum(sizes[name] for name in stacks) / sum(sizes.values())
+        found.append(
+            f"left alone: {listed(stacks, 2)}, {share:.0%} of the bytes: each holds all of a "
+            "layer's experts, which this layout stores only one by one"
+        )
+    if routers := [name for name in groups if model.roles[name] == "router"]:
+        found.append(
+            f"transformers and vLLM load few routers quantized: --skip {listed(routers, 2)}, or "
+            "check the result with qtool verify"
+        )
+    return found
+
+
+def _in_transformers(model: Model, groups: Groups) -> Iterator[str]:
+    family = model.family
+    packed = {model.roles[name] for name, group in groups.items() if _is_packed(group)}
+    if family.fault:
+        yield f"transformers cannot load this family in the usual schemes: {family.fault}"
+        return
+    layers = _distinct(groups.get(n) for n, role in model.roles.items() if role == "linear layer")
+    if packed and (family.reads_weights or family.rearranged):
+        why = "splits or joins them" if family.rearranged else "reads them as floats"
+        yield (
+            f"transformers cannot load this family with packed weights, since it {why} on the "
+            "way: --scheme FP8_DYNAMIC loads"
+        )
+    elif family.rearranged and len(layers) > 1:
+        yield (
+            "transformers splits and renames this family's weights, and may not tell which are "
+            "stored in which way: check the result with qtool verify"
+        )
+    elif "tower" in packed and family.fragile_tower:
+        yield "transformers cannot load this vision or audio tower with packed weights: --skip it"
+    if family.separate_experts:
+        return
+    experts = _distinct(groups.get(name) for name in model.roles if EXPERT.fullmatch(name))
+    if None in experts and packed:
+        yield (
+            "transformers cannot load unconverted experts beside packed weights: convert the "
+            "experts too, or use --scheme FP8_DYNAMIC"
+        )
+    elif len(experts) > 1:
+        yield "transformers loads the experts of all layers by one scheme: give them the same options"
+    elif experts and experts[0] and (what := _unread_in_experts(experts[0])):
+        yield (
+            f"transformers cannot load experts with {what}: --scheme W4A16 and --scheme "
+            "FP8_DYNAMIC load"
+        )
+
+
+def _unread_in_experts(group: dict[str, Any]) -> str | None:
+    """transformers decodes experts by code of its own, which knows only plain scales."""
+    weights = group["weights"]
+    if not weights["symmetric"]:
+        return "zero points"
+    if weights["strategy"] == "tensor_group":
+        return "nvfp4's global scales"
+    if weights["type"] == "float" and weights["num_bits"] == 8:
+        return None if weights["strategy"] == "channel" else "float8 in blocks or tiles"
+    return None if _is_packed(group) else "W8A8's unpacked integers"
+
+
+def _in_vllm(model: Model, groups: Groups) -> Iterator[str]:
+    for name, others in _uneven_sets(model, groups):
+        yield _uneven(name, others)
+        break
+    for group in _distinct(iter(groups.values())):
+        assert group
+        weights, activations = group["weights"], "input_activations" in group
+        if weights["type"] == "int" and weights.get("group_size") not in _KERNEL_BLOCKS:
+            yield (
+                f"vLLM's usual kernels take no blocks of {weights['group_size']} integers: use "
+                "--block-size 32, 64 or 128 where it fits, or --axis 0"
+            )
+        if group["format"] != "float-quantized":
+            continue
+        if weights["strategy"] == "group":
+            yield "vLLM cannot load float8 in blocks: use --dtype mxfp8, or --scheme FP8_DYNAMIC"
+        elif weights["strategy"] == "block":
+            if not activations or weights["block_structure"] != [128, 128]:
+                yield "vLLM cannot load these float8 tiles: use --scheme FP8_BLOCK as it is"
+        elif not activations and any(EXPERT.match(n) and g == group for n, g in groups.items()):
+            yield "vLLM loads float8 experts only with float8 activations: use --scheme FP8_DYNAMIC"
+    if towers := [name for name in groups if model.roles[name] == "tower"]:
+        yield (
+            f"{listed(towers, 1)} belong to a vision or audio tower, which vLLM loads quantized "
+            "only in some families: a --scheme leaves towers alone"
+        )
+
+
+def _uneven_sets(model: Model, groups: Groups) -> Iterator[tuple[str, list[str]]]:
+    """Each converted weight that is fused with others which are stored in another way."""
+    for name, own in groups.items():
+        if others := [member for member in model.fused_set(name) if groups.get(member) != own]:
+            yield name, others
+
+
+def _uneven(name: str, others: list[str]) -> str:
+    return (
+        f"{name!r} would be stored unlike {listed(others)}, and vLLM fuses them into one matrix: "
+        "give them all the same options, or skip them all"
+    )
+
+
+def _is_packed(group: dict[str, Any]) -> bool:
+    return "pack" in group["format"]
+
+
+def _distinct(groups: Iterator[dict[str, Any] | None]) -> list[dict[str, Any] | None]:
+    return list({repr(group): group for group in groups}.values())
