@@ -37,8 +37,6 @@ def choose_planners(
     if op != "quantize":
         refuse_unused("is for quantize", layout=layout, scheme=scheme, recipe=recipe)
         refuse_unused("is for quantize", activations=activations)
-    if op == "dequantize" and options.scale is None and source.container:
-        layouts.refuse_unread(source)
     if op == "dequantize":
         options = replace(options, dtype=options.dtype or layouts.model_dtype(source))
     if layout is not None:

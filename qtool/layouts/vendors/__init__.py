@@ -37,7 +37,7 @@ def unpack(source: Input) -> None:
     if config is None:
         _join(source, None, float8.weights_without_config(tensors))
         return
-    method = str(config.get("quant_method")).lower()
+    method = str(config.get("quant_method", "unstated")).lower()
     try:
         if method not in METHODS:
             raise Unread(f"it reads {', '.join(METHODS)}")
