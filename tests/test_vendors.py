@@ -128,6 +128,20 @@ def test_quantize_starts_from_the_exact_values(kind, run, rng):
     assert "quantization_config" not in Path("ours/config.json").read_text()
 
 
+@pytest.mark.parametrize("kind", ["fp8 tiles", "gptq ordered", "awq", "compressed ordered"])
+def test_a_scheme_converts_or_dequantizes_every_weight(kind, run, rng):
+    values = write(rng, KINDS[kind], {f"{UP}.input_scale": np.float32(1)}, nested=True)
+    run("quantize theirs -o ours --scheme W4A16 --skip down_proj")
+    ours, down = qtool.load_all("ours"), f"{MODULES[2]}.weight"
+    assert ours.keys() == {NORM, *values}
+    assert_same(ours[down], values.pop(down).astype(np.float16))
+    for name, exact in values.items():
+        want = qtool.quantize(exact, dtype="int4", block_size=32, scale_dtype="float16")
+        assert_same(ours[name], want)
+        assert_same(ours[name].scale, want.scale)
+    assert Path("ours/config.json").read_text().count("quantization_config") == 1
+
+
 def test_gptq_with_settings_in_a_file_of_their_own(run, rng):
     tensors, settings, want = gptq(rng, UP, (40, 96))
     write_folder("theirs", tensors, {"dtype": "float32"})
@@ -180,6 +194,7 @@ def test_cast_says_that_it_drops_the_scales(run, rng):
 def test_what_is_not_read_is_named(make, settings, named, run, rng):
     write(rng, make, settings=settings)
     assert named in run("dequantize theirs", status=2).stderr
+    assert named in run("quantize theirs --scheme W4A16", status=2).stderr
     assert named in run("cast theirs --dtype float32").stderr
     assert named in run("inspect theirs").stdout
 

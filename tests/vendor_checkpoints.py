@@ -113,5 +113,6 @@ def write_folder(path, tensors, config):
     places = {name: f"model-0000{i % 2 + 1}-of-00002.safetensors" for i, name in enumerate(tensors)}
     for shard in set(places.values()):
         qtool.save(folder / shard, {n: tensors[n] for n in tensors if places[n] == shard})
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    index = {"metadata": {}, "weight_map": places}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     (folder / "config.json").write_text(json.dumps(config))
