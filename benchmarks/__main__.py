@@ -17,6 +17,7 @@ SUITES = [
     "shapes",
     "hdf5_shapes",
     "checkpoint",
+    "vendors",
     "gguf",
     "gpu",
     "ggml",
