@@ -367,6 +367,8 @@ def check_small_cases():
     device = open_device("cl")[0]
     assert "Oclgrind" in device.description
     for group in GROUPS:
+        if group == "ggml":  # Oclgrind computes in the host's floats, and does not promise so
+            device.traits = device.traits._replace(division=True, denormals=True)
         quick = [case for case in cases(group, small=True) if case.chunk.data.nbytes < 40_000]
         check_all(device, covering(device, quick, Launch.geometry) + quick[::40])
 
