@@ -44,6 +44,12 @@ static void to_rows(void *rows, i32 pitch, const void *lanes, i32 n) {
     }
 }
 
+static GgmlType type_of(const qt_call *call) {
+    GgmlType type;
+    memcpy(&type, call->table, sizeof type);
+    return type;
+}
+
 static const float ZEROS[GGML_BLOCK]; /* for the lanes that have no block */
 
 /* The mean of a row's squares. They are added by index, so there is nothing to vectorise. */
@@ -66,8 +72,8 @@ QT_INLINE Reals largest_of(const Reals *x, i32 n) {
 }
 
 /* Loads `live` blocks from the value `first` on. The last lane's mean carries over to the next. */
-static void load_blocks(const qt_op *op, qt_call *call, i64 first, i32 live, Input *in) {
-    const GgmlType *t = call->table;
+static void load_blocks(const qt_op *op, qt_call *call, const GgmlType *t, i64 first, i32 live,
+                        Input *in) {
     float strip[LANES * GGML_BLOCK] ALIGNED;
     const void *rows[LANES], *data = address(call->data, op->source, first);
     const any_float *x = load_floats(strip, data, op->source, live * t->size, 0);
@@ -114,7 +120,7 @@ static void measure(const GgmlType *t, const Input *in, const Block *block, Erro
         }
     }
     errors->largest = largest;
-    EACH(LANES) {
+    for (i32 i = 0; i < LANES; i++) {
         errors->signal[i] += (double)signal[i] * unit[i] * unit[i];
         errors->noise[i] += (double)noise[i] * unit[i] * unit[i];
     }
@@ -131,14 +137,14 @@ static void store_blocks(const GgmlType *t, const Block *block, i32 live, char *
 /* With importance, the call's `scale` holds that of the op's `columns`, and the chunk whole rows.
  */
 i32 ggml_encode_chunk(const qt_op *op, qt_call *call) {
-    const GgmlType *t = call->table;
+    const GgmlType type = type_of(call), *t = &type;
     Input in;
     Block block;
     Errors errors = {0};
     in.weighted = call->scale != NULL, in.mean = splat(0);
     for (i64 first = 0, blocks = call->count / t->size; first < blocks; first += LANES) {
         i32 live = (i32)MIN(LANES, blocks - first);
-        load_blocks(op, call, first * t->size, live, &in);
+        load_blocks(op, call, t, first * t->size, live, &in);
         Mask unfit = encode(t, t->method, t->sub_block, &in, &block);
         if (any_lane(unfit))
             for (i32 i = 0; i < live; i++) call->unfit += unfit[i] != 0;
@@ -153,7 +159,7 @@ i32 ggml_encode_chunk(const qt_op *op, qt_call *call) {
 }
 
 i32 ggml_decode_chunk(const qt_op *op, qt_call *call) {
-    const GgmlType *t = call->table;
+    const GgmlType type = type_of(call), *t = &type;
     u32 copies[LANES][GGML_WORDS] ALIGNED = {0}; /* whole vectors are read, so blocks are copied */
     const void *rows[LANES];
     for (i32 i = 0; i < LANES; i++) rows[i] = copies[i];
