@@ -22,6 +22,7 @@ from qtool.report.run import RunReport
 from qtool.report.terminal import as_json
 from qtool.run.files import FilePath, Files, read_options
 from qtool.run.jobs import check_support, rereads, run_plan
+from qtool.run.stage_file import saving_stage
 from qtool.run.stream import Stream
 from qtool.storage.side_file import check_side_file, drafted
 
@@ -50,6 +51,7 @@ def convert(
     follow_external: bool = False,
     word_bits: int | None = None,
     expect: FilePath | None = None,
+    save_stage: FilePath | None = None,
     dry_run: bool = False,
     report: FilePath | None = None,
     progress: Progress = lambda target, total: nullcontext(lambda done: None),
@@ -85,7 +87,7 @@ def convert(
         )
         selection = selection._replace(tensors=_globs(tensor), skips=_globs(skip))
         if report:
-            used = [output, expect, recipe, *files.paths()]
+            used = [output, expect, recipe, save_stage, *files.paths()]
             check_side_file(report, "--report", map(str, filter(None, used)))
         save = side_files.enter_context(drafted(report)) if report else None
 
@@ -101,7 +103,8 @@ def convert(
             planned = plan_files(source, selection, arrangement, target)
         check_support(stream, planned.plan)
         run = RunReport(op, chosen.match, stream, planned, notice, dry_run, started)
-        _write(run, files, expect, progress, save)
+        stage_file = None if save_stage is None else os.fspath(save_stage)
+        _write(run, files, expect, progress, save, stage_file)
         result = run.as_dict()
         if save:
             save(_encoded(result))
@@ -121,6 +124,7 @@ def _write(
     expect: str | None,
     progress: Progress,
     save: Callable[[bytes], None] | None,
+    stage_file: str | None,
 ) -> None:
     """Run the plan. The output is kept only once all that can fail has been done."""
     stream, planned, expectation = run.stream, run.planned, None
@@ -128,12 +132,14 @@ def _write(
         from qtool.checks.expect import Expectation
 
         expectation = Expectation(files, expect, [j for j in planned.plan.jobs if not j.is_copy])
+    stage = nullcontext() if stage_file is None else saving_stage(stage_file, planned, files)
     run.setup = perf_counter() - run.started
     if run.dry_run:
         return
     total = sum(job.result.values.size for job in planned.plan.jobs)
     with (
         suppress(CheckError),
+        stage,
         progress(planned.output.target, total) as stream.advance,
         formats.create_output(planned.output._replace(inputs=tuple(files.inputs))) as stored,
     ):

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from qtool import formats
 from qtool.arrays import Entry, Header, Memory, Reader, Writer, in_memory
+from qtool.checks.layers import LayerCheck
 from qtool.conversion import Progress
 from qtool.devices import open_device
 from qtool.errors import InputError, Notice, about, file_errors
@@ -23,7 +24,7 @@ from qtool.formats.tflite_model import Model, Value
 from qtool.graph.inputs import Feed, feeds_of, needed_inputs
 from qtool.graph.operators import runtime_for
 from qtool.graph.trace import KEEPS, Trace, prepare_all
-from qtool.plan.parsing import choice
+from qtool.plan.parsing import choice, refuse_unused
 from qtool.report.trace import SHIFTS, trace_report
 from qtool.run.files import FilePath, Files, read_options
 from qtool.run.stream import Stream
@@ -75,18 +76,23 @@ def trace_files(
     threads: int | None = None,
     follow_external: bool = False,
     word_bits: int | None = None,
+    expect: str | None = None,
     dry_run: bool = False,
     progress: Progress = lambda target, total: nullcontext(lambda done: None),
 ) -> dict[str, Any]:
     """Write each layer's output to a container, or the model's to a lone file. Gives the report."""
     started, runtime, kept = perf_counter(), runtime_for(match), _kept(keep)
     reading = read_options(None, None, follow_external, output, word_bits)
+    writes = expect is None or output is not None
+    if not writes:
+        refuse_unused("says what to write: give -o", keep=kept or None, tensor=tensor or None)
     with file_errors(), closing(Files(reading)) as files:
         graph = open_model(files, model)
         with about(os.fspath(model)):
-            steps = prepare_all(graph, runtime)
+            steps = prepare_all(graph, runtime) if writes else []
         traced = Trace(steps, open_feeds(files, graph, inputs), kept)
-        output = output or _default_output(files)
+        check = None if expect is None else LayerCheck(files, expect, graph, traced.feeds, runtime)
+        output = output or (_default_output(files) if writes else "")
         entries = _selected(traced, tensor)
         if not (tensor or kept or formats.is_container(output, None)):
             last = {step.layer.name for step in steps if step.layer.output in graph.outputs}
@@ -94,11 +100,13 @@ def trace_files(
         target = Output(output, entries, None, tuple(files.inputs), force, bare)
         notes = {entry.name: SHIFTS for entry in entries if entry.name.endswith(".shift")}
         target = target._replace(word_bits=word_bits, notes=notes)
-        formats.check_output(target)
+        if writes:
+            formats.check_output(target)
         opened, notice = open_device(device)
         stream = Stream(opened, threads, reading.spool_folder)
         traced.check_support(stream)
-        if not dry_run:
+        found: dict[str, Any] = {"expect": check.run(stream)} if check and not dry_run else {}
+        if writes and not dry_run:
             with (
                 progress(output, traced.examples) as stream.advance,
                 formats.create_output(target) as writers,
@@ -106,7 +114,12 @@ def trace_files(
                 traced.run(stream, writers)
                 for source in files.inputs:
                     source.finish()
-    report = trace_report(traced, runtime, stream, target, notice)
+        for source in files.inputs if not writes else ():
+            source.finish()
+    report = trace_report(traced, runtime, stream, target, notice) | found
+    if check and check.unmatched:
+        unmatched = listed(check.unmatched, show=str)
+        report["warnings"].append(f"these are no layer's output, and were not checked: {unmatched}")
     return report | {
         "model": os.fspath(model),
         "dry_run": dry_run,

@@ -34,7 +34,7 @@ class Difference:
     def add(self, start: int, a: NDArray, b: NDArray) -> None:
         """With `measure`, `a` is the signal."""
         with np.errstate(all="ignore"):
-            where = np.flatnonzero(_unequal(a, b))
+            where = np.flatnonzero(unequal(a, b))
             gaps = _gaps(a[where], b[where])
             signal = noise = 0.0
             if self.measure:
@@ -61,16 +61,16 @@ def fetch_values(stream: Stream, reader: Reader, start: int, count: int, role: s
     return values[start - first : stop - first]
 
 
-def _unequal(a: NDArray, b: NDArray) -> NDArray:
+def unequal(a: NDArray, b: NDArray) -> NDArray:
     if a.dtype.kind == "f" and b.dtype.kind == "f":
         return np.asarray((a != b) & ~(np.isnan(a) & np.isnan(b)))
-    unequal = np.asarray(a != b)
+    differs = np.asarray(a != b)
     for whole, real in ((a, b), (b, a)):
         # NumPy compares a 64-bit integer with a float after rounding it.
         if whole.dtype.kind in "iu" and whole.itemsize == 8 and real.dtype.kind == "f":
             large = np.flatnonzero(np.abs(real) >= 2**53)
-            unequal[large] = whole[large].astype(object) != real[large].astype(object)
-    return unequal
+            differs[large] = whole[large].astype(object) != real[large].astype(object)
+    return differs
 
 
 def _gaps(a: NDArray, b: NDArray) -> NDArray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -18,10 +19,15 @@ from qtool.ops.gemm import Product
 from qtool.ops.runtimes import RUNTIMES
 from qtool.plan.gemm import GemmJob
 from qtool.plan.job import Job, Planner
+from qtool.plan.quantize import QuantizeJob
+from qtool.report.words import SHOWN
 from qtool.run.files import Files
 from qtool.run.jobs import run_job
 from qtool.run.stream import Stream
+from qtool.storage.disk import Spool
 from qtool.types.dtype import NDArray
+
+PROBE = 1 << 18  # values; a larger input is taken for ordinary data
 
 
 class _Comparing(Writer):
@@ -38,7 +44,7 @@ class _Comparing(Writer):
 
 class Expectation:
     def __init__(self, files: Files, spec: str, jobs: list[Job]) -> None:
-        self.spec, self.jobs = spec, jobs
+        self.spec, self.jobs, self.spool_folder = spec, jobs, files.options.spool_folder
         result = jobs[0].result.values
         self.expected: dict[str, Reader] = {}
         self.problems: list[str] = []
@@ -67,7 +73,10 @@ class Expectation:
         report["values"] = sum(job.result.values.size for job in self.jobs)
         if self.problems:
             report["values_equal"] = self._values_equal(new_stream())
-            return report | {"equal": False, "differing": None, "reproduced_by": []}
+            report |= {"equal": False, "differing": None, "reproduced_by": [], "causes": []}
+            if report["values_equal"] is False:
+                report |= self._diagnose(self._differences(self.jobs, new_stream()), new_stream())
+            return report
 
         by_rule = {_rules(self.jobs): self._differences(self.jobs, new_stream())}
         own = by_rule[_rules(self.jobs)]
@@ -89,6 +98,7 @@ class Expectation:
         tails = [
             name for name in counts if counts[name] and _in_tails(name, by_rule[rule_of[name]])
         ]
+        report |= {"causes": []} if exact or not differing else self._diagnose(own, new_stream())
         return report | {
             "equal": not differing,
             "differing": differing,
@@ -97,11 +107,27 @@ class Expectation:
             "reproduced_by": exact,
             "untried": untried,
             "ambiguous": len({rule_of[name] for name in exact}) > 1,
+            "unconfirmed": bool(exact) and any(map(_is_ordinary, self.jobs)),
             "nearest": [name for name, count in counts.items() if count == fewest],
             "nearest_differing": fewest,
             # A rule that fits everywhere explains it better, unless the user asked for this one.
             "tails_only": [n for n in tails if not exact or by_rule[rule_of[n]] is own],
         }
+
+    def _diagnose(self, differences: list[Difference], stream: Stream) -> dict[str, Any]:
+        """The causes in the first few tensors that differ, and the pattern of the first."""
+        from qtool.checks.causes import diagnose
+        from qtool.checks.job_subjects import subject_of
+
+        reports, causes = [], []
+        pairs = zip(self.jobs, differences, strict=True)
+        for job in [job for job, difference in pairs if difference.differing][:SHOWN]:
+            name = job.result.name
+            with closing(Spool(self.spool_folder, self.spec)) as spool:
+                reports.append(diagnose(subject_of(stream, job, spool), self.expected[name]).report)
+            for cause in reports[-1]["causes"]:
+                causes.append(cause | {"text": f"{name!r}: " * self.named + cause["text"]})
+        return reports[0] | {"causes": causes}
 
     def _accept(self, job: Job, found: Reader, untyped: bool) -> None:
         result, subject = job.result.values, f"{job.result.name!r}: " * self.named
@@ -153,6 +179,24 @@ class Expectation:
 
 def _rules(jobs: list[Job]) -> str:
     return repr([job.rule() for job in jobs])
+
+
+def _is_ordinary(job: Job) -> bool:
+    """Whether `vectors` has a probe for this job, and the input is none: a probe is short, and
+    rises along one axis until it starts again."""
+    values = job.source.values
+    if (
+        not isinstance(job, GemmJob | QuantizeJob)
+        or not job.rule()
+        or job.chosen
+        or not values.size
+    ):
+        return False
+    if values.size > PROBE or not values.shape:
+        return True
+    array = values.values()
+    rows = (np.moveaxis(array, axis, 0).reshape(n, -1)[:, 0] for axis, n in enumerate(array.shape))
+    return not any(len(row) % 16 == 0 and (row[1:] < row[:-1]).sum() <= 1 for row in rows)
 
 
 def _in_tails(runtime: str, differences: list[Difference]) -> bool:

@@ -15,6 +15,13 @@ from qtool.plan.options import GemmOptions
 @click.argument("input", type=FILE)
 @click.argument("b", type=FILE, required=False)
 @operation.flags(GemmOptions)
+@click.option(
+    "--save-stage",
+    type=FILE,
+    help="Also write the tensors multiplier, shift and bias; to a file for one tensor, as three "
+    "rows. In fixed point, M is multiplier * 2^(-31 - shift): a positive shift is to the right, "
+    "and TFLite's and CMSIS-NN's have the opposite sign.",
+)
 @operation.run_options
 def command(**values: Any) -> None:
     """\b

@@ -15,6 +15,7 @@ from qtool.devices import MODULES
 from qtool.errors import InputError
 from qtool.ops.runtimes import RUNTIMES
 from qtool.report import terminal
+from qtool.report.layers import layer_blocks
 
 
 @click.command("trace", short_help="Every layer's golden output of a TFLite model.")
@@ -56,6 +57,12 @@ from qtool.report import terminal
 @common.threads_option
 @common.word_bits_option
 @click.option("--follow-external", is_flag=True, help="Read HDF5 data that lives in other files.")
+@click.option(
+    "--expect",
+    type=FILE,
+    help="Hold each layer against this container or folder of dumps, and say why one differs. "
+    "A lone file is the model's output. Layers are written only with -o.",
+)
 @click.option("--dry-run", is_flag=True, help="Check support and show the plan; write nothing.")
 @common.json_option
 @common.quiet_option
@@ -64,6 +71,7 @@ def command(quiet: bool, as_json: bool, **values: Any) -> None:
     """\b
     Examples:
       qtool trace model.tflite in.npy -o layers.npz
+      qtool trace model.tflite in.npy --expect dumps/
       qtool trace model.tflite in.npy --match xnnpack --keep accumulators,constants
 
     Runs an int8 or 16x8 model on one file for each of its inputs, and writes each operator's
@@ -82,3 +90,7 @@ def command(quiet: bool, as_json: bool, **values: Any) -> None:
     emit(report, as_json, lambda: trace_blocks(report), None if quiet else sys.stderr)
     for warning in report["warnings"]:
         terminal.say("warning", warning)
+    if expect := report.get("expect"):
+        if not (expect["equal"] and (quiet or as_json)):
+            terminal.show(layer_blocks(expect, report["match"]), sys.stderr)
+        click.get_current_context().exit(0 if expect["equal"] else 1)

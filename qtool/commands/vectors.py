@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
 
 import click
 
-from qtool import formats
+from qtool.checks.operands import operand_files
 from qtool.checks.vectors import Search
-from qtool.commands.common import FILE, debug_option, emit, json_option, quiet_option, stack
+from qtool.commands.common import (
+    FILE,
+    debug_option,
+    emit,
+    json_option,
+    quiet_option,
+    stack,
+    word_bits_option,
+)
 from qtool.commands.operation import flags
 from qtool.devices import open_device
 from qtool.errors import InputError
-from qtool.formats.base import Output, ReadOptions
+from qtool.formats.base import Output
 from qtool.plan.gemm import GemmPlanner
-from qtool.plan.job import copy_job
 from qtool.plan.options import GemmOptions, QuantizeOptions
 from qtool.plan.parsing import as_reader
 from qtool.plan.quantize import QuantizePlanner
 from qtool.report.check_text import vectors_blocks
-from qtool.run.files import Files
-from qtool.run.jobs import run_job
-from qtool.run.stream import Stream
+from qtool.run.files import Files, read_options
+from qtool.run.stage_file import saved
+from qtool.storage.side_file import check_side_file
 from qtool.types import table as dtypes
 
 INPUT_TYPES = [row for row in dtypes.ELEMENT_TYPES if row.quantized or row in dtypes.SCALE_TYPES]
@@ -33,6 +40,7 @@ STAGE = (*PER_COLUMN, "dtype", "stage", "a_scale", "scale", "offset", "min", "ma
 
 output_options = stack(
     click.option("-o", "--output", type=FILE, default="vectors.npy", help="Default: vectors.npy."),
+    word_bits_option,
     json_option,
     quiet_option,
     debug_option,
@@ -67,7 +75,7 @@ def for_quantize(**values: Any) -> None:
 
     With --axis, each channel gets values of its own.
     """
-    with closing(Files(ReadOptions())) as files:
+    with closing(_files(values)) as files:
         options = files.options_of(QuantizeOptions, {name: values[name] for name in PARAMETERS})
         if options.scale is None:
             raise InputError("vectors quantize needs --scale")
@@ -83,6 +91,12 @@ def for_quantize(**values: Any) -> None:
 
 @command.command("requantize-gemm", short_help="Accumulators for requantize-gemm.")
 @flags(GemmOptions, *STAGE)
+@click.option(
+    "--operands",
+    type=FILE,
+    help="Also write int8 matrices a and b whose product is the probe, and the bias. A format for "
+    "one tensor gets three files: FILE.hex gives FILE.a.hex, FILE.b.hex and FILE.bias.hex.",
+)
 @output_options
 def for_gemm(**values: Any) -> None:
     """\b
@@ -91,7 +105,7 @@ def for_gemm(**values: Any) -> None:
 
     With parameters per column, each column gets values of its own.
     """
-    with closing(Files(ReadOptions())) as files:
+    with closing(_files(values)) as files:
         options = files.options_of(GemmOptions, {name: values[name] for name in STAGE})
         given = [getattr(options, name) for name in PER_COLUMN]
         columns = max(as_reader(1 if value is None else value, "").size for value in given)
@@ -103,14 +117,28 @@ def for_gemm(**values: Any) -> None:
         )
 
 
+def _files(values: dict[str, Any]) -> Files:
+    return Files(read_options(None, None, False, None, values["word_bits"]))
+
+
 def _write(search: Search, files: Files, values: dict[str, Any]) -> None:
     if values["as_json"] and values["output"] == "-":
         raise InputError("--json and the vectors cannot share standard output")
     entry, report = search.run()
-    output = Output(values["output"], [entry], inputs=tuple(files.inputs))
-    with formats.create_output(output) as writers:
-        run_job(Stream(search.device), copy_job(entry), writers[entry.name])
-    report["output"] = output.target
+    contents = {values["output"]: [entry]}
+    if (path := values.get("operands")) is not None:
+        more = operand_files(path, search.job, entry.values)
+        for name in more:
+            check_side_file(name, "--operands", [values["output"], *map(str, files.paths())])
+        contents |= more
+        report["operands"] = list(more)
+    with ExitStack() as outputs:
+        for target, entries in contents.items():
+            output = Output(target, list(entries), inputs=tuple(files.inputs))
+            outputs.enter_context(
+                saved(output._replace(word_bits=files.options.word_bits), entries)
+            )
+    report["output"] = values["output"]
     emit(
         report,
         values["as_json"],

@@ -18,6 +18,7 @@ from qtool.formats.tflite_model import Layer, Value
 from qtool.ops.base import round_to_integer
 from qtool.ops.convolution import Axis
 from qtool.ops.gemm import Variant, fixed_point, scaled_by
+from qtool.ops.truncation import TRUNCATIONS
 from qtool.run.stream import Stream
 from qtool.types.dtype import NDArray, Shape
 
@@ -104,6 +105,8 @@ def multiplier_of(real: float | np.floating[Any]) -> tuple[int, int]:
 def rescaled(values: NDArray, multiplier: tuple[int, int], rule: str) -> NDArray:
     """Integers times a fixed-point multiplier, rounded as the output stage `rule` rounds."""
     m, n = np.array(multiplier, np.int64)
+    if rule in TRUNCATIONS:  # a mistake that --expect tries
+        return TRUNCATIONS[rule](values.astype(np.int64), m, n)
     return scaled_by(cast(Variant, rule), values, m, n, 0)
 
 

@@ -50,7 +50,10 @@ class WeightedStep(Step):
 
     def accumulators(self, stream: Stream, known: Mapping[Value, NDArray]) -> NDArray:
         """The sums before the bias is added, in the output's shape."""
-        return self._convolve(stream, self.without_stage, *self.arrays(known))
+        return self.sums(stream, *self.arrays(known))
+
+    def sums(self, stream: Stream, x: NDArray) -> NDArray:
+        return self._convolve(stream, self.without_stage, x)
 
     def constants(self) -> list[Entry[Reader]]:
         """The weights as the model stores them, and the stage, with a value for each filter."""

@@ -153,6 +153,8 @@ def vectors_blocks(report: Report) -> list[Block]:
     groups = report["groups"]
     place = "standard output" if report["output"] == "-" else report["output"]
     first = f"wrote {place}: {words.shape(report['shape'])} {report['dtype']}"
+    if "operands" in report:
+        first += f", and as operands {', '.join(report['operands'])}"
     if len(groups) == 1:
         return [first, f"no rules differ for these parameters: {', '.join(groups[0])}"]
     lines = [f"  {', '.join(names)}" for names in groups]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from qtool.report import words
+from qtool.report.causes import UNCONFIRMED, cause_lines
 from qtool.report.mix import mix_lines
 from qtool.report.model import module_table, scheme_table
 from qtool.report.terminal import Block, Table
@@ -51,7 +52,9 @@ def expect_lines(expect: Report) -> list[str]:
     if expect["problems"]:
         lines = [f"{expect['file']}: {problem}" for problem in expect["problems"]]
         equal = expect["values_equal"]
-        return lines if equal is None else [*lines, words.values_verdict(equal)]
+        return (
+            lines if equal is None else [*lines, words.values_verdict(equal), *cause_lines(expect)]
+        )
     differing, values = expect["differing"], words.plural(expect["values"], "value")
     if not differing:
         lines = [f"{expect['file']} is equal to the result, in {values}"]
@@ -73,6 +76,8 @@ def expect_lines(expect: Report) -> list[str]:
                 "this input cannot tell their rules apart; qtool vectors makes one that does, "
                 "if they can differ for these parameters"
             )
+        elif expect["unconfirmed"]:
+            lines.append(UNCONFIRMED)
     elif differing and expect["nearest"]:
         nearest = ", ".join(expect["nearest"])
         count = words.plural(expect["nearest_differing"], "value")
@@ -82,6 +87,7 @@ def expect_lines(expect: Report) -> list[str]:
             f"it differs from {', '.join(expect['tails_only'])} only in the scalar tails of its "
             "rows (the last length mod 16 values), which --match does not copy"
         )
+    lines += cause_lines(expect)
     return lines + [f"{name} was not tried: {why}" for name, why in expect["untried"].items()]
 
 

@@ -43,7 +43,7 @@ def trace_report(
         "device": stream.device.name,
         "threads": stream.threads,
         "examples": traced.examples,
-        "output": output.target,
+        "output": output.target or None,
         "tensors": [entry.name for entry in output.entries],
         "layers": layers,
         "shift_convention": SHIFTS if has_shifts else None,
@@ -52,6 +52,8 @@ def trace_report(
 
 
 def trace_blocks(report: Report) -> list[Block]:
+    if report["output"] is None:
+        return []
     rows = [
         (row["name"], words.shape(row["shape"]), row["dtype"], row["rule"], row["runs_on"])
         for row in report["layers"]

@@ -1,0 +1,182 @@
+"""A result on which mistakes are tried, and the arithmetic that all kinds of result share.
+
+The changed formulas run in NumPy, on a part of the tensor at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from qtool.arrays import Reader
+from qtool.checks.mistakes import Change
+from qtool.ops.base import Chunk
+from qtool.ops.gemm import FAMILIES, Stage, WideStage
+from qtool.ops.truncation import TRUNCATIONS
+from qtool.types.dtype import DType, NDArray
+from qtool.types.table import INT32, TYPES
+
+STEP = 1 << 16  # values in a part, where the subject may choose
+# The values of a span within one part under a change; None if the change has no meaning here.
+Trial = Callable[[Change, range], NDArray | None]
+STAGE_CHANGES = frozenset(["rounding", "clamp", "sum_bits", "bias", "late_bias", "first_scale"])
+
+
+class Number(NamedTuple):
+    """A number that a mistake may get wrong. Each value of the result is monotonic in it."""
+
+    right: int
+    dtype: DType  # of the codes whose offset it is
+
+
+class Subject(NamedTuple):
+    result: Reader
+    trial: Callable[[range], Trial] = lambda part: lambda change, span: None
+    changes: Collection[str] = ()  # the keys of a change that `trial` knows, beside `numbers`
+    numbers: Mapping[str, Number] = {}
+    step: int = STEP  # the length of a part
+    source: DType | None = None  # the type of its input
+    channel_axis: int = -1
+
+
+def read_span(reader: Reader, span: range) -> NDArray:
+    """Any run of values: it may begin and end inside a byte or a block."""
+    first = span.start - span.start % reader.group
+    count = min(span.stop + -span.stop % reader.group, reader.size) - first
+    values = reader.dtype.decode(reader.chunk(first, count), count)
+    return values[span.start - first : span.stop - first]
+
+
+def gather(reader: Reader, indices: NDArray) -> NDArray:
+    """The values at these flat indices. Those that lie close together are read at once."""
+    order = np.argsort(indices, kind="stable")
+    wanted, values = indices[order], np.empty(indices.size, reader.dtype.widened)
+    breaks = np.flatnonzero((np.diff(wanted) > 4096) | (np.diff(wanted >> 20) > 0)) + 1
+    for places, run in zip(np.split(order, breaks), np.split(wanted, breaks), strict=True):
+        values[places] = read_span(reader, range(run[0], run[-1] + 1))[run - run[0]]
+    return values
+
+
+def other_signedness(dtype: DType) -> DType:
+    """uint8 for int8, and so on. A type that is no integer stays."""
+    if not dtype.is_integer:
+        return dtype
+    return TYPES[dtype.name[1:] if dtype.is_unsigned else f"u{dtype}"]
+
+
+def wrapped(values: NDArray, dtype: DType) -> NDArray:
+    """The low bits of whole numbers, as values of `dtype`."""
+    return dtype.element.decode(dtype.element.encode(values.astype(np.int64)))
+
+
+def finished(
+    values: NDArray, dtype: DType, limits: tuple[float, float], moved: int, change: Change
+) -> NDArray:
+    """Codes from values before their clamp. `moved` is how far the change moves the offset."""
+    (low, high), other = limits, other_signedness(dtype)
+    bounds = {
+        None: (low, high),
+        "moved": (low + moved, high if high == dtype.highest else high + moved),
+        "none": (-np.inf, np.inf),
+        "low": (low, np.inf),
+        "type": (dtype.lowest, dtype.highest),
+        "other": (other.lowest, other.highest),
+    }[change.get("clamp")]
+    if change.get("clamp") == "moved":
+        bounds = max(bounds[0], dtype.lowest), min(bounds[1], dtype.highest)
+    return wrapped(np.clip(values, *bounds), dtype)
+
+
+def truncated(real: NDArray, offset: NDArray | int, rounding: str) -> NDArray | None:
+    """Real values as codes before their clamp, without rounding to nearest."""
+    if rounding == "after-offset":
+        return np.asarray(np.trunc(real + offset))
+    cut = {"floor": np.floor, "toward-zero": np.trunc}.get(rounding)
+    return None if cut is None else cut(real) + offset
+
+
+def staged(stage: Stage | None, sums: NDArray, span: range, change: Change) -> NDArray | None:
+    """What a stage makes of int64 accumulators, which are those of `span`."""
+    column = np.arange(span.start, span.stop) % (stage.bias.size if stage else 1)
+    bias = change.get("bias", np.asarray)(stage.bias if stage else np.zeros(1, np.int32))[column]
+    a = sums if change.get("late_bias") else sums + bias
+    if bits := change.get("sum_bits"):
+        a = a << 64 - bits >> 64 - bits
+    if stage is None:
+        return a
+    column *= not change.get("first_scale")
+    m, n = stage.multiplier[column], stage.shift[column]
+    offset = change.get("output_offset", stage.offset)
+    values: NDArray | None = np.empty(a.size, np.int32)
+    if "rounding" in change:
+        values = _truncated_stage(stage, a, m, n.astype(np.int64), offset, change["rounding"])
+    elif values is not None:
+        limits = {"lowest": int(INT32.lowest), "highest": int(INT32.highest), "offset": offset}
+        own = {"bias": np.zeros(a.size, stage.bias.dtype), "multiplier": m, "shift": n}
+        unclamped = replace(stage, target=INT32, **limits, **own)  # type: ignore[arg-type]
+        unclamped.reference(Chunk(0, a.size, a, values))
+    if values is None:
+        return None
+    values = values + bias if change.get("late_bias") else values
+    return finished(
+        values, stage.target, (stage.lowest, stage.highest), offset - stage.offset, change
+    )
+
+
+def _truncated_stage(
+    stage: Stage, a: NDArray, m: NDArray, n: NDArray, offset: int, rounding: str
+) -> NDArray | None:
+    if stage.variant in FAMILIES["float"]:
+        return truncated(a.astype(m.dtype) * m, offset, rounding)
+    if rounding not in TRUNCATIONS:
+        return None
+    m = m.astype(np.int64)
+    if stage.variant in FAMILIES["integer"]:
+        return TRUNCATIONS[rounding](a + offset, m, n - 31)
+    if isinstance(stage, WideStage):
+        m, n = np.minimum(m + (1 << 15) >> 16, 2**15 - 1), n - 16
+    return TRUNCATIONS[rounding](a, m, n) + offset
+
+
+class Sums:
+    """The accumulators `sum(w * (x - offset))` of one input, under another offset or signedness.
+
+    They are linear in `x`, so a few calls of the layer's own kernel serve for every offset.
+    """
+
+    def __init__(self, kernel: Callable[[NDArray], NDArray], x: NDArray, offset: int) -> None:
+        self._kernel, self._x, self._offset = kernel, x, offset
+
+    def of(self, codes: NDArray) -> NDArray:
+        return self._kernel(codes).astype(np.int64).reshape(-1)
+
+    @cached_property
+    def right(self) -> NDArray:
+        return self.of(self._x)
+
+    @cached_property
+    def weight(self) -> NDArray:
+        """For each accumulator, the sum of its weights, without those that meet padding."""
+        return self._weight_at(np.ones(self._x.shape, bool))
+
+    def under(self, change: Change, window: slice) -> NDArray:
+        sums, x = self.right[window], self._x
+        if "input_offset" in change:
+            sums = sums + (self._offset - change["input_offset"]) * self.weight[window]
+        if change.get("other_input"):
+            gain = (1 if x.dtype.kind == "i" else -1) << 8 * x.itemsize
+            sums = sums + gain * self._weight_at(x.view(f"i{x.itemsize}") < 0)[window]
+        return sums
+
+    def _weight_at(self, where: NDArray) -> NDArray:
+        """For each accumulator, the sum of the weights that meet these inputs."""
+        sign = 1 if self._offset < np.iinfo(self._x.dtype).max else -1
+        return sign * self.of((self._offset + sign * where).astype(self._x.dtype))
+
+
+def within(span: range, part: range) -> slice:
+    return slice(span.start - part.start, span.stop - part.start)

@@ -1,0 +1,49 @@
+"""Why a dump differs, as text."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from qtool.report import words
+
+Report = dict[str, Any]
+BAR = 40  # characters of a histogram's longest bar
+UNCONFIRMED = "ordinary data can hide a wrong rule: only qtool vectors can confirm this one"
+
+
+def cause_lines(found: Report) -> list[str]:
+    """The causes; and unless one reproduces the dump, what the differences look like."""
+    lines = [f"cause ({cause['kind']}): {cause['text']}" for cause in found["causes"]]
+    if "histogram" not in found or any(cause["kind"] != "channels" for cause in found["causes"]):
+        return lines
+    if found["constant"] is not None:
+        return [*lines, f"every value of the dump is {words.number(found['constant'])}"]
+    lead = "the" if lines else "no usual mistake reproduces it; the"
+    return [*lines, f"{lead} dump less the result is:", *_bars(found["histogram"]), *_where(found)]
+
+
+def _bars(bins: list[Report]) -> list[str]:
+    most = max(item["count"] for item in bins)
+    ends = [dict.fromkeys(f"{item[end]:+.4g}" for end in ("from", "to")) for item in bins]
+    names = [" to ".join(pair) for pair in ends]
+    width, digits = max(map(len, names)), len(f"{most:,}")
+    return [
+        f"  {name:>{width}}  {item['count']:>{digits},}  {'#' * -(-BAR * item['count'] // most)}"
+        for name, item in zip(names, bins, strict=True)
+    ]
+
+
+def _where(found: Report) -> list[str]:
+    lines = []
+    for axis in found["where"]:
+        count, length = axis["count"], axis["length"]
+        if count == length or (count is None and axis["last"] - axis["first"] + 1 == length):
+            continue
+        if count == len(axis["indices"]):
+            places = ", ".join(map(str, axis["indices"]))
+        else:
+            places = f"{count:,} indices from " if count else ""
+            places += f"{axis['first']} to {axis['last']}"
+        lines.append(f"on axis {axis['axis']} (of length {length:,}), they lie at {places}")
+    lines += ["all lie on the border of the image"] * found["on_border"]
+    return lines or ["they lie all over the tensor"]
