@@ -79,7 +79,7 @@ FAULTS = [
     (1, "padding", "comes after the image", moved_window),
     (0, "input-offset", "is 7, not -7", with_op(offset=7, padding=7)),
     (0, "input-offset", "though the padding holds -7", with_op(offset=0)),
-    (2, "output-offset", "the output offset is 33,", with_stage(offset=33)),
+    (2, "output-offset", "the output offset is -90,", with_stage(offset=-90)),
     (1, "bias", "left out", with_stage(bias=np.zeros(8, np.int32))),
     (2, "truncation", "rounded down", floor_of_the_stage),
     (3, "output-offset", "the output offset is -30, not 5", add_with_offset),

@@ -98,7 +98,9 @@ class Expectation:
         tails = [
             name for name in counts if counts[name] and _in_tails(name, by_rule[rule_of[name]])
         ]
-        report |= {"causes": []} if exact or not differing else self._diagnose(own, new_stream())
+        report |= self._diagnose(own, new_stream()) if differing else {"causes": []}
+        if exact:  # a runtime's rule explains it, wherever the differences lie
+            report["causes"] = [cause for cause in report["causes"] if cause["kind"] != "channels"]
         return report | {
             "equal": not differing,
             "differing": differing,

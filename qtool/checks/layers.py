@@ -171,14 +171,16 @@ class LayerCheck:
         if problem := _problem(dump, own.values.size):
             return _row(layer, dump) | {"equal": False, "problem": problem}, None
         row, restored = self._compare(stream, layer, dump, results)
-        if not row["equal"] and any(known.restored for known in own.inputs.values()):
+        if any(known.restored for known in own.inputs.values()):
             # Only the dump of its input may have had that form, and not what the chip read.
             inputs = {value: known.restored or known for value, known in own.inputs.items()}
             steps = {id(found.step): found.step for found in results.values()}
             again = {key: self._compute(stream, step, inputs) for key, step in steps.items()}
             others = {name: again[id(found.step)] for name, found in results.items()}
             second = self._compare(stream, layer, dump, others)
-            if _explained(second[0]) > _explained(row):
+            if row["reproduced_by"]:  # a layer that only moves values passes their form on
+                return row, second[1]
+            if _explained(second[0]) >= _explained(row):
                 return second
         return row, restored
 
@@ -297,4 +299,8 @@ def _undumped(result: _Computed) -> frozenset[str]:
 
 
 def _explained(row: Report) -> tuple[bool, bool, int]:
-    return bool(row["reproduced_by"]), bool(row["causes"]), -row["differing"]
+    return (
+        bool(row["reproduced_by"]),
+        bool(row["causes"]),
+        0 if row["causes"] else -row["differing"],
+    )

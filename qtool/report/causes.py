@@ -14,7 +14,8 @@ UNCONFIRMED = "ordinary data can hide a wrong rule: only qtool vectors can confi
 def cause_lines(found: Report) -> list[str]:
     """The causes; and unless one reproduces the dump, what the differences look like."""
     lines = [f"cause ({cause['kind']}): {cause['text']}" for cause in found["causes"]]
-    if "histogram" not in found or any(cause["kind"] != "channels" for cause in found["causes"]):
+    explained = found["reproduced_by"] or any(c["kind"] != "channels" for c in found["causes"])
+    if explained or "histogram" not in found:
         return lines
     if found["constant"] is not None:
         return [*lines, f"every value of the dump is {words.number(found['constant'])}"]
