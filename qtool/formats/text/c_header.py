@@ -66,7 +66,7 @@ def _definitions(file: InputFile) -> Iterator[tuple[str, str | None, _Kept]]:
     declaration, text, kept = "", None, None
     for block in lines.blocks(file):
         position, line, pending = 0, block.line, list(block.records.items())[::-1]
-        for mark in re.finditer(r"[=;]|\Z", block.text):
+        for mark in re.finditer(r"[=;\0]", block.text + "\0"):
             part = Block(block.label, line, block.text[position : mark.start()])
             position, line = mark.end(), line + part.text.count("\n")
             while pending and pending[-1][0] <= line:
@@ -103,10 +103,10 @@ class _Kept:
         for line, offset, length in self._parts:
             text = self._spool.read(offset, length).decode()
             text = text.replace("INT64_MIN", str(INT64.lowest)).lower()
-            text = re.sub(r"(?<=[\d.])f\b", "", text) if "0x" not in text else text
+            text = re.sub(r"f\b(?<=[\d.]f)", "", text) if "0x" not in text else text
             text = re.sub(r"(?<=[\da-f])[ul]+\b", "", text) if "u" in text or "l" in text else text
             block = Block(self._file.label, line, text)
-            if octal := re.search(r"[\s,{]-?0\d+[\s,}]", text):
+            if octal := re.search(r"0(?<![\w.]0)(?<!e[-+]0)\d+(?![\w.])", text):
                 raise block.part(octal.start()).error(0, "is octal in C: leave out the first 0")
             yield block
 

@@ -123,22 +123,35 @@ def body(
     """
     begun, ended = False, None
     for block in source:
-        lines = block.text.split("\n")
-        filled = [i for i, line in enumerate(lines) if line.strip(' \t,;|[]{}"\0\x1a')]
-        first, last = 0, len(filled)
-        while first < last and is_prose(lines[filled[last - 1]]):
-            last -= 1
-        while first < last and not begun and is_prose(lines[filled[first]]):
-            first += 1
-        for i in filled[:first] + filled[last:]:
-            if len(passed_over) < 100 and re.search(r"(?<![\w.])\d+(?!\w)", lines[i]):
-                passed_over.append(f"line {block.line + i} ({lines[i].strip()!r:.40})")
-        if first < last:
+        text, start, stop = block.text, 0, len(block.text)
+        before: list[Block] = []
+        after: list[Block] = []
+        while start < stop:
+            first = text.rfind("\n", 0, stop) + 1
+            if _has_words(text[first:stop]):
+                if not is_prose(text[first:stop]):
+                    break
+                after.append(block.part(first, stop))
+            stop = first - 1
+        while start < stop and not begun:
+            end = text.find("\n", start, stop) % (stop + 1)  # `stop` if there is none
+            if _has_words(text[start:end]):
+                if not is_prose(text[start:end]):
+                    break
+                before.append(block.part(start, end))
+            start = end + 1
+        for line in (*before, *reversed(after)):
+            if len(passed_over) < 100 and re.search(r"(?<![\w.])\d+(?!\w)", line.text):
+                passed_over.append(f"line {line.line} ({line.text.strip()!r:.40})")
+        if start < stop:
             if ended:
                 raise ended
-            begun, kept = True, lines[filled[first] : filled[last - 1] + 1]
-            yield Block(block.label, block.line + filled[first], "\n".join(kept))
-        if begun and last < len(filled) and not ended:
-            ended = Block(block.label, block.line + filled[last], lines[filled[last]]).error(
-                0, "is no number: remove that line, or put # before it"
-            )
+            begun = True
+            yield block.part(start, stop)
+        if begun and after and not ended:
+            ended = after[-1].error(0, "is no number: remove that line, or put # before it")
+
+
+def _has_words(line: str) -> bool:
+    """A serial line or DOS may leave control characters at either end of a file."""
+    return bool(line.strip(_SEPARATORS.decode() + " \0\x1a"))

@@ -45,7 +45,7 @@ def read_numbers(
 
 def _codes(block: Block, dtype: DType, points: bool) -> NDArray:
     try:
-        values = np.array(block.words, np.float64 if dtype.is_float else np.int64)
+        values = np.array(block.words, np.float64) if dtype.is_float else _integers(block)
     except (ValueError, OverflowError):
         numbers = [_number(block, i, dtype, points) for i in range(len(block.words))]
         values = np.array(numbers, np.float64 if dtype.is_float else object)
@@ -56,6 +56,21 @@ def _codes(block: Block, dtype: DType, points: bool) -> NDArray:
     if not fits.all():
         raise block.error(int(np.argmin(fits)), f"does not fit {dtype}", Misfit)
     return dtype.element.encode(values)
+
+
+def _integers(block: Block) -> NDArray:
+    """Plain ones are summed a decimal place at a time, and any others go through `int`."""
+    (starts, stops), characters = block.bounds, block.characters
+    negative = characters[starts] == ord("-")
+    lengths = stops - starts - negative
+    digits = characters - np.uint8(ord("0"))
+    plain = np.count_nonzero(digits < 10) == lengths.sum()
+    if not (plain and lengths.size and lengths.min() > 0 and lengths.max() < 19):
+        return np.array(block.words, np.int64)
+    values = np.zeros(starts.size, np.int64)
+    for place in range(lengths.max(), 0, -1):
+        values = 10 * values + digits.take(stops - place, mode="clip") * (place <= lengths)
+    return np.where(negative, -values, values)
 
 
 def _number(block: Block, index: int, dtype: DType, points: bool) -> float:
@@ -132,7 +147,7 @@ def joined(cells: NDArray, start: int, row: int, between: bytes, after: bytes) -
     ends[(-1 - start) % row :: row] = after
     parts = [part.view(np.uint8).reshape(cells.size, -1) for part in (cells, ends)]
     characters = np.hstack(parts)
-    return characters.tobytes().replace(b"\0", b"")
+    return bytes(characters[characters != 0].data)
 
 
 def chunks(values: Reader, step: int = 1 << 16) -> Iterator[tuple[int, NDArray]]:

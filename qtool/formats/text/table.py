@@ -19,6 +19,7 @@ from qtool.storage.input_file import InputFile
 from qtool.types.dtype import Shape
 
 SEPARATORS = {".csv": b",", ".tsv": b"\t", ".txt": b" "}
+EMPTY = "has an empty cell: fill it in"
 DECIMAL_COMMA = "may have a decimal or thousands comma: save the numbers with a point alone"
 
 _NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?(\.?\d.*|nan|inf|infinity)", re.IGNORECASE)
@@ -82,16 +83,18 @@ class _Rows:
             yield Block(block.label, block.line, label.sub("", block.text)) if label else block
 
     def _check_cells(self, block: Block) -> None:
-        text = block.text
-        faults = {r"\d[ \"]*([,;|])(?:[ \"]*\1)+[ \"]*[-+.\d]+": "has an empty cell"}
-        if self.suffix == ".tsv":
-            faults[r"\d\t{2,}[-+.\d]"] = "has an empty cell"
+        text, tabs = block.text, self.suffix == ".tsv"
+        bare = text.replace(" ", "").replace('"', "")
+        doubled = [mark for mark in ",;|" + "\t" * tabs if 2 * mark in bare]
+        faults = {rf"\d[ \"]*[{mark}]([ \"]*[{mark}])+[ \"]*[-+.\d]+": EMPTY for mark in doubled}
         # Commas within numbers show where something else separates them, or quotes hold them.
-        other = self.suffix == ".tsv" or re.search(r"[;|] *[-\d]|\d[ \t]+[-+]?\d", text)
-        faults[r"-?[\d.]*\d,\d+" if other else r'"-?[\d.]+,\d[\d.,]*"'] = DECIMAL_COMMA
+        if "," in text and any(mark in text for mark in ' \t;|"'):
+            other = tabs or re.search(r"[;|] *[-\d]|\d[ \t]+[-+]?\d", text)
+            faults[r"-?[\d.]*\d,\d+" if other else r'"-?[\d.]+,\d[\d.,]*"'] = DECIMAL_COMMA
         for pattern, problem in faults.items():
             if found := re.search(pattern, text):
                 raise _error(block, found, problem)
+        self.pairs = self.pairs and "," in text
         self.pairs = self.pairs and not re.search(r"(?m)^(?! *(-?\d+(,\d+)?)?;* *$)", text)
 
     def _count(self, block: Block) -> None:
