@@ -18,12 +18,12 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def example(name, *args):
+def example(name, *args, status=0):
     env = os.environ | {"PATH": f"{Path(COMMAND).parent}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(
         ["sh", ROOT / "examples" / name, *args], env=env, capture_output=True, text=True
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == status, done.stderr
     return done
 
 
@@ -51,9 +51,20 @@ def test_golden_vectors_guide(folder, rng):
         np.save(name, rng.standard_normal(shape, np.float32))
     log = example("golden_layer.sh").stderr
     assert np.load("golden.npy").shape == (4, 8)
-    assert log.endswith(blocks("golden-vectors.md", "text")[0])
+    assert log.endswith(blocks("golden-vectors.md", "text")[1])
     script = (ROOT / "examples/golden_layer.sh").read_text()
-    assert all(block.strip() in script for block in blocks("golden-vectors.md", "sh"))
+    assert all(block.strip() in script for block in blocks("golden-vectors.md", "sh")[-3:])
+
+
+@pytest.mark.toolchain
+def test_the_bug_in_a_verilog_stage_is_named(folder, rng):
+    from tflite_models import small_resnet
+
+    Path("m.tflite").write_bytes(small_resnet(rng))
+    np.save("in.npy", rng.integers(-128, 128, (1, 8, 8, 3), np.int8))
+    arguments = "verilog_stage.sh", "m.tflite", "in.npy", "002_conv_2d"
+    assert example(*arguments, "-DFIXED").stdout.startswith("0 of 512 codes differ")
+    assert example(*arguments, status=1).stderr == blocks("golden-vectors.md", "text")[0]
 
 
 def test_the_python_page_runs_and_names_all_that_is_exported(folder):

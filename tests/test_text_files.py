@@ -84,14 +84,18 @@ DUMPS = [
     ("uart.log", "Boot\nLayer 3:\n1 -2 3\n16 -128 127\n0 -1\nDone\n"),
     ("a.hex", "// 0x00000000\n01\nFE\n03\n10\n// 0x00000004\n80\n7f\n00\nff\n"),
     ("a.mem", "@100 1 fe 3 10\r\n@104\r\n80 7f 0 ff\r\n"),
-    ("a.hex", "Output\n0x01, 0xfe, 0x03, 0x10,\n8'h80 7f 00 ff\n"),
+    ("a.hex", "Output\n0x01, 0xfe, 0x03, 0x10,\n0x80 0x7f 0x0 0xFF\n"),
+    ("a.hex", "8'h01 8'hfe 8'h03 8'h10 8'sh80 8'h7f 8'h00 8'hff\n"),
     ("a.hex", "1003_fe01\nff00_7f80\n"),
     ("a.hex", "00000001 fffffffe 3 10 ffffff80 7f 0 000000ff"),
     (
         "a.h",
         "#include <x.h>\nconst int8_t out[2][4] ALIGN(16) = {{1, -2, 3, 16},\n{-128,127,0,-1}};",
     ),
-    ("a.h", "unsigned char a[] = {\n 0x01, 0xfe, 3, 0x10, 0x80, 0x7f, 0, 0xffU\n};\nint len = 8;"),
+    (
+        "a.h",
+        "unsigned char a[] = {\n 0x01, 0xfe, 3, 0x10, 0x80, 0x7f, 0, 0xffU\n};\nint len = 8; void f() { a[0] = len; }",
+    ),
     ("a.h", "q7_t out[SIZE] = {1, -2, 3, 16, -128, 127, 0, -1,}; // golden"),
 ]
 LABELLED = [
@@ -143,7 +147,7 @@ def test_long_lines_and_comments_cross_blocks(blocks, folder):
         ("a.hex", "01\n", "", "give --input-dtype"),
         ("a.hex", "01\n// note\n0X\n", "--input-dtype i8", "line 3: '0x' has x or z"),
         ("a.hex", "zz\n01\n", "--input-dtype i8", "line 1: 'zz' has x or z"),
-        ("a.hex", "01\n0xx\n", "--input-dtype i16", "line 2: '0xx' has x or z"),
+        ("a.hex", "0001\n0x12\n", "--input-dtype i16", "line 2: '0x12' has x or z"),
         ("a.hex", "@0 01 02\n@8 03\n", "--input-dtype i8", "line 2: the address 8 leaves a gap"),
         ("a.hex", "-12\n", "--input-dtype i8", "name the file .txt"),
         ("a.hex", "01020304\n", "--input-dtype i8", "give --word-bits 32"),
@@ -184,6 +188,11 @@ def test_types_follow_from_the_run(run):
     assert Path("y.tsv").read_text() == "0\t4\t8\n6\t10\t14\n"
     run("dequantize x.csv --scale 0.5 --offset 1 -o y.txt")
     assert Path("y.txt").read_text() == "0.0 0.5 1.0\n1.5 2.0 2.5\n"
+
+
+def test_a_header_with_other_code_is_not_replaced(run):
+    Path("a.h").write_text("#define N 2\nfloat a[N] = {0.5f, 2};")
+    assert "C code" in run("cast a.h --dtype i8 -o a.h --force", status=2).stderr
 
 
 def test_a_npy_file_is_one_under_any_suffix(folder):

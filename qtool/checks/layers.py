@@ -280,11 +280,9 @@ def _row(layer: Layer, dump: Dump, *others: Dump) -> Report:
 
 def _problem(dump: Dump, size: int) -> str | None:
     """A dump may have any shape and type, since its values are taken in order."""
-    if dump.wrong_size and "read as" in dump.wrong_size and dump.values.size == size:
+    if dump.values.size == size:
         return None
-    if dump.wrong_size or dump.values.size != size:
-        return dump.wrong_size or f"it has {dump.values.size:,} values, and the layer {size:,}"
-    return None
+    return dump.wrong_size or f"it has {dump.values.size:,} values, and the layer {size:,}"
 
 
 def _difference(result: Reader, dump: Reader) -> Difference:

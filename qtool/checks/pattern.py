@@ -16,7 +16,9 @@ from qtool.types.dtype import NDArray
 LONGEST = 1 << 16  # indices of an axis that are told apart
 LISTED = 8  # indices in a report
 BINS = 12
-CHANCE = 0.01  # differences share channels only if luck would do that less often than this
+# Differences share channels only if luck would do that less often than this: where they are a
+# quarter of those channels' values, and where they are few, and may stem from a few inputs.
+CHANCE, SPARSE_CHANCE = 1e-2, 1e-9
 
 
 class Pattern:
@@ -64,7 +66,10 @@ class Pattern:
             return None
         # The chance that so many differences all fall into some `count` of the live channels.
         ways = math.lgamma(live + 1) - math.lgamma(count + 1) - math.lgamma(live - count + 1)
-        if ways + self.differing * math.log(count / live) > math.log(CHANCE):
+        dense = 4 * self.differing >= math.prod(self.shape) // len(hit) * count
+        if ways + self.differing * math.log(count / live) > math.log(
+            CHANCE if dense else SPARSE_CHANCE
+        ):
             return None
         found = np.flatnonzero(hit).tolist()
         if count > 2 and found[-1] - found[0] == count - 1:

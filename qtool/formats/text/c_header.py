@@ -36,6 +36,11 @@ _DECLARED = re.compile(r"(\w+)\s*((?:\[[^\]]*\]\s*)+)")
 _TAKEN = re.compile(r".*_(t|cast|assert|local|eq|await|return|yield|r)|math_err.*|[A-Z\d_]+")
 
 
+class _HeaderInput(FileInput):
+    def missing_from(self, suffix: str) -> list[str]:
+        return ["the C code around its arrays"] if self.untyped and suffix == ".h" else []
+
+
 def read(file: InputFile, options: ReadOptions) -> Input:
     arrays: dict[str, Reader] = {}
     records: dict[str, str] = {}
@@ -46,17 +51,17 @@ def read(file: InputFile, options: ReadOptions) -> Input:
             name = str(fields.get("name"))
             array = _recorded(file, parts, Header(dtype, shape), name)
             records |= {name: text} if dtype.packed or "parameters" in fields else {}
-        elif found := _DECLARED.search(declaration):
+        elif parts.is_list and (found := _DECLARED.search(declaration)):
             name, untyped = found[1], True
             array = _foreign(file, parts, declaration, found, options)
         else:
-            continue  # a single number, such as the length that xxd -i adds
+            continue  # code, or a single number such as the length that xxd -i adds
         if arrays.setdefault(name, array) is not array:
             raise InputError(f"{file.label} defines {name!r} twice: keep one")
         limits.at_most(len(arrays), limits.TENSORS, "arrays", file.label)
     if not arrays:
         raise InputError(f"{file.label} defines no array of the form TYPE NAME[] = {{...}};")
-    opened = FileInput(file, ".h", container=True)
+    opened = _HeaderInput(file, ".h", container=True)
     opened.entries, opened.untyped = record.assemble(arrays, records, file.label), untyped
     return opened
 
@@ -89,11 +94,11 @@ class _Kept:
     """The text of an array's values, in the spool file until the array's end is found."""
 
     def __init__(self, file: InputFile) -> None:
-        self._file = file
+        self._file, self.is_list = file, False
         self._parts: list[tuple[int, int, int]] = []  # line, offset and length
 
     def add(self, block: Block) -> None:
-        data = block.text.encode()
+        data, self.is_list = block.text.encode(), self.is_list or "{" in block.text
         self._spool, offset = self._file.scratch.reserve(len(data))
         self._spool.write(offset, data)
         self._parts.append((block.line, offset, len(data)))

@@ -28,7 +28,8 @@ from qtool.types.grid import ceil_div
 _DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
 _VALUES = np.zeros(256, np.uint8)
 _VALUES[_DIGITS] = np.arange(16)
-_PREFIX = re.compile(r"\b(0x|\d*'s?h)(?=[\da-fxz]{2}|[\da-f])|_")
+_VERILOG = re.compile(r"\b\d*'s?h|_")
+_UNPREFIXED = re.compile(r"(?<![\w@])(?!0x)\w+(?![\w:])")
 _ADDRESS = re.compile(r"@([\da-f]+)|(?m:^) *([\da-f]+):")
 _VALUE = re.compile(r"[\s,;\[{\"]*(-?[\d@:]|[a-fxz?_'\d]+:?([\s,;]+[a-fxz?_'\d]+)*[\s,;]*$)", re.I)
 
@@ -159,8 +160,11 @@ def _blocks(file: InputFile, passed_over: list[str]) -> Iterator[Block]:
                 f"{file.label} is Intel HEX: convert it with objcopy -I ihex -O verilog"
             )
         text = raw.text.lower()
-        if any(mark in text for mark in "x'_"):
-            text = _PREFIX.sub("", text)
+        # Among words that have no prefix, 0x12 has an unknown digit.
+        if "0x" in text and not _UNPREFIXED.search(text):
+            text = re.sub(r"\b0x(?=\w)", "", text)
+        if "'" in text or "_" in text:
+            text = _VERILOG.sub("", text)
         if "@" in text or ":" in text:
             base = _check_addresses(Block(raw.label, raw.line, text), done, base)
             text = _ADDRESS.sub(" ", text)
