@@ -29,7 +29,7 @@ if(CMAKE_C_COMPILER_ID STREQUAL "GNU")
 endif()
 
 set(strip_sources
-    quantize.c dequantize.c ranges.c costs.c fit.c histogram.c cast.c stage.c strip.c walk.c core.c
+    quantize.c dequantize.c ranges.c costs.c fit.c histogram.c cast.c stage.c wide.c strip.c walk.c core.c
     ggml.c)
 list(TRANSFORM strip_sources PREPEND qtool/native/)
 
@@ -39,13 +39,14 @@ if(SKBUILD_STATE STREQUAL "editable")
   set(destination ${CMAKE_CURRENT_SOURCE_DIR}/qtool/native)
 endif()
 
-# A library with the product built for `isa`, and the other kernels for `strips`.
+# A library with the product and convolution built for `isa`, and the other kernels for `strips`.
 function(add_core isa strips)
   if(isa STREQUAL strips)
     add_library(strips-${isa} OBJECT ${strip_sources})
     target_compile_options(strips-${isa} PRIVATE ${ARGN})
   endif()
-  add_library(core-${isa} MODULE qtool/native/product.c $<TARGET_OBJECTS:strips-${strips}>)
+  add_library(core-${isa} MODULE
+              qtool/native/product.c qtool/native/convolve.c $<TARGET_OBJECTS:strips-${strips}>)
   target_compile_options(core-${isa} PRIVATE ${ARGN})
   target_link_libraries(core-${isa} PRIVATE m)
   set_target_properties(core-${isa} PROPERTIES PREFIX "" SUFFIX ".so")

@@ -91,7 +91,7 @@ def cast(x: Values, dtype: object, **options: Any) -> Tensor:
 
 @_takes(GemmOptions, _run)
 def requantize_gemm(a: Values, b: Values | None = None, **options: Any) -> Tensor:
-    """Int32 accumulators, or the product of two 8-bit matrices, through an output stage."""
+    """Accumulators, or the product of two matrices of codes, through an output stage."""
     return _run("requantize-gemm", a, b=None if b is None else as_entry(b), **options)
 
 

@@ -14,15 +14,16 @@ from qtool.devices.cpu_ref import Reference
 from qtool.ops.base import Chunk, Encoding, Loading, Op, Parameters
 from qtool.ops.calibrate import HISTOGRAM_BITS, Costs, Fit, Histogram, Ranges
 from qtool.ops.cast import Cast
+from qtool.ops.convolution import Axis, Convolution
 from qtool.ops.dequantize import Dequantize
-from qtool.ops.gemm import FAMILIES, Product, Stage
+from qtool.ops.gemm import FAMILIES, Product, Stage, WideStage
 from qtool.ops.ggml import DecodeBlocks, EncodeBlocks
 from qtool.ops.quantize import Quantize
 from qtool.ops.rule import Rule
 from qtool.types import table as dtypes
 from qtool.types.ggml import GGML_TYPES, Q4_1
 from qtool.types.grid import Granularity
-from qtool.types.table import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT8
+from qtool.types.table import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8
 
 LENGTHS = [1, 2, 3, 7, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 129, 511, 513, 1023, 2047, 2049]
 ROUNDINGS = ["half-even", "half-away", "toward-zero"]
@@ -419,6 +420,68 @@ def _ggml(rng, small):
                 yield f"{dtype} to {real}", DecodeBlocks(dtype, real), chunk
 
 
+def _make_wide_stage(rng, target, columns, typical):
+    stage = _make_stage(
+        rng, INT64, target, pick(rng, ["single", "single", "float64"]), columns, typical
+    )
+    bias = np.where(stage.bias == 2**31 - 1, pick(rng, [2**47, -(2**62)]), stage.bias.astype("i8"))
+    return WideStage(**vars(stage) | {"bias": bias, "shift": np.maximum(stage.shift, -7)})
+
+
+def _axis(rng, taps):
+    stride, dilation, spacing = pick(rng, [(1, 1, 1), (2, 1, 1), (3, 2, 1), (1, 3, 1), (1, 1, 2)])
+    inputs, outputs, before = (int(n) for n in rng.integers([1, 1, -2], [12, 10, 5]))
+    return Axis(inputs, outputs, taps, stride, dilation, before, spacing)
+
+
+def _convolution(rng, small):
+    # Each has its groups, a group's channels and filters, and the taps down and across.
+    shapes = [(1, 3, 8, 3, 3), (1, 16, 16, 1, 1), (1, 5, 70, 2, 3), (1, 1, 1, 5, 4)]
+    shapes += [(1, 300, 33, 3, 2), (3, 2, 5, 2, 2), (2, 7, 37, 1, 3), (2, 1, 1, 17, 16)]
+    shapes += [(8, 1, 1, 3, 3), (5, 1, 3, 3, 3), (64, 1, 1, 2, 5), (531, 1, 1, 3, 3)]
+    kinds = [(INT8, INT32), (INT8, INT32), (INT8, INT32), (INT16, INT64), (INT16, INT32)]
+    variants = itertools.cycle(itertools.chain(*FAMILIES.values()))
+    for shape, (source, sums) in itertools.product(shapes, kinds):
+        groups, depth, filters, *taps = shape
+        (down, across), filters = (_axis(rng, n) for n in taps), filters * groups
+        images = pick(rng, [1, 2, 3]) if filters > 40 else pick(rng, [1, 50])
+        weights = integers(rng, INT8, filters * math.prod(taps) * depth).reshape(filters, *taps, -1)
+        x = integers(rng, source, images * down.inputs * across.inputs * groups * depth)
+        offset, other = integers(rng, source, 2).tolist()
+        if rng.random() < 0.2:  # the largest sums
+            x[:], weights[:] = source.lowest, -128
+        typical = 40 * int(source.highest) * math.isqrt(weights[0].size)
+        if sums is INT64:
+            fused = _make_wide_stage(rng, source, filters, typical)
+        else:
+            fused = _make_stage(rng, INT32, source, next(variants), filters, typical)
+        for stage in (None, fused):
+            padding = pick(rng, [offset, other])
+            op = Convolution(source, offset, padding, weights, groups, down, across, sums, stage)
+            count = images * down.outputs * across.outputs * filters
+            label = f"{images} x {source} to {sums}, {shape}, {down}, {across}"
+            yield label, op, Chunk(0, count, x, output_of(op.target, count))
+
+
+def _wide(rng, small):
+    for columns, target in [(1, INT16), (3, INT8), (203, dtypes.UINT16), (1500, INT16)]:
+        for typical in (300, 2**20, 2**40):
+            op, count = _make_wide_stage(rng, target, columns, typical), pick(rng, LENGTHS) + 3000
+            data = rng.integers(-typical, typical, count) << rng.choice([0, 0, 0, 22], count)
+            yield f"{columns} columns", op, Chunk(5, count, data, output_of(target, count))
+    for i, (rows, columns, depth) in enumerate([(1, 1, 1), (3, 5, 0), (70, 35, 67), (9, 3, 4500)]):
+        b_type = (INT8, UINT8)[i % 2]
+        a, b = integers(rng, INT16, rows * depth), integers(rng, b_type, depth * columns)
+        b_offset = integers(rng, b_type, columns).astype(np.int32)
+        if depth > 1000:  # far beyond int32
+            a[:], b[:], b_offset[:] = INT16.lowest, b_type.highest, b_type.lowest
+        b = Memory(b_type, (columns, depth) if i % 2 else (depth, columns), b)
+        for stage in (None, _make_wide_stage(rng, INT16, columns, 2**20 * math.isqrt(depth + 1))):
+            op = Product(INT16, int(integers(rng, INT16, 1)[0]), b, bool(i % 2), b_offset, stage)
+            out = output_of(INT16 if stage else INT64, rows * columns)
+            yield f"{rows}x{depth}x{columns}", op, Chunk(3 * columns, rows * columns, a, out)
+
+
 GROUPS = {
     "cast": _cast,
     "quantize": _quantize,
@@ -430,4 +493,6 @@ GROUPS = {
     "stage": _stage,
     "product": _product,
     "ggml": _ggml,
+    "convolution": _convolution,
+    "wide": _wide,
 }

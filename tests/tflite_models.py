@@ -139,6 +139,8 @@ class Builder:
         inputs = [x, weights, bias and self.constant(biases, bias, self.scale(x) * scales)]
         if operator == "transpose_conv":
             inputs = [self.constant(result), weights, x, *filter(None, inputs[2:])]
+        if operator == "depthwise_conv_2d" and not bias:
+            inputs.pop()  # runtimes take no -1 here
         scale = self.scale(x) * np.sqrt(terms) * rng.uniform(0.4, 0.6)
         return self.layer(operator, inputs, self.tensor(result, dtype, scale, offset), **options)
 

@@ -19,7 +19,7 @@ from qtool.plan.options import (
 from qtool.types import table as dtypes
 from qtool.types.dtype import DType
 from qtool.types.ggml import GGML_TYPES
-from qtool.types.table import FLOAT32, INT8, INT32
+from qtool.types.table import FLOAT32, INT8, INT16, INT32, INT64
 
 
 def survey() -> dict[str, Any]:
@@ -75,6 +75,6 @@ def _jobs() -> Iterator[tuple[str, str, Job]]:
         yield "cast", dtype.name, job("cast", FLOAT32, dtype=dtype)
     gemm = "requantize-gemm"
     for dtype in GEMM_TYPES:
-        given = None if dtype is INT32 else 1.0
-        yield gemm, dtype.name, job(gemm, INT8, b=_sample(INT8), dtype=dtype, multiplier=given)
+        given, a = None if dtype in (INT32, INT64) else 1.0, INT16 if dtype is INT64 else INT8
+        yield gemm, dtype.name, job(gemm, a, b=_sample(INT8), dtype=dtype, multiplier=given)
     yield gemm, "float64 stage", job(gemm, INT32, multiplier=1.0, match="litert-ref")

@@ -26,6 +26,7 @@ COMMON = ("prelude.cl", "../native/arithmetic.h", "convert.cl", "vectors.cl")
 _CODES = ("grid.cl", "encoding.cl", "errors.cl", "codes.cl")
 _PRODUCT = ("grid.cl", "columns.cl", "product.cl")
 _GGML = ("ggml_lanes.cl", "../native/ggml_layout.h")
+_RESULT = ("../native/wide.h", "result.cl")
 # Each kernel is in the file of its name, which comes after COMMON and these.
 NEEDS = {
     "cast": (),
@@ -41,6 +42,8 @@ NEEDS = {
     "row_sums": (),
     "product_portable": _PRODUCT,
     "product_tensor": _PRODUCT,
+    "convolve": _RESULT,
+    "wide_stage": _RESULT,
     "ggml_encode": (*_GGML, "../native/ggml_fits.h", "../native/ggml_methods.h", "errors.cl"),
     "ggml_row_means": (),
     "ggml_decode": _GGML,

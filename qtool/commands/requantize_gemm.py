@@ -11,7 +11,7 @@ from qtool.commands.common import FILE
 from qtool.plan.options import GemmOptions
 
 
-@click.command("requantize-gemm", short_help="An 8-bit matrix product's output stage, or both.")
+@click.command("requantize-gemm", short_help="A quantized product's output stage, or both.")
 @click.argument("input", type=FILE)
 @click.argument("b", type=FILE, required=False)
 @operation.flags(GemmOptions)
@@ -31,7 +31,8 @@ def command(**values: Any) -> None:
 
     With one input, int32 accumulators go through an output stage. With two, int8 or uint8
     matrices INPUT [..., M, K] and B [K, N] are multiplied first, exactly. A batched B [..., K, N]
-    broadcasts with INPUT, as in numpy.matmul.
+    broadcasts with INPUT, as in numpy.matmul. An int16 INPUT has int64 accumulators, which take
+    TFLite's 64-bit rule.
 
     qtool quantize --help lists each runtime's stage.
     """

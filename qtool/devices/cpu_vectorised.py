@@ -17,8 +17,9 @@ from qtool.errors import DeviceError
 from qtool.ops.base import Chunk, Encoding, Kernel, Loading, Op, Rounding, Tally
 from qtool.ops.calibrate import Costs, Histogram, Ranges
 from qtool.ops.cast import Cast
+from qtool.ops.convolution import Convolution, as_convolution, is_convolution
 from qtool.ops.dequantize import Dequantize
-from qtool.ops.gemm import Product, Stage, Variant
+from qtool.ops.gemm import Product, Stage, Variant, WideStage
 from qtool.ops.ggml import DecodeBlocks, EncodeBlocks
 from qtool.ops.quantize import Quantize
 from qtool.ops.rule import Rule
@@ -41,6 +42,8 @@ class Vectorised(Device):
         self.core = core
 
     def prepare(self, op: Op) -> Kernel:
+        if is_convolution(op):
+            return ConvolutionKernel(self.core, op)
         if isinstance(op, Product):
             return ProductKernel(self.core, op)
         if isinstance(op, EncodeBlocks | DecodeBlocks):
@@ -113,6 +116,32 @@ def _ggml_kernel(core: Core, op: EncodeBlocks | DecodeBlocks, chunk: Chunk) -> T
     return _tally(core.execute(routine, qt_op, *chunk[:4], importance, None, ggml_type(dtype)))
 
 
+class ConvolutionKernel:
+    """Its first caller packs the weights."""
+
+    def __init__(self, core: Core, op: Convolution | Product) -> None:
+        self.core, self.op, self.packing = core, op, threading.Lock()
+        self.table: NDArray | None
+        fields, self.table = _stage(op.stage) if op.stage else ({}, None)
+        source = op.a_dtype if isinstance(op, Product) else op.source
+        self.qt_op = QtOp(**fields | {"source": kernel_type(source)})
+        self.buffers: list[NDArray | None] = []
+
+    def __call__(self, chunk: Chunk) -> Tally:
+        with self.packing:
+            self.buffers = self.buffers or self._pack()
+        return _tally(self.core.execute(Routine.CONVOLVE, self.qt_op, *chunk[:4], *self.buffers))
+
+    def _pack(self) -> list[NDArray | None]:
+        op = as_convolution(self.op) if isinstance(self.op, Product) else self.op
+        filters, rows, columns, depth = op.weights.shape
+        # Enough for any instruction set. The pages that this one leaves alone take no memory.
+        packed = np.empty(4 * (filters + 16 * op.groups) * rows * columns * (depth + 3) + 64, "u1")
+        weights, shape = np.ascontiguousarray(op.weights, np.int16), np.array(op.fields(), np.int64)
+        self.core.execute(Routine.PACK_FILTERS, self.qt_op, 0, 0, weights, packed, None, shape)
+        return [weights.reshape(filters, -1).sum(1, np.int64), shape, self.table, packed]
+
+
 def _tally(c: abi.QtCall) -> Tally:
     return Tally(c.saturated, c.nans, c.unfit, c.subnormal, c.signal, c.noise, c.max_error)
 
@@ -134,7 +163,7 @@ def _describe(op: Op) -> tuple[int, Fields, NDArray | None]:
             fields.update(wrap=op.wrap, as_onnx=op.as_onnx)
             return Routine.CAST, fields | _rule(Rule(rounding=op.rounding)), None
         case Stage():
-            return Routine.STAGE, *_stage(op)
+            return Routine.WIDE_STAGE if isinstance(op, WideStage) else Routine.STAGE, *_stage(op)
         case Ranges():
             return Routine.RANGES, _source(op.source) | _encoding(op.encoding, "target"), None
         case Costs():

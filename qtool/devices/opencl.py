@@ -9,6 +9,7 @@ from functools import cache, partial
 from typing import Any
 
 from qtool.cl import driver, elementwise, gemm, ggml, operands, quantize, reductions
+from qtool.cl.convolution import ConvolutionLauncher
 from qtool.cl.geometry import MAX_COUNT
 from qtool.cl.programs import Programs
 from qtool.cl.queues import GroupTooLarge, Queue
@@ -17,8 +18,9 @@ from qtool.errors import DeviceError
 from qtool.ops.base import Chunk, Kernel, Op, Tally
 from qtool.ops.calibrate import Costs, Histogram, Ranges
 from qtool.ops.cast import Cast
+from qtool.ops.convolution import Convolution, is_convolution
 from qtool.ops.dequantize import Dequantize
-from qtool.ops.gemm import Product, Stage
+from qtool.ops.gemm import Product, Stage, WideStage
 from qtool.ops.ggml import DecodeBlocks, EncodeBlocks
 from qtool.ops.quantize import Quantize
 
@@ -60,9 +62,11 @@ class OpenCL(Device):
 
     def launcher(self, op: Op) -> Launcher:
         """The host's side of `op`, or `DeviceError` if this device cannot do it exactly."""
-        if type(op) not in (*FUNCTIONS, Stage, Product):
+        if type(op) not in (*FUNCTIONS, Stage, Product, WideStage, Convolution):
             raise DeviceError(f"cl has no kernel for {type(op).__name__}: use --device cpu")
         operands.check(self.traits, op)
+        if is_convolution(op) or isinstance(op, WideStage):
+            return ConvolutionLauncher(op)
         if isinstance(op, Product):
             return gemm.ProductLauncher(op)
         return gemm.StageLauncher(op) if isinstance(op, Stage) else partial(FUNCTIONS[type(op)], op)

@@ -13,7 +13,9 @@ from qtool.graph.step import (
     Step,
     activation_limits,
     away,
+    by_ratio,
     multiplier_of,
+    power_of_two,
     require_type,
     rescaled,
     table_step,
@@ -31,26 +33,19 @@ def relu(layer: Layer, rule: str) -> Step:
     if rule == "clamp":
         six = x.offset + away(np.asarray(6 / x.scale))
         return table_step(layer, lambda q: np.clip(q, x.offset, six))
-    limits, multiplier = (
-        activation_limits(layer, layer.operator),
-        multiplier_of(x.scale / output.scale),
-    )
+    limits = activation_limits(layer, rule, layer.operator)
     return table_step(
-        layer, lambda q: np.clip(rescaled(q - x.offset, multiplier, rule) + output.offset, *limits)
+        layer, lambda q: np.clip(by_ratio(layer, q - x.offset, rule) + output.offset, *limits)
     )
 
 
 def leaky_relu(layer: Layer, rule: str) -> Step:
-    x, output, alpha = layer.input(0), layer.output, np.float32(layer.options.get("alpha", 0))
-    require_type(layer, x)
-    above, below = (
-        multiplier_of(x.scale / output.scale),
-        multiplier_of(x.scale * alpha / output.scale),
-    )
+    require_type(layer, layer.input(0))
 
     def function(codes: NDArray) -> NDArray:
-        a = codes - x.offset
-        return np.where(a >= 0, rescaled(a, above, rule), rescaled(a, below, rule)) + output.offset
+        a, alpha = codes - layer.input(0).offset, layer.options.get("alpha", 0.0)
+        steps = np.where(a >= 0, by_ratio(layer, a, rule), by_ratio(layer, a, rule, alpha))
+        return steps + layer.output.offset
 
     return table_step(layer, function)
 
@@ -84,43 +79,43 @@ def _short_multiplier(real: np.float32) -> tuple[int, int]:
 def sigmoid(layer: Layer, rule: str) -> Step:
     """Logistic and tanh."""
     require_type(layer, layer.input(0))
-    if layer.output.dtype is INT16:
-        return table_step(layer, lambda codes: _interpolated(layer, codes))
-    method = _in_float if rule == "float" else _in_fixed_point
-    return table_step(layer, lambda codes: method(layer, codes - layer.input(0).offset, rule))
+    methods = {"table": _interpolated, "fixed-point": _in_fixed_point}
+    method, offset = methods.get(rule, _in_float), layer.input(0).offset
+    return table_step(layer, lambda codes: method(layer, codes - offset, rule))
 
 
 def _in_float(layer: Layer, a: NDArray, rule: str) -> NDArray:
-    x = a.astype(np.float32) * layer.input(0).scale
+    x, output = a.astype(np.float32) * layer.input(0).scale, layer.output
     y = np.tanh(x.astype(np.float64)) if layer.operator == "tanh" else 1 / (1 + exp(-x))
-    return away(y.astype(np.float32) * (1 / layer.output.scale)) + layer.output.offset
+    steps = y.astype(np.float32) * (1 / output.scale)
+    return away(steps + output.offset) if rule == "float-offset" else away(steps) + output.offset
 
 
 def exp(x: NDArray) -> NDArray:
-    """In float32, rounded from float64, so that it is the same on every CPU."""
-    return np.exp(x.astype(np.float64)).astype(np.float32)
+    """Float32 is rounded from float64, so that it is the same on every CPU."""
+    return np.asarray(np.exp(x.astype(np.float64)), x.dtype)
 
 
 def _in_fixed_point(layer: Layer, a: NDArray, rule: str) -> NDArray:
-    """The input gets 4 integer bits. The output's scale is fixed: 1/128 for tanh, or 1/256."""
+    """int8 gets 4 integer bits of 32, and int16 has 3 of 16. The output's scale is fixed."""
+    function = fixed.tanh if layer.operator == "tanh" else fixed.logistic
+    if layer.output.dtype is INT16:
+        x = fixed.doubled(a, round(math.log2(layer.input(0).scale)) + 12, 16)
+        return function(x, 3, 16)
     multiplier = multiplier_of(float(layer.input(0).scale) * 2**27)
     radius = math.floor(15 * 2.0 ** (27 + multiplier[1]))
-    x = rescaled(a, multiplier, "single" if rule.endswith("single") else "double")
-    if layer.operator == "tanh":
-        codes = shift_away(fixed.tanh(x, 4), 24)
-    else:
-        codes = shift_away(fixed.logistic(x, 4), 23) - 128
+    y = function(rescaled(a, multiplier, "double"), 4, 32)
+    codes = shift_away(y, 24) if layer.operator == "tanh" else shift_away(y, 23) - 128
     return np.select([a <= -radius, a >= radius], [-128, 127], codes)
 
 
-def _interpolated(layer: Layer, codes: NDArray) -> NDArray:
+def _interpolated(layer: Layer, codes: NDArray, rule: str) -> NDArray:
     """int16: straight lines through a table of the logistic, as `tanh(x) = 2 logistic(2x) - 1`."""
     scale, is_tanh = float(layer.input(0).scale), layer.operator == "tanh"
     # The input is brought to steps of 1 / (3 * 4096), with a multiplier of 15 bits.
     multiplier, shift = scale * 3 * 4096, 0
-    power = round(math.log2(scale))
-    if power in (-12, -12 + is_tanh) and abs(math.log2(scale) - power) < 1e-3:
-        multiplier = 3 * 2 ** (power + 12)
+    if power_of_two(layer.input(0).scale) in (-12, -12 + is_tanh):
+        multiplier = round(multiplier)
     while multiplier <= 32767 / 2 and shift <= 30:
         multiplier, shift = 2 * multiplier, shift + 1
     if multiplier >= 2**16:
@@ -137,5 +132,6 @@ def _interpolated(layer: Layer, codes: NDArray) -> NDArray:
 
 @cache
 def _logistic_table() -> NDArray:
-    """`65536 * logistic(i / 24)`."""
-    return np.asarray(np.rint(65536 / (1 + np.exp(-np.arange(256) / 24))), np.int64)
+    """`65536 * logistic(i / 24)`, each raised by half of what the line to the next falls short."""
+    here, midway, after = (65536 / (1 + np.exp(-(np.arange(255) + d) / 24)) for d in (0, 0.5, 1))
+    return np.append(np.rint(here + (midway - (here + after) / 2) / 2), 65535).astype(np.int64)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from qtool.errors import InputError
 from qtool.formats.tflite_model import Layer
 from qtool.graph.step import (
     HostStep,
@@ -20,6 +21,7 @@ from qtool.graph.step import (
     rescaled,
     unsigned,
 )
+from qtool.ops.gemm import shift_away
 from qtool.types.dtype import NDArray
 from qtool.types.table import INT8
 
@@ -27,36 +29,45 @@ Formula = Callable[[NDArray, NDArray], NDArray]
 
 
 def add(layer: Layer, rule: str) -> Step:
-    sign = -1 if layer.operator == "sub" else 1
-    return _pairwise(
-        layer, _one_shift(layer, sign) if rule == "one-shift" else _sum(layer, rule, sign)
-    )
+    """Also sub."""
+    method = {"one-shift": _one_shift, "shift": _shifted}.get(rule, _at_common_scale)
+    return _pairwise(layer, rule, method(layer, rule, -1 if layer.operator == "sub" else 1))
 
 
 def mul(layer: Layer, rule: str) -> Step:
     first, second, scale = _scales(layer)
     if rule == "float-even":
         real = first * second / scale
-        return _pairwise(layer, lambda a, b: np.rint((a * b).astype(np.float32) * real))
+        return _pairwise(layer, rule, lambda a, b: np.rint((a * b).astype(np.float32) * real))
     multiplier = multiplier_of(float(first) * float(second) / float(scale))
-    return _pairwise(layer, lambda a, b: rescaled(a * b, multiplier, rule))
+    return _pairwise(layer, rule, lambda a, b: rescaled(a * b, multiplier, rule))
 
 
-def _sum(layer: Layer, rule: str, sign: int) -> Formula:
+def _at_common_scale(layer: Layer, rule: str, sign: int) -> Formula:
     """Both inputs get spare low bits, and are brought to twice the larger of their scales."""
     first, second, scale = map(float, _scales(layer))
     common, spare = 2 * max(first, second), 20 if layer.output.dtype is INT8 else 15
-    of_a, of_b = multiplier_of(first / common), multiplier_of(second / common)
     of_sum = multiplier_of(common / (2**spare * scale))
+    rounding = "double" if rule == "shift-first" else rule
 
-    def formula(a: NDArray, b: NDArray) -> NDArray:
-        total = rescaled(a << spare, of_a, rule) + sign * rescaled(b << spare, of_b, rule)
-        return rescaled(total, of_sum, rule)
+    def term(x: NDArray, own: float) -> NDArray:
+        m, n = multiplier_of(own / common)
+        if rule == "shift-first":  # the multiplier's shift comes first, and so rounds nothing
+            return rescaled(x << spare >> n, (m, 0), rounding)
+        return rescaled(x << spare, (m, n), rounding)
 
-    return formula
+    return lambda a, b: rescaled(term(a, first) + sign * term(b, second), of_sum, rounding)
 
 
-def _one_shift(layer: Layer, sign: int) -> Formula:
+def _shifted(layer: Layer, rule: str, sign: int) -> Formula:
+    """All scales are powers of two, so a rounding shift brings an input to the output's."""
+    *own, wanted = (round(math.log2(scale)) for scale in _scales(layer))
+    if max(own) != wanted:
+        raise InputError("with powers of two as scales, the output's must be the larger input's")
+    return lambda a, b: shift_away(a, wanted - own[0]) + sign * shift_away(b, wanted - own[1])
+
+
+def _one_shift(layer: Layer, rule: str, sign: int) -> Formula:
     """XNNPACK's: two multipliers of up to 21 bits, and one shift that rounds ties up."""
     first, second, scale = _scales(layer)
     ratios = float(first / scale), float(second / scale)
@@ -69,11 +80,11 @@ def _scales(layer: Layer) -> tuple[np.float32, np.float32, np.float32]:
     return layer.input(0).scale, layer.input(1).scale, layer.output.scale
 
 
-def _pairwise(layer: Layer, formula: Formula) -> Step:
+def _pairwise(layer: Layer, rule: str, formula: Formula) -> Step:
     first, second, output = layer.input(0), layer.input(1), layer.output
     require_type(layer, first, second)
     require_shape(layer, np.broadcast_shapes(first.shape, second.shape))
-    limits, offsets = activation_limits(layer), (first.offset, second.offset)
+    limits, offsets = activation_limits(layer, rule), (first.offset, second.offset)
 
     def exact(a: NDArray, b: NDArray) -> NDArray:
         steps = formula(a.astype(np.int64) - offsets[0], b.astype(np.int64) - offsets[1])

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from qtool.errors import InputError
 from qtool.formats.tflite_model import Layer, Model
 from qtool.graph import activations, arithmetic, conversions, moving, pooling, softmax, weighted
-from qtool.graph.step import Step
+from qtool.graph.kernels import Choice, activations_of, choose
+from qtool.graph.step import Step, Tail
 from qtool.ops import runtimes
-from qtool.ops.layer_rules import EXACT
+from qtool.ops.layer_rules import MOVING
 from qtool.ops.runtimes import Runtime
 from qtool.types.table import INT8, INT16
 
@@ -48,7 +50,7 @@ OPERATORS: dict[str, Callable[[Layer, str], Step]] = {
     "strided_slice": moving.strided_slice,
     "shape": moving.shape,
 }
-ANY_TYPE = {*EXACT.split(), "quantize", "dequantize"} - {"max_pool_2d"}
+ANY_TYPE = {*MOVING.split(), "quantize", "dequantize"}
 
 
 def runtime_for(name: str | None) -> Runtime:
@@ -75,34 +77,41 @@ def check_model(model: Model) -> None:
 
 def rule_of(layer: Layer, runtime: Runtime) -> str:
     """The name of the runtime's rule for this layer, or InputError if qtool knows none."""
-    if layer.custom or layer.operator not in OPERATORS:
-        raise InputError(f"qtool lacks the {'custom ' * layer.custom}operator {layer.operator}")
-    dtype = layer.input(2 if layer.operator == "transpose_conv" else 0).dtype
-    if dtype not in (INT8, INT16) and layer.operator not in ANY_TYPE:
-        raise InputError(f"qtool has {layer.operator} for int8 and int16, and not for {dtype}")
-
-    def rule_in(row: Runtime) -> str | None:
-        rules = row.layers and (row.layers.int16 if dtype is INT16 else row.layers.int8)
-        return rules.get(layer.operator) if rules else None
-
-    if rule := rule_in(runtime):
-        return rule
-    others = ", ".join(row.name for row in runtimes.RUNTIMES.values() if rule_in(row))
-    raise InputError(
-        f"qtool has no rule of {runtime.name} for {layer.operator} on {dtype}"
-        + f"; it has one of {others}" * bool(others)
-    )
+    return _choice(layer, runtime).rule
 
 
 def prepare(layer: Layer, runtime: Runtime) -> Step:
     """The layer under this runtime's rule. InputError names the layer, and what qtool lacks."""
     try:
-        rule = rule_of(layer, runtime)
-        if not all(value.size for value in (layer.output, layer.input(0))):
-            raise InputError("qtool lacks it for tensors that hold no values")
         with np.errstate(all="ignore"):
-            return OPERATORS[layer.operator](layer, rule)
+            return _step(layer, _choice(layer, runtime))
     except InputError as error:
         raise InputError(f"{layer.name}: {error}") from None
-    except (ValueError, IndexError, TypeError) as error:  # NumPy's, on axes and shapes
+    except (ValueError, IndexError, TypeError, ArithmeticError) as error:  # on axes and shapes
         raise InputError(f"{layer.name}: its inputs and options do not fit: {error}") from error
+
+
+def _choice(layer: Layer, runtime: Runtime) -> Choice:
+    if layer.custom or layer.operator not in OPERATORS:
+        raise InputError(f"qtool lacks the {'custom ' * layer.custom}operator {layer.operator}")
+    dtype = activations_of(layer).dtype
+    if dtype not in (INT8, INT16) and layer.operator not in ANY_TYPE:
+        raise InputError(f"qtool has {layer.operator} for int8 and int16, and not for {dtype}")
+    if not all(value.size for value in (layer.output, layer.input(0))):
+        raise InputError("qtool lacks it for tensors that hold no values")
+    if choice := choose(layer, runtime):
+        return choice
+    others = ", ".join(row.name for row in runtimes.RUNTIMES.values() if choose(layer, row))
+    types = ", ".join(value.type_name for value in layer.inputs if value)
+    raise InputError(
+        f"qtool has no rule of {runtime.name} for {layer.operator} on {types}"
+        + f"; it has one of {others}" * bool(others)
+    )
+
+
+def _step(layer: Layer, choice: Choice) -> Step:
+    make, lanes = OPERATORS[layer.operator], choice.lanes
+    step = make(layer, choice.rule)
+    if lanes and (run := lanes.run(layer)) % lanes.count:
+        return replace(step, tail=Tail(make(layer, lanes.rest), run, run - run % lanes.count))
+    return step

@@ -7,11 +7,12 @@ from functools import reduce
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from qtool.formats.tflite_model import Layer
+from qtool.formats.tflite_model import Layer, Value
 from qtool.graph.step import (
     HostStep,
     Step,
     activation_limits,
+    away,
     clamped,
     image_shape,
     integers,
@@ -26,7 +27,7 @@ from qtool.types.dtype import NDArray
 
 
 def max_pool_2d(layer: Layer, rule: str) -> Step:
-    axes, limits, output = _windows(layer), activation_limits(layer), layer.output
+    axes, limits, output = _windows(layer), activation_limits(layer, rule), layer.output
 
     def compute(x: NDArray) -> NDArray:
         largest = _pooled(np.maximum, x, axes, int(output.dtype.lowest))
@@ -37,7 +38,7 @@ def max_pool_2d(layer: Layer, rule: str) -> Step:
 
 def average_pool_2d(layer: Layer, rule: str) -> Step:
     """The sum over the count of values inside the image, with ties away from zero."""
-    axes, limits = _windows(layer), activation_limits(layer)
+    axes, limits = _windows(layer), activation_limits(layer, rule)
     counts = _pooled(np.add, np.ones((1, axes[0].inputs, axes[1].inputs, 1), np.int32), axes, 0)
 
     def compute(x: NDArray) -> NDArray:
@@ -49,23 +50,36 @@ def average_pool_2d(layer: Layer, rule: str) -> Step:
 
 
 def mean(layer: Layer, rule: str) -> Step:
-    """The division by the count is a part of the multiplier, whose last digits it cuts off."""
     x, output = layer.input(0), layer.output
     require_type(layer, x)
     axes = set(normalize_axis_tuple(integers(layer.input(1)).ravel(), len(x.shape), None, True))
     kept = [length for axis, length in enumerate(x.shape) if axis not in axes]
     if [n for n in kept if n != 1] != [n for n in output.shape if n != 1]:
         require_shape(layer, tuple(kept))
-    count, offsets = x.size // output.size, (x.offset, output.offset)
+    count, summed = x.size // output.size, tuple(axis + 1 for axis in axes)
+
+    def compute(codes: NDArray) -> NDArray:
+        sums = codes.sum(summed, np.int32).astype(np.int64)
+        return clamped(_mean_codes(sums, count, x, output, rule), output)
+
+    compute(np.empty((0, *x.shape), x.dtype.storage))  # it refuses scales that are too far apart
+    return HostStep(layer, (x,), compute)
+
+
+def _mean_codes(sums: NDArray, count: int, x: Value, output: Value, rule: str) -> NDArray:
+    if rule == "float":
+        real = x.scale / output.scale * (1 / np.float32(count))
+        bias = output.offset - count * x.offset * real
+        return np.asarray(np.rint(sums.astype(np.float32) * real + bias))
+    if rule.startswith("biased"):  # the input's offset is taken out afterwards, in whole steps
+        bias = output.offset - away(np.asarray(x.offset * x.scale / output.scale))
+        multiplier = multiplier_of(x.scale / (count * output.scale))
+        return np.asarray(rescaled(sums, multiplier, rule.replace("biased", "double")) + bias)
+    # The division by the count becomes a part of the multiplier, whose last digits it cuts off.
     m, n = multiplier_of(float(x.scale) / float(output.scale))
     more = min(count.bit_length() - 1, 31 - n)
     multiplier = (m << more) // count, n + more
-
-    def compute(codes: NDArray) -> NDArray:
-        sums = codes.sum(tuple(axis + 1 for axis in axes), np.int32) - np.int64(count * offsets[0])
-        return clamped(rescaled(sums, multiplier, rule) + offsets[1], output)
-
-    return HostStep(layer, (x,), compute)
+    return rescaled(sums - count * x.offset, multiplier, rule) + output.offset
 
 
 def _windows(layer: Layer) -> tuple[Axis, Axis]:

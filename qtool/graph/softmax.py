@@ -14,7 +14,7 @@ from qtool.graph.step import HostStep, Step, away, clamped, multiplier_of, requi
 from qtool.ops import fixed_point as fixed
 from qtool.ops.gemm import fixed_point, shift_away
 from qtool.types.dtype import NDArray
-from qtool.types.table import INT8, INT16
+from qtool.types.table import INT16
 
 Formula = Callable[[NDArray], NDArray]
 
@@ -26,11 +26,8 @@ def softmax(layer: Layer, rule: str) -> Step:
         raise InputError(
             f"qtool lacks it from {x.dtype} {list(x.shape)} to {output.dtype}, beta {beta}"
         )
-    rounding = "single" if rule.endswith("single") else "double"
-    if rule == "float":
-        formula = _in_float(layer, beta)
-    else:
-        formula = (_in_fixed_point if x.dtype is INT8 else _interpolated)(layer, beta, rounding)
+    methods = {"float": _in_float, "fixed-point": _in_fixed_point}
+    formula = methods.get(rule, _interpolated)(layer, beta, rule)
 
     def compute(codes: NDArray) -> NDArray:
         return clamped(formula(codes.max(-1, keepdims=True).astype(np.int32) - codes), output)
@@ -38,7 +35,7 @@ def softmax(layer: Layer, rule: str) -> Step:
     return HostStep(layer, (x,), compute)
 
 
-def _in_float(layer: Layer, beta: np.float32) -> Formula:
+def _in_float(layer: Layer, beta: np.float32, rule: str) -> Formula:
     table = exp(-layer.input(0).scale * beta * np.arange(256, dtype=np.float32))
     scale, offset = layer.output.scale, layer.output.offset
 
@@ -50,29 +47,33 @@ def _in_float(layer: Layer, beta: np.float32) -> Formula:
     return formula
 
 
-def _in_fixed_point(layer: Layer, beta: np.float32, rounding: str) -> Formula:
+def _in_fixed_point(layer: Layer, beta: np.float32, rule: str) -> Formula:
     """Differences have 5 integer bits, and the sum of their exponentials has 12."""
-    largest = 2 ** (30 if rounding == "single" else 31) - 1
-    multiplier = fixed_point(min(float(beta) * float(layer.input(0).scale) * 2**26, largest))
+    multiplier = fixed_point(min(float(beta) * float(layer.input(0).scale) * 2**26, 2**31 - 1))
     radius, steps = math.floor(31 * 2.0 ** (26 + multiplier[1])), np.arange(256)
-    powers = fixed.exp_of_negative(rescaled(-steps, multiplier, rounding), 5)
+    powers = fixed.exp_of_negative(rescaled(-steps, multiplier, "double"), 5, 32)
     table, dtype = np.where(steps <= radius, powers, 0), layer.output.dtype
     terms = shift_away(table, 12)
 
     def formula(below: NDArray) -> NDArray:
         total = terms[below].sum(-1, keepdims=True)
         bits = fixed.bit_length(total)  # the total is (1 + x) * 2^(bits - 20), with x in [0, 1)
-        inverse = fixed.one_over_one_plus((total << 32 >> bits) - 2**31)
-        return shift_away(fixed.times(table[below], inverse), bits + 11 - dtype.bits) + dtype.lowest
+        inverse = fixed.one_over_one_plus((total << 32 >> bits) - 2**31, 32)
+        return (
+            shift_away(fixed.times(table[below], inverse, 32), bits + 11 - dtype.bits)
+            + dtype.lowest
+        )
 
     return formula
 
 
-def _interpolated(layer: Layer, beta: np.float32, rounding: str) -> Formula:
+def _interpolated(layer: Layer, beta: np.float32, rule: str) -> Formula:
     """int16: tables of `exp` on [-10, 0] and of `1 / (1 + x)` on [0, 1]."""
-    multiplier = multiplier_of(float(layer.input(0).scale) * float(beta) / (10 / 65535))
-    exponential = _sampled(exp, 10, offset=32767)
-    reciprocal = _sampled(lambda x: 1 / (1 + x), 1, offset=-32768)
+    multiplier = multiplier_of(float(layer.input(0).scale * beta) / (10 / 65535))
+    rounding = "single" if rule == "table-single" else "double"
+    precision = np.float64 if rule == "table64" else np.float32
+    exponential = _sampled(exp, 10, 32767, precision)
+    reciprocal = _sampled(lambda x: 1 / (1 + x), 1, -32768, precision)
 
     def formula(below: NDArray) -> NDArray:
         powers = _looked_up(exponential, rescaled(-below, multiplier, rounding) + 32767)
@@ -84,13 +85,12 @@ def _interpolated(layer: Layer, beta: np.float32, rounding: str) -> Formula:
     return formula
 
 
-def _sampled(function: Formula, width: int, offset: int) -> NDArray:
-    """513 samples in float32, each moved by half of the error midway to the next."""
-    first, last = np.float32(width / 65535) * np.array(
-        [-32768 - offset, 32767 - offset], np.float32
-    )
-    step, gain = (last - first) / 512, np.float32(32768)
-    x = first + np.arange(513, dtype=np.float32) * step
+def _sampled(function: Formula, width: int, offset: int, precision: type) -> NDArray:
+    """513 samples, each moved by half of the error midway to the next."""
+    ends: NDArray = np.array([-32768 - offset, 32767 - offset], precision)
+    first, last = ends * np.float32(width / 65535)
+    step, gain = (last - first) / 512, 65536 / (precision(np.float32(2 / 65535)) * 65535)
+    x = first + np.arange(513, dtype=precision) * step
     y, midway = function(x) * gain, away(function(x[:-1] + step / 2) * gain)
     errors = away((y[1:] + away(y[:-1])) / 2) - midway
     samples = np.append(away(y[:-1]) - away(errors / 2), away(function(np.asarray(last)) * gain))

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, cast
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -30,15 +30,29 @@ ACTIVATIONS = {
 }
 
 
+class Tail(NamedTuple):
+    """In each run of `run` results, those from `first` on come from another step."""
+
+    step: Step
+    run: int
+    first: int
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     layer: Layer
     reads: tuple[Value, ...]  # the inputs whose arrays it takes when it runs
+    tail: Tail | None = field(default=None, kw_only=True)
 
     def run(self, stream: Stream, known: Mapping[Value, NDArray]) -> NDArray:
         """The layer's output, from the arrays of those `reads` that are not constants."""
         result, output = self.compute(stream, *self.arrays(known)), self.layer.output
         result = np.ascontiguousarray(result, output.dtype.storage)
+        if self.tail:
+            other, run, first = self.tail
+            result.reshape(-1, run)[:, first:] = other.run(stream, known).reshape(-1, run)[
+                :, first:
+            ]
         return result.reshape(len(result), *output.shape)
 
     def arrays(self, known: Mapping[Value, NDArray]) -> list[NDArray]:
@@ -81,13 +95,15 @@ def clamped(codes: NDArray, output: Value, limits: tuple[int, int] | None = None
     return np.asarray(np.clip(codes, lowest, highest)).astype(output.dtype.storage)
 
 
-def activation_limits(layer: Layer, name: str | None = None) -> tuple[int, int]:
+def activation_limits(layer: Layer, rule: str = "", name: str | None = None) -> tuple[int, int]:
     """The lowest and highest code that the layer's fused activation, or the named one, leaves."""
     name, output = name or layer.options.get("fused_activation_function", "none"), layer.output
     if name not in ACTIVATIONS:
         raise InputError(f"qtool lacks the fused activation {name}")
-    steps = away(np.array(ACTIVATIONS[name], np.float32) / output.scale)
-    lowest, highest = clamped(steps + output.offset, output).tolist()
+    steps = np.array(ACTIVATIONS[name], np.float32) / output.scale
+    is_xnnpack = rule in ("float-even", "one-shift")
+    codes = np.rint(steps + output.offset) if is_xnnpack else away(steps) + output.offset
+    lowest, highest = clamped(codes, output).tolist()
     return lowest, highest
 
 
@@ -108,6 +124,21 @@ def rescaled(values: NDArray, multiplier: tuple[int, int], rule: str) -> NDArray
     if rule in TRUNCATIONS:  # a mistake that --expect tries
         return TRUNCATIONS[rule](values.astype(np.int64), m, n)
     return scaled_by(cast(Variant, rule), values, m, n, 0)
+
+
+def by_ratio(layer: Layer, values: NDArray, rule: str, slope: float = 1.0) -> NDArray:
+    """Steps of the layer's input, times `slope`, as steps of its output."""
+    scales = layer.input(0).scale, layer.output.scale
+    if rule == "256ths":
+        multiplier = round(float(scales[0] / scales[1] * np.float32(slope)) * 256)
+        return np.asarray((values * multiplier + 128) >> 8)
+    return rescaled(values, multiplier_of(float(scales[0]) * slope / float(scales[1])), rule)
+
+
+def power_of_two(scale: np.float32) -> int | None:
+    """The exponent, if the scale is as near to a power of two as TFLite asks."""
+    exponent = math.log2(scale)
+    return round(exponent) if abs(exponent - round(exponent)) < 1e-3 else None
 
 
 def window(layer: Layer, letter: str, inputs: int, taps: int) -> Axis:

@@ -27,7 +27,7 @@ from qtool.ops.gemm import FAMILIES, WIDE_SHIFTS, Stage, Variant, WideStage, rea
 from qtool.run.stream import Stream
 from qtool.types import table as dtypes
 from qtool.types.dtype import NDArray
-from qtool.types.table import INT4, INT8, INT16, INT32, INT64
+from qtool.types.table import INT4, INT8, INT32, INT64
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,9 +159,10 @@ def _step(
 
 
 def _stage(layer: Layer, rule: str, x: Value, bias: Value | None, filters: int) -> Stage:
-    """int16 activations are summed in int64, unless the bias is int32."""
+    """int16 activations are summed in int64, unless the bias is int32 or the kernel is ruy's."""
     output, scales = layer.output, np.broadcast_to(layer.input(1).scales, filters)
-    sums = INT64 if x.dtype is INT16 and not (bias and bias.dtype is INT32) else INT32
+    is_narrow = x.dtype is INT8 or rule == "double-up" or (bias and bias.dtype is INT32)
+    sums = INT32 if is_narrow else INT64
     if bias and (bias.dtype is not sums or bias.size != filters):
         raise InputError(f"its bias is {bias.size} of {bias.dtype}, and not {filters} of {sums}")
     biases = bias.constant().values().flatten() if bias else np.zeros(filters, sums.storage)
@@ -170,11 +171,12 @@ def _stage(layer: Layer, rule: str, x: Value, bias: Value | None, filters: int) 
     )
     pairs = [multiplier_of(value) for value in real.tolist()]
     multiplier, shift = np.array(pairs, np.int32).T.copy()
-    limits = output.offset, *activation_limits(layer)
+    limits = output.offset, *activation_limits(layer, rule)
+    if rule in FAMILIES["float"]:
+        multiplier, shift = real, np.zeros_like(shift)
     if sums is INT64:
         if shift.min() < WIDE_SHIFTS.start:
             raise InputError(f"its multiplier {real.max():g} is too large for int64 accumulators")
-        return WideStage(sums, x.dtype, "single", biases, multiplier, shift, *limits)
-    if rule in FAMILIES["float"]:
-        multiplier, shift = real, np.zeros_like(shift)
+        variant: Variant = "float64" if rule == "float64" else "single"
+        return WideStage(sums, x.dtype, variant, biases, multiplier, shift, *limits)
     return Stage(sums, x.dtype, cast(Variant, rule), biases, multiplier, shift, *limits)

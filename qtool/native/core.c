@@ -20,6 +20,9 @@ i32 qt_execute(i32 routine, const qt_op *op, qt_call *call) {
         [QT_PRODUCT] = product_chunk,
         [QT_GGML_ENCODE] = ggml_encode_chunk,
         [QT_GGML_DECODE] = ggml_decode_chunk,
+        [QT_WIDE_STAGE] = wide_stage_chunk,
+        [QT_PACK_FILTERS] = pack_filters_chunk,
+        [QT_CONVOLVE] = convolve_chunk,
     };
     /* Other libraries in the process may have set flush-to-zero or another rounding mode. */
     fenv_t callers;

@@ -6,7 +6,7 @@
 
 #define QT_EXPORT __attribute__((visibility("default")))
 
-/* The routines. Each op has one, and the product also one that packs B. */
+/* The routines. Each op has one, and those with weights also one that packs them. */
 enum {
     QT_CAST,
     QT_QUANTIZE,
@@ -18,7 +18,10 @@ enum {
     QT_PACK,
     QT_PRODUCT,
     QT_GGML_ENCODE,
-    QT_GGML_DECODE
+    QT_GGML_DECODE,
+    QT_WIDE_STAGE,
+    QT_PACK_FILTERS,
+    QT_CONVOLVE
 };
 
 /* Packed B takes K x N bytes, with K rounded up to a multiple of the first, plus the second. */
@@ -39,6 +42,15 @@ typedef struct {
     double source_scale, source_offset, offset, global_scale;
 } qt_op;
 
+/* A convolution's shape; `Axis` and `Convolution` in qtool/ops/ say what the fields mean. */
+typedef struct {
+    i64 inputs, outputs, taps, stride, dilation, before, spacing;
+} qt_axis;
+typedef struct {
+    qt_axis down, across;
+    i64 filters, groups, depth, offset, padding, accumulator_bits;
+} qt_convolution;
+
 /* One chunk, and its tally. Buffers need no alignment. `scale` and `offset` are the chunk's
  * parameters: given, chosen or candidates. Each routine says what it takes in `table`. */
 typedef struct {
@@ -58,6 +70,7 @@ QT_EXPORT i32 qt_supports(const char *isa);
 
 typedef i32 qt_routine(const qt_op *op, qt_call *call);
 qt_routine cast_chunk, quantize_chunk, fit_chunk, dequantize_chunk, ranges_chunk, costs_chunk,
-    histogram_chunk, stage_chunk, pack_chunk, product_chunk, ggml_encode_chunk, ggml_decode_chunk;
+    histogram_chunk, stage_chunk, pack_chunk, product_chunk, wide_stage_chunk, pack_filters_chunk,
+    convolve_chunk, ggml_encode_chunk, ggml_decode_chunk;
 
 #endif

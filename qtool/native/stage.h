@@ -13,4 +13,8 @@ _Static_assert(STRIP <= STAGE_REPEAT, "a strip must fit into the repeated part")
 void stage_strip(const qt_op *op, qt_call *call, const any_i32 *accumulators, i64 index, i64 n,
                  Ahead ahead);
 
+/* The same for int64 accumulators, which need no padding. The table's biases are int64 too. */
+void wide_stage_strip(const qt_op *op, qt_call *call, const any_i64 *accumulators, i64 index,
+                      i64 n);
+
 #endif

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -84,6 +84,11 @@ class Convolution(Op):
     def target(self) -> DType:
         return self.stage.target if self.stage else self.accumulator
 
+    def fields(self) -> list[int]:
+        """Its numbers, in the order in which the fast devices take them."""
+        counts = self.filters, self.groups, self.channels // self.groups
+        return [*self.down, *self.across, *counts, self.offset, self.padding, self.accumulator.bits]
+
     def images(self, chunk: Chunk) -> int:
         return chunk.count // (self.down.outputs * self.across.outputs * self.filters)
 
@@ -103,6 +108,11 @@ class Convolution(Op):
             return self.stage.reference(chunk._replace(data=sums))
         chunk.out[:] = sums
         return Tally()
+
+
+def is_convolution(op: Op) -> TypeGuard[Convolution | Product]:
+    """Whether the fast devices run it as one."""
+    return isinstance(op, Convolution) or (isinstance(op, Product) and op.accumulator is INT64)
 
 
 def as_convolution(op: Product) -> Convolution:

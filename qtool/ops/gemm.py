@@ -51,32 +51,33 @@ class Stage(Op):
 
     def reference(self, chunk: Chunk) -> Tally:
         column = np.arange(chunk.start, chunk.start + chunk.count) % self.bias.size
-        a = chunk.data.astype(np.int32) + self.bias[column]
-        m, n = self.multiplier[column], self.shift[column].astype(np.int64)
-        scaled = scaled_by(self.variant, a, m, n, self.offset)
-        codes, saturated = clamp(scaled, self.lowest, self.highest)
+        codes, saturated = clamp(self.scaled(chunk.data, column), self.lowest, self.highest)
         chunk.out[:] = self.target.encode(codes)
         return Tally(saturated=saturated)
+
+    def scaled(self, accumulators: NDArray, column: NDArray) -> NDArray:
+        """The codes before the clamp, for accumulators of these columns."""
+        a = accumulators.astype(np.int32) + self.bias[column]
+        m, n = self.multiplier[column], self.shift[column].astype(np.int64)
+        return scaled_by(self.variant, a, m, n, self.offset)
 
 
 @dataclass(frozen=True, eq=False)
 class WideStage(Stage):
-    """TFLite's stage for int64 accumulators and biases. Its variant is "single".
+    """A stage for int64 accumulators and biases. Its variant is "single" or "float64".
 
-    The multiplier is cut to 16 bits, so that its product with a 48-bit accumulator fits int64:
-    `(a * min((m + 2^15) >> 16, 2^15 - 1) + 2^(14 + n)) >> (15 + n)`, + z. TFLite defines nothing
-    for a larger `a`, which saturates to 48 bits here.
+    "single" is TFLite's 64-bit rule, which cuts the multiplier to 16 bits so that its product with
+    a 48-bit accumulator fits: `(a * min((m + 2^15) >> 16, 2^15 - 1) + 2^(14 + n)) >> (15 + n)`,
+    + z. TFLite defines nothing for a larger `a`, which saturates to 48 bits here.
     """
 
-    def reference(self, chunk: Chunk) -> Tally:
-        column = np.arange(chunk.start, chunk.start + chunk.count) % self.bias.size
-        a = np.clip(chunk.data + self.bias[column], -(2**47), 2**47 - 1)
-        m, n = (array[column].astype(np.int64) for array in (self.multiplier, self.shift))
-        short = np.minimum((m + (1 << 15)) >> 16, 2**15 - 1)
-        scaled = ((a * short + (1 << (14 + n))) >> (15 + n)) + self.offset
-        codes, saturated = clamp(scaled, self.lowest, self.highest)
-        chunk.out[:] = self.target.encode(codes)
-        return Tally(saturated=saturated)
+    def scaled(self, accumulators: NDArray, column: NDArray) -> NDArray:
+        a, m = accumulators + self.bias[column], self.multiplier[column]
+        if self.variant == "float64":
+            return round_to_integer(a * m, "half-away") + self.offset
+        a, n = np.clip(a, -(2**47), 2**47 - 1), self.shift[column].astype(np.int64)
+        short = np.minimum((m.astype(np.int64) + (1 << 15)) >> 16, 2**15 - 1)
+        return np.asarray(((a * short + (1 << (14 + n))) >> (15 + n)) + self.offset)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,8 +97,7 @@ class Product(Op):
 
     @property
     def accumulator(self) -> DType:
-        """int32, which wraps; or for int16 A, int64."""
-        return INT64 if self.a_dtype is INT16 else INT32
+        return accumulator_of(self.a_dtype)
 
     @property
     def depth(self) -> int:
@@ -129,6 +129,11 @@ class Product(Op):
             return self.stage.reference(chunk._replace(data=accumulators))
         chunk.out[:] = accumulators
         return Tally()
+
+
+def accumulator_of(a_dtype: DType) -> DType:
+    """int32, which wraps; or for int16 A, int64."""
+    return INT64 if a_dtype is INT16 else INT32
 
 
 def scaled_by(variant: Variant, a: NDArray, m: NDArray, n: NDArray, z: int) -> NDArray:

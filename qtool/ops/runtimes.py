@@ -17,6 +17,7 @@ BYTES = (UINT8, INT8)
 ONNX_TYPES = tuple(row for row in QUANTIZED_TYPES if row.bits < 32 and not row.block_size)
 EVEN, AWAY, EVEN_RECIPROCAL = Rule(), Rule(rounding="half-away"), Rule(reciprocal=True)
 EVEN_BEFORE = Rule(reciprocal=True, offset="before")
+CMSIS_NN = "CMSIS-NN bfc54edb, its scalar arithmetic compiled for x86"
 
 
 class Runtime(NamedTuple):
@@ -31,10 +32,11 @@ class Runtime(NamedTuple):
     stages: tuple[Variant, ...] = ()  # the first is its default
     stage_types: tuple[DType, ...] = (*BYTES, INT16)
     float64_multiplier: bool = False
+    wide_stage: Variant | None = None  # for int64 accumulators; see WideStage
     onnx_cast: bool = False  # whether it defines cast, which is then ONNX's
     lanes: int | None = None  # the last `length mod lanes` values of a row take a scalar path
     not_copied: str = ""
-    layers: layer_rules.LayerRules | None = None  # for `trace`
+    layers: tuple[layer_rules.Kernels, ...] = ()  # for `trace`
 
     @property
     def label(self) -> str | None:
@@ -45,7 +47,8 @@ class Runtime(NamedTuple):
 # fmt: off
 DEFAULT = Runtime(
     "default", "", EVEN, EVEN, blocks=True, requantize=rq.THROUGH_FLOAT,
-    stages=("float", "double", "integer"), stage_types=(*BYTES, INT16, UINT16))
+    stages=("float", "double", "integer"), stage_types=(*BYTES, INT16, UINT16),
+    wide_stage="single")
 
 RUNTIMES = {row.name: row for row in [
     Runtime("armnn", "Arm NN 23.08, CpuRef", AWAY, AWAY, (*BYTES, INT16),
@@ -65,16 +68,22 @@ RUNTIMES = {row.name: row for row in [
             not_copied="its product's 16-bit saturation on CPUs without VNNI"),
     Runtime("tflite", "LiteRT 2.4.1 reference kernels; TFLite Micro 90b983c2", AWAY, AWAY,
             (*BYTES, INT16), requantize=rq.DOUBLE, stages=("double",), float64_multiplier=True,
-            layers=layer_rules.MICRO),
+            wide_stage="single", layers=layer_rules.MICRO),
     Runtime("tflite-single", "TFLite Micro 90b983c2, single rounding", AWAY, AWAY,
             (*BYTES, INT16), stages=("single",), float64_multiplier=True,
+            wide_stage="single", layers=layer_rules.MICRO_SINGLE),
+    Runtime("cmsis-nn", CMSIS_NN, stages=("double",), stage_types=(INT8, INT16),
+            float64_multiplier=True, wide_stage="single", layers=layer_rules.MICRO),
+    Runtime("cmsis-nn-single", f"{CMSIS_NN}, single rounding", stages=("single",),
+            stage_types=(INT8, INT16), float64_multiplier=True, wide_stage="single",
             layers=layer_rules.MICRO_SINGLE),
     Runtime("litert-ref", "LiteRT 2.4.1, reference fully-connected", AWAY, AWAY,
             (*BYTES, INT16), requantize=rq.DOUBLE, stages=("float64",), float64_multiplier=True,
-            layers=layer_rules.LITERT_REF),
+            wide_stage="float64", layers=layer_rules.LITERT_REF),
     Runtime("litert-opt", "LiteRT 2.4.1 on x86, fitted to its outputs", EVEN_RECIPROCAL, AWAY,
             (*BYTES, INT16), requantize=rq.DOUBLE_UP, distribute=True, stages=("double-up",),
-            float64_multiplier=True, not_copied="scalar tails", layers=layer_rules.LITERT_OPT),
+            float64_multiplier=True, wide_stage="float64", layers=layer_rules.LITERT_OPT,
+            not_copied="scalar tails, except in trace"),
     Runtime("xnnpack", "XNNPACK in LiteRT 2.4.1, fitted to its outputs", EVEN_RECIPROCAL,
             requantize=rq.XNNPACK, stages=("float-even",), stage_types=BYTES,
             layers=layer_rules.XNNPACK),
@@ -84,7 +93,7 @@ RUNTIMES = {row.name: row for row in [
 ]}
 # fmt: on
 
-ALIASES = {"onnx": "onnxruntime"}
+ALIASES = {"onnx": "onnxruntime", "tflite-micro": "tflite"}
 
 
 def lookup(name: str | None) -> Runtime:

@@ -9,7 +9,7 @@ import numpy as np
 from qtool.arrays import Entry, Header, Memory, Reader
 from qtool.errors import InputError
 from qtool.ops import runtimes
-from qtool.ops.gemm import Product, Stage
+from qtool.ops.gemm import Product, Stage, WideStage, accumulator_of
 from qtool.plan import parameters
 from qtool.plan.batches import Batches
 from qtool.plan.job import Job, Planner
@@ -19,9 +19,14 @@ from qtool.plan.stage import Operands, plan_stage
 from qtool.types import table as dtypes
 from qtool.types.dtype import DType, NDArray, Shape
 from qtool.types.grid import PER_TENSOR, Granularity
-from qtool.types.table import FLOAT32, INT32, UINT8
+from qtool.types.table import FLOAT32, INT16, INT32, INT64, UINT8
 
 LEFT_SHIFT = "a negative --shift is to the left here; TFLite's sign is the opposite"
+WIDE_RULE = (
+    "int64 accumulators take the 64-bit rule of 16x8 models: for the rule of 8-bit ones, make "
+    "them int32 with qtool cast"
+)
+ACCUMULATORS = (INT32, INT64)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True, eq=False, repr=False)
@@ -51,20 +56,24 @@ class GemmPlanner(Planner):
             reason = "needs two inputs, A and B"
             refuse_unused(reason, a_offset=options.a_offset, b_offset=options.b_offset)
             refuse_unused(reason, transpose_b=options.transpose_b or None)
-            if self.dtype is INT32:
-                raise InputError(f"--dtype int32 {reason}")
-        elif self.dtype is INT32:
+            if self.dtype in ACCUMULATORS:
+                raise InputError(f"--dtype {self.dtype} {reason}")
+        elif self.dtype in ACCUMULATORS:
             names = ("stage", "multiplier", "shift", "scale", "bias", "offset", "min", "max")
-            reason = "belongs to the output stage, which --dtype int32 leaves to a second step"
+            reason = (
+                f"belongs to the output stage, which --dtype {self.dtype} leaves to a second step"
+            )
             refuse_unused(reason, **{name: getattr(options, name) for name in names})
             runtimes.require(self.runtime, "product", lambda r: r.stages)
 
     def accepts(self, entry: Entry[Reader]) -> bool:
+        """A container's int16 and int64 tensors are often no codes, so they must be named."""
         return entry.values.dtype in (runtimes.BYTES if self.options.b else (INT32,))
 
     def plan(self, entry: Entry[Reader]) -> Job:
-        if not self.accepts(entry):
-            wanted = "A must be int8 or uint8" if self.options.b else "accumulators must be int32"
+        if not (self.accepts(entry) or entry.values.dtype is (INT16 if self.options.b else INT64)):
+            wanted = "accumulators must be int32 or int64"
+            wanted = "A must be int8, uint8 or int16" if self.options.b else wanted
             raise InputError(f"{wanted}, not {entry.values.dtype}; see qtool cast, or quantize")
         return self._product(entry, self.options.b) if self.options.b else self._stage_alone(entry)
 
@@ -75,7 +84,9 @@ class GemmPlanner(Planner):
             stored = {"a_scale": Memory.of(1, FLOAT32), "b_scale": stored["scale"]}
         columns = shape[-1] if shape else 1
         operands = self._operands(stored.get("a_scale"), stored.get("b_scale"), columns)
-        stage = plan_stage(self.options, self.dtype or UINT8, columns, operands)
+        sums = entry.values.dtype
+        dtype = self.dtype or (INT16 if sums is INT64 else UINT8)
+        stage = plan_stage(self.options, dtype, columns, operands, sums)
         return self._job(entry, shape, stage, operands)
 
     def _product(self, a: Entry[Reader], b: Entry[Reader]) -> Job:
@@ -96,8 +107,12 @@ class GemmPlanner(Planner):
         operands = self._operands(a.parameters.get("scale"), b.parameters.get("scale"), columns)
         a_offset = _offsets(options.a_offset, a, (), "--a-offset")
         b_offset = np.broadcast_to(_offsets(options.b_offset, b, (columns,), "--b-offset"), columns)
-        dtype = self.dtype or a.values.dtype
-        stage = None if dtype is INT32 else plan_stage(options, dtype, columns, operands)
+        dtype, sums = self.dtype or a.values.dtype, accumulator_of(a.values.dtype)
+        if dtype in ACCUMULATORS and dtype is not sums:
+            raise InputError(
+                f"the accumulators of {a.values.dtype} A are {sums}: use --dtype {sums}"
+            )
+        stage = None if dtype is sums else plan_stage(options, dtype, columns, operands, sums)
         right = batches.b_matrix(0), options.transpose_b, b_offset.astype(np.int32)
         op = Product(a.values.dtype, int(a_offset), *right, stage)
         return replace(self._job(a, (*batches.shape, columns), op, operands), batches=batches)
@@ -116,11 +131,17 @@ class GemmPlanner(Planner):
     ) -> GemmJob:
         stage = op.stage if isinstance(op, Product) else op
         shape = _reshaped(shape, self.options.output_3d_depth)
-        stored = self._stage_parameters(stage) if stage else _accumulator_parameters(operands)
+        sums = op.accumulator if isinstance(op, Product) else op.source
+        stored = self._stage_parameters(stage) if stage else {}
+        if not stage and sums.quantized:
+            stored = _accumulator_parameters(operands)
         shifts_left = stage and self.options.shift is not None and (stage.shift < 0).any()
+        warnings = [LEFT_SHIFT] if shifts_left and self.runtime.float64_multiplier else []
+        if isinstance(op, WideStage) and op.target is not INT16:
+            warnings.append(WIDE_RULE)
         per_column = "scale" in stored and stored["scale"].shape != ()
         grain = Granularity(axis=len(shape) - 1) if per_column else PER_TENSOR
-        result = Entry(source.name, Header(stage.target if stage else INT32, shape), grain, stored)
+        result = Entry(source.name, Header(stage.target if stage else sums, shape), grain, stored)
         return GemmJob(
             source=source,
             result=result,
@@ -129,7 +150,7 @@ class GemmPlanner(Planner):
             op=op,
             ops=(op,) if result.values.size else (),
             match=self.runtime.label,
-            warnings=(LEFT_SHIFT,) if shifts_left and self.runtime.float64_multiplier else (),
+            warnings=tuple(warnings),
         )
 
     def _stage_parameters(self, stage: Stage) -> dict[str, Reader]:

@@ -17,12 +17,12 @@ from qtool.ops.base import Rounding
 from qtool.ops.gemm import FAMILIES
 from qtool.plan.parsing import BlockSize, Numbers, flag_of, integer
 from qtool.types.ggml import GGML_TYPES
-from qtool.types.table import ELEMENT_TYPES, INT32, QUANTIZED_TYPES, SCALE_TYPES
+from qtool.types.table import ELEMENT_TYPES, INT32, INT64, QUANTIZED_TYPES, SCALE_TYPES
 
 CALIBRATIONS = ("minmax", "mse", "percentile")
 NAN_POLICIES = ("error", "zero")
 OVERFLOWS = ("saturate", "wrap", "error")
-GEMM_TYPES = [*runtimes.DEFAULT.stage_types, INT32]
+GEMM_TYPES = [*runtimes.DEFAULT.stage_types, INT32, INT64]
 
 # "numbers" is a number, a list or a tensor file, and "block" is N or RxC.
 Kind = Literal["word", "integer", "real", "numbers", "block", "switch"]
@@ -147,7 +147,8 @@ class GemmOptions(Options):
 
     b: Entry[Reader] | None = None
     dtype: object = _option(
-        "word", "TYPE", "{} (the accumulators of A and B). Default: A's type, or uint8.",
+        "word", "TYPE", "{} (the last two: the accumulators of A and B). Default: A's type; "
+        "for accumulators, uint8 from int32 and int16 from int64.",
         choices=GEMM_TYPES)
     stage: str | None = _option(
         "word", "FAMILY", "{}. Default: float, or that of --match or --shift.", choices=FAMILIES)
@@ -162,7 +163,7 @@ class GemmOptions(Options):
         "numbers", "NUMBER", "The output's scale: the multiplier is a_scale * b_scale / scale.")
     bias: Numbers | None = _option(
         "numbers", "FILE",
-        "One per column: int32, or float, which is quantized with a_scale * b_scale.")
+        "One per column: integers, or float, which is quantized with a_scale * b_scale.")
     offset: Numbers | None = _option(
         "numbers", "NUMBER", "The output's offset. Default: 0.", alias="zero-point")
     min: int | None = _option("integer", "CODE", "Clamp from below.")

@@ -8,12 +8,21 @@ import numpy as np
 
 from qtool.errors import InputError
 from qtool.ops import runtimes
-from qtool.ops.gemm import FAMILIES, Stage, Variant, bias_codes, fixed_point, real_multiplier
+from qtool.ops.gemm import (
+    FAMILIES,
+    WIDE_SHIFTS,
+    Stage,
+    Variant,
+    WideStage,
+    bias_codes,
+    fixed_point,
+    real_multiplier,
+)
 from qtool.plan import parameters
 from qtool.plan.options import GemmOptions
 from qtool.plan.parsing import as_reader, choice, flag_of, refuse_unused
 from qtool.types.dtype import DType, NDArray, Shape
-from qtool.types.table import INT32
+from qtool.types.table import INT32, INT64
 
 
 class Operands(NamedTuple):
@@ -29,9 +38,12 @@ class Operands(NamedTuple):
         return self.a_scale, self.b_scale
 
 
-def plan_stage(options: GemmOptions, dtype: DType, columns: int, operands: Operands) -> Stage:
+def plan_stage(
+    options: GemmOptions, dtype: DType, columns: int, operands: Operands, sums: DType = INT32
+) -> Stage:
+    """`sums` is the type of the accumulators."""
     runtime, shape = runtimes.lookup(options.match), (columns,)
-    variant = _variant(options, runtime)
+    variant = _wide_variant(options, runtime) if sums is INT64 else _variant(options, runtime)
     runtimes.require(
         runtime, f"output stage to {dtype}", lambda r: r.stages and dtype in r.stage_types
     )
@@ -39,7 +51,9 @@ def plan_stage(options: GemmOptions, dtype: DType, columns: int, operands: Opera
     if options.shift is not None or adds_first:
         multiplier, shift = _given_fixed_point(options, shape, adds_first)
     else:
-        real = _real_multiplier(options, shape, operands, runtime.float64_multiplier)
+        real = _real_multiplier(
+            options, shape, operands, runtime.float64_multiplier or sums is INT64
+        )
         multiplier, shift = real, np.zeros((), np.int32)
         if variant in FAMILIES["fixed-point"]:
             pairs = [fixed_point(value) for value in real.reshape(-1).tolist()]
@@ -49,9 +63,15 @@ def plan_stage(options: GemmOptions, dtype: DType, columns: int, operands: Opera
     limits = (INT32 if adds_first else dtype).lowest, (INT32 if adds_first else dtype).highest
     given = 0 if options.offset is None else options.offset
     offset = int(parameters.integers(given, (), "--offset", *limits).values())
-    arrays = np.broadcast_arrays(_bias(options, shape, operands), multiplier, shift)
+    arrays = np.broadcast_arrays(_bias(options, shape, operands, sums), multiplier, shift)
     bias, multiplier, shift = (array.flatten() for array in arrays)
-    return Stage(INT32, dtype, variant, bias, multiplier, shift, offset, *_clamp(options, dtype))
+    if sums is INT64 and (shift < WIDE_SHIFTS.start).any():
+        raise InputError(
+            f"int64 accumulators take shifts from {WIDE_SHIFTS.start} on, or multipliers below "
+            f"{2**-WIDE_SHIFTS.start}, and this shift is {shift.min()}"
+        )
+    kind = WideStage if sums is INT64 else Stage
+    return kind(sums, dtype, variant, bias, multiplier, shift, offset, *_clamp(options, dtype))
 
 
 def _variant(options: GemmOptions, runtime: runtimes.Runtime) -> Variant:
@@ -63,6 +83,18 @@ def _variant(options: GemmOptions, runtime: runtimes.Runtime) -> Variant:
         refuse_unused("belongs to the fixed-point and integer stages", shift=options.shift)
     runtimes.require(runtime, f"{family} stage", lambda r: set(r.stages) & set(FAMILIES[family]))
     return next(variant for variant in runtime.stages if variant in FAMILIES[family])
+
+
+def _wide_variant(options: GemmOptions, runtime: runtimes.Runtime) -> Variant:
+    runtimes.require(runtime, "stage for int64 accumulators", lambda r: r.wide_stage)
+    assert runtime.wide_stage
+    own = "float" if runtime.wide_stage in FAMILIES["float"] else "fixed-point"
+    asked = options.stage or (own if options.shift is None else "fixed-point")
+    if choice(asked, list(FAMILIES), "--stage") != own:
+        raise InputError(f"int64 accumulators take the {own} stage here, and not the {asked} one")
+    if own == "float":
+        refuse_unused("belongs to the fixed-point and integer stages", shift=options.shift)
+    return runtime.wide_stage
 
 
 def _given_fixed_point(
@@ -99,25 +131,25 @@ def _real_multiplier(options: GemmOptions, shape: Shape, operands: Operands, wid
     return real
 
 
-def _bias(options: GemmOptions, shape: Shape, operands: Operands) -> NDArray:
+def _bias(options: GemmOptions, shape: Shape, operands: Operands, sums: DType) -> NDArray:
     if options.bias is None:
-        return np.zeros((), np.int32)
+        return np.zeros((), sums.storage)
     given = as_reader(options.bias, "--bias")
     if given.size != shape[0]:
         raise InputError(f"--bias has {given.size} values, but there are {shape[0]} columns")
     if not given.dtype.is_float:
-        return parameters.integers(given, shape, "--bias", INT32.lowest, INT32.highest).values()
+        return parameters.integers(given, shape, "--bias", sums.lowest, sums.highest, sums).values()
     a, b = operands.require("a float --bias")
     values = parameters.reals(given, shape, "--bias").reshape(-1)
     codes = bias_codes(values, a, b)
-    fits = (codes >= INT32.lowest) & (codes <= INT32.highest)
+    fits = (codes >= sums.lowest) & (codes < sums.highest + 1)
     if not fits.all():
         column = int(np.argmin(fits))
         raise InputError(
             f"--bias {values[column]:g} of column {column} is {codes[column]:g} steps of "
-            "a_scale * b_scale, which does not fit int32"
+            f"a_scale * b_scale, which does not fit {sums}"
         )
-    return codes.astype(np.int32)
+    return codes.astype(sums.storage)
 
 
 def _clamp(options: GemmOptions, dtype: DType) -> tuple[int, int]:

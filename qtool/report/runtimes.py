@@ -20,11 +20,14 @@ def facts(runtime: Runtime) -> dict[str, str]:
         quantize += "; per axis " + (
             "too" if runtime.per_axis == runtime.quantize else str(runtime.per_axis)
         )
+    wide = runtime.wide_stage or ""
     return {
         "checked against": runtime.checked,
         "quantize": quantize + "; blocks too" * runtime.blocks,
         "quantized input": runtime.requantize.formula if runtime.requantize else "",
         "GEMM stage": ", ".join(runtime.stages) + "; M in float64" * runtime.float64_multiplier,
+        "int64 stage": {"single": "64-bit rule"}.get(wide, wide),
+        "trace": "yes" if runtime.layers else "",
         "not copied": runtime.not_copied,
     }
 
