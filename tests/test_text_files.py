@@ -94,7 +94,8 @@ DUMPS = [
     ),
     (
         "a.h",
-        "unsigned char a[] = {\n 0x01, 0xfe, 3, 0x10, 0x80, 0x7f, 0, 0xffU\n};\nint len = 8; void f() { a[0] = len; }",
+        "unsigned char a[] = {\n 0x01, 0xfe, 3, 0x10, 0x80, 0x7f, 0, 0xffU\n};\nint len = 8;"
+        "void f() { a[0] = len; }",
     ),
     ("a.h", "q7_t out[SIZE] = {1, -2, 3, 16, -128, 127, 0, -1,}; // golden"),
 ]

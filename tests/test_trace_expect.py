@@ -1,5 +1,6 @@
 """trace --expect, on the dumps of a chip that has one fault."""
 
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -112,6 +113,20 @@ def test_an_add_that_wraps(folder, report):
     assert report(TRACE, "out.npy", status=1)["expect"]["causes"][0]["kind"] == "wrap"
 
 
+@pytest.mark.parametrize("kind", ["bias", "byte-order"])
+def test_a_16x8_layer(kind, folder, report, rng):
+    b = Builder()
+    b.weighted(rng, "conv_2d", b.input((1, 5, 5, 3), "int16", 0.001, 0), 4)
+    Path("m.tflite").write_bytes(b.build())
+    np.save("in.npy", rng.integers(-9000, 9000, (1, 5, 5, 3), np.int16))
+    with closing(Files(ReadOptions())) as files:
+        model = open_model(files, "m.tflite")
+    swapped = lambda step, run, known: run(step).byteswap()  # noqa: E731
+    fault = with_stage(bias=np.zeros(4, np.int64)) if kind == "bias" else swapped
+    qtool.save("out.hex", chip(model, 0, fault)["000_conv_2d"])
+    assert report(TRACE, "out.hex", status=1)["expect"]["causes"][0]["kind"] == kind
+
+
 def test_a_folder_of_some_layers_in_any_format(model, run, report, monkeypatch):
     monkeypatch.setattr(layers, "IN_MEMORY", 0)
     dumps = list(chip(model).values())
@@ -140,9 +155,10 @@ def test_another_runtime_is_named(model, run, report):
 
 def test_dumps_in_another_form_do_not_colour_later_layers(model, report):
     dumps = {name: codes.view(np.uint8) ^ 128 for name, codes in chip(model).items()}
+    del dumps["001_depthwise_conv_2d"]
     np.savez("dumps.npz", **dumps)
     rows = report(TRACE, "dumps.npz", status=1)["expect"]["layers"]
-    assert [[cause["kind"] for cause in row["causes"]] for row in rows] == [["signedness"]] * 8
+    assert [[cause["kind"] for cause in row["causes"]] for row in rows] == [["signedness"]] * 7
 
 
 def test_a_lone_file_is_the_output_and_random_dumps_have_no_cause(model, run, report, rng):

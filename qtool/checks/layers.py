@@ -7,7 +7,7 @@ follow. The model runs a layer at a time, and large tensors wait in spool files.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import finalize
 
@@ -41,7 +41,7 @@ class Known:
 
     read: Callable[[range], NDArray]
     undumped: frozenset[str] = frozenset()  # the layers that made it since the last dumps
-    restored: Known | None = field(default=None)  # of a dump that is only stored in another form
+    restored: Known | None = None  # its values if a dump was only stored in another form
 
 
 class _Computed(NamedTuple):
@@ -87,6 +87,8 @@ class LayerCheck:
             elif dumps:
                 row, restored = self._check(stream, layer, dumps[layer.output], results)
                 rows.append(row)
+            elif (own := results.get(self.runtime.name)) and (inputs := _restored(own)):
+                restored = self._compute(stream, own.step, inputs).values
             self._pass_on(layer, results, restored, known)
         return self._report(rows, runtimes)
 
@@ -108,13 +110,19 @@ class LayerCheck:
     def _fed(self, feed: Feed) -> Known:
         return Known(lambda part: feed.read(part if feed.examples > 1 else range(1)))
 
-    def _known(self, value: Value, values: Reader, **more: Any) -> Known:
+    def _known(
+        self,
+        value: Value,
+        values: Reader,
+        undumped: frozenset[str] = frozenset(),
+        restored: Known | None = None,
+    ) -> Known:
         def read(part: range) -> NDArray:
             found = read_span(values, range(part.start * value.size, part.stop * value.size))
             with np.errstate(all="ignore"):
                 return found.astype(value.dtype.storage).reshape(len(part), *value.shape)
 
-        return Known(read, **more)
+        return Known(read, undumped, restored)
 
     def _under_each(
         self,
@@ -171,9 +179,8 @@ class LayerCheck:
         if problem := _problem(dump, own.values.size):
             return _row(layer, dump) | {"equal": False, "problem": problem}, None
         row, restored = self._compare(stream, layer, dump, results)
-        if any(known.restored for known in own.inputs.values()):
+        if inputs := _restored(own):
             # Only the dump of its input may have had that form, and not what the chip read.
-            inputs = {value: known.restored or known for value, known in own.inputs.items()}
             steps = {id(found.step): found.step for found in results.values()}
             again = {key: self._compute(stream, step, inputs) for key, step in steps.items()}
             others = {name: again[id(found.step)] for name, found in results.items()}
@@ -224,13 +231,13 @@ class LayerCheck:
     ) -> None:
         """Later layers read the dump, or else each runtime's own result."""
         for value in layer.outputs:
+            other = self._known(value, restored) if restored else None
             if self._usable(value):
-                other = restored and self._known(value, restored)
                 dumped = self._known(value, self.dumps[value].values, restored=other)
                 made = dict.fromkeys(known, dumped)
             else:
                 shared = {
-                    r.values: self._known(value, r.values, undumped=_undumped(r) | {layer.name})
+                    r.values: self._known(value, r.values, _undumped(r) | {layer.name}, other)
                     for r in results.values()
                 }
                 made = {name: shared[result.values] for name, result in results.items()}
@@ -290,6 +297,12 @@ def _difference(result: Reader, dump: Reader) -> Difference:
     for part in cut(range(result.size), 4 * STEP):
         difference.add(part.start, read_span(result, part), read_span(dump, part))
     return difference
+
+
+def _restored(result: _Computed) -> dict[Value, Known]:
+    """Its inputs in their right form, or nothing if no dump before it had another."""
+    inputs = {value: known.restored or known for value, known in result.inputs.items()}
+    return inputs if inputs != result.inputs else {}
 
 
 def _undumped(result: _Computed) -> frozenset[str]:

@@ -25,6 +25,10 @@ class Mistake(NamedTuple):
 OUTPUT_OFFSET = "the output offset is {found}, not {right}"
 INPUT_OFFSET = "the input offset is {found}, not {right}"
 NCHW, NHWC = (0, 1, 4, 2, 3), (0, 1, 3, 4, 2)  # of images with one more axis in front
+USUAL_ORDERS: dict[tuple[int, ...], str] = {
+    (0, 3, 1, 2): " (NCHW for NHWC)",
+    (0, 2, 3, 1): " (NHWC for NCHW)",
+}
 
 # Of each kind, the first row that reproduces a dump is reported.
 # fmt: off
@@ -117,8 +121,7 @@ def mistakes_for(result: Header) -> Iterator[Mistake]:
     for order in orders:
         long = [axis for axis in order if result.shape[axis] > 1]
         if long != sorted(long):
-            usual = {(0, 3, 1, 2): " (NCHW for NHWC)", (0, 2, 3, 1): " (NHWC for NCHW)"}
-            text = f"the dump has the axes in the order {list(order)}{usual.get(order, '')}"
+            text = f"the dump has the axes in the order {list(order)}{USUAL_ORDERS.get(order, '')}"
             yield Mistake(
                 "layout", "the dump is transposed" if rank == 2 else text, {"axes": order}
             )

@@ -53,7 +53,7 @@ def trace_report(
 
 def trace_blocks(report: Report) -> list[Block]:
     if report["output"] is None:
-        return []
+        return ["the dumps can be checked; nothing would be written"] * report["dry_run"]
     rows = [
         (row["name"], words.shape(row["shape"]), row["dtype"], row["rule"], row["runs_on"])
         for row in report["layers"]
