@@ -21,6 +21,7 @@ SUITES = [
     "gguf",
     "gpu",
     "ggml",
+    "trace",
 ]
 
 
