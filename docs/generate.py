@@ -6,6 +6,9 @@ from pathlib import Path
 import click
 
 from qtool.cli import cli
+from qtool.graph.kernels import CONDITIONS
+from qtool.graph.operators import OPERATORS
+from qtool.ops.layer_rules import MOVING
 from qtool.ops.runtimes import RUNTIMES
 from qtool.report.runtimes import facts
 
@@ -28,6 +31,32 @@ def runtime_table():
         [f"`{name}`", *(text or "-" for text in facts(row).values())]
         for name, row in RUNTIMES.items()
     ]
+    return markdown(titles, rows)
+
+
+def rule_table():
+    """For each operator and runtime, the rules in the order in which they are tried."""
+    names = ["tflite", "litert-ref", "litert-opt", "xnnpack"]
+
+    def cell(name, operator):
+        tried = {}
+        for width in ("int8", "int16"):
+            rules = []
+            for kernels in RUNTIMES[name].layers:
+                if rule := getattr(kernels, width).get(operator):
+                    is_conditional = (kernels.name, operator) in CONDITIONS
+                    rules.append(rule + "*" * is_conditional)
+                    if not is_conditional:
+                        break
+            tried[", ".join(rules) or "-"] = None
+        return " / ".join(tried)
+
+    operators = [name for name in [*OPERATORS, "requantize"] if name not in MOVING.split()]
+    rows = [[f"`{operator}`", *(cell(name, operator) for name in names)] for operator in operators]
+    return markdown(["operator", *(f"`{name}`" for name in names)], rows)
+
+
+def markdown(titles, rows):
     lines = [f"| {' | '.join(row)} |\n" for row in (titles, ["---"] * len(titles), *rows)]
     return "".join(lines).replace("*", r"\*")
 
@@ -37,6 +66,7 @@ def pages():
     for name, part in {
         "commands.md": "\n".join(help_pages(cli)),
         "runtimes.md": runtime_table(),
+        "trace.md": rule_table(),
     }.items():
         before, after = re.split(
             r"(?s)(?<=<!-- make docs -->\n).*(?=<!-- end -->)", (DOCS / name).read_text()

@@ -46,3 +46,12 @@ def test_a_plot(run):
     run(MAIN_JOB, "-o codes.npz")
     run("compare in.npy codes.npz --plot errors.png", status=1)
     assert Path("errors.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_tflite_model(run):
+    """The model is `tflite_models.small_resnet`, and the scores are TFLite Micro's."""
+    model = Path(__file__).parent / "data/small.tflite"
+    np.save("in.npy", np.arange(192).astype(np.int8))
+    assert "003_add" in run("inspect", model).stdout
+    run("trace", model, "in.npy -o scores.npy")
+    assert np.load("scores.npy").tolist() == [[-128, -128, -128, -128, -128, 127, -128, -128, -128, -128]]

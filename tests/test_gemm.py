@@ -127,3 +127,26 @@ def test_a_batched_b_takes_a_from_a_pipe_and_refuses_other_batches(qtool_command
     assert_same(np.load("y.npy"), a.astype(np.int32) @ b)
     with pytest.raises(qtool.InputError, match="broadcasts"):
         qtool.requantize_gemm(a, b[:, 0], dtype="int32")
+
+
+def test_int64_accumulators_take_the_64_bit_rule(device):
+    stage = {"multiplier": 1811172163, "shift": 11, "dtype": "int16", "match": "tflite"}
+    wide, narrow = (
+        qtool.requantize_gemm(np.array([68425561], dtype), device=device, **stage).data.item()
+        for dtype in (np.int64, np.int32)
+    )
+    assert (wide, narrow) == (28178, 28179)
+
+
+def test_int16_a_is_summed_beyond_int32(device):
+    a, b = np.full((1, 600), -32768, np.int16), np.full((600, 1), -128, np.int8)
+    assert qtool.requantize_gemm(a, b, dtype="int64", device=device).data.item() == 600 << 22
+    with pytest.raises(qtool.InputError, match="use --dtype int64"):
+        qtool.requantize_gemm(a, b, dtype="int32")
+    with pytest.raises(qtool.InputError, match="no stage for int64 accumulators"):
+        qtool.requantize_gemm(a, b, multiplier=0.5, match="gemmlowp")
+
+
+def test_int64_accumulators_for_an_8_bit_output_are_warned_of():
+    with pytest.warns(RuntimeWarning, match="64-bit rule"):
+        qtool.requantize_gemm(np.int64([8]), multiplier=0.5, dtype="int8")

@@ -89,6 +89,11 @@ def test_a_case_of_each_kind(cl, kind):
     check_all(cl, [longest(*KINDS[kind])])
 
 
+@pytest.mark.parametrize("group", ["convolution", "wide"])
+def test_every_case_of_the_kernels_that_take_their_stage_as_an_argument(cl, group):
+    check_all(cl, list(cases(group)))
+
+
 @pytest.mark.toolchain
 @pytest.mark.parametrize("group", GROUPS)
 def test_each_type_and_switch(cl, group):

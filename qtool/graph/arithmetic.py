@@ -15,6 +15,7 @@ from qtool.graph.step import (
     activation_limits,
     all_codes,
     clamped,
+    looked_up,
     multiplier_of,
     require_shape,
     require_type,
@@ -97,6 +98,6 @@ def _pairwise(layer: Layer, rule: str, formula: Formula) -> Step:
         a, b = (np.expand_dims(x, tuple(range(1, 1 + rank - x.ndim))) for x in arrays)
         if table is None:
             return exact(a, b)
-        return np.asarray(table.take(unsigned(a).astype(np.uint16) << 8 | unsigned(b)))
+        return looked_up(table, unsigned(a) * np.uint16(256) + unsigned(b))
 
     return HostStep(layer, (first, second), compute)

@@ -22,6 +22,7 @@ from qtool.ops.truncation import TRUNCATIONS
 from qtool.run.stream import Stream
 from qtool.types.dtype import NDArray, Shape
 
+MOST_PADDING = 1 << 14  # padding takes memory, and a damaged dilation can ask for any amount
 ACTIVATIONS = {
     "none": (-math.inf, math.inf),
     "relu": (0, math.inf),
@@ -78,7 +79,16 @@ def table_step(layer: Layer, function: Callable[[NDArray], NDArray]) -> Step:
     x = layer.input(0)
     require_shape(layer, x.shape)
     table = clamped(function(all_codes(x)), layer.output)
-    return HostStep(layer, (x,), lambda codes: table.take(unsigned(codes)))
+    return HostStep(layer, (x,), lambda codes: looked_up(table, unsigned(codes)))
+
+
+def looked_up(table: NDArray, indices: NDArray) -> NDArray:
+    """`table.take`, in pieces: it widens the indices to 64 bits, and these should stay in cache."""
+    flat, result = indices.reshape(-1), np.empty(indices.size, table.dtype)
+    for first in range(0, flat.size, 1 << 14):
+        part = slice(first, first + (1 << 14))
+        table.take(flat[part], out=result[part], mode="wrap")  # the default mode copies `out`
+    return result.reshape(indices.shape)
 
 
 def all_codes(value: Value) -> NDArray:
@@ -152,6 +162,8 @@ def window(layer: Layer, letter: str, inputs: int, taps: int) -> Axis:
         )
     outputs = (inputs - (1 if padding == "same" else span)) // stride + 1
     before = max(0, (outputs - 1) * stride + span - inputs) // 2
+    if before > MOST_PADDING:
+        raise InputError(f"it pads by {before:,}, and qtool takes up to {MOST_PADDING:,}")
     return Axis(inputs, outputs, taps, stride, dilation, before)
 
 
