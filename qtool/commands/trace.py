@@ -72,7 +72,7 @@ def command(quiet: bool, as_json: bool, **values: Any) -> None:
     Examples:
       qtool trace model.tflite in.npy -o layers.npz
       qtool trace model.tflite in.npy --expect dumps/
-      qtool trace model.tflite in.npy --match xnnpack --keep accumulators,constants
+      qtool trace model.tflite in.npy --match xnnpack --keep constants
 
     Runs an int8 or 16x8 model on one file for each of its inputs, and writes each operator's
     output under a name like 003_add. An input whose first dimension is N where the model's is 1
