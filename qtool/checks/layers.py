@@ -22,6 +22,7 @@ from qtool.checks.subject import STEP, read_span
 from qtool.errors import InputError
 from qtool.formats.tflite_model import Layer, Model, Value
 from qtool.graph.inputs import Feed
+from qtool.graph.kernels import choose
 from qtool.graph.operators import check_model, prepare, rule_of
 from qtool.graph.step import Step
 from qtool.graph.trace import traced_shape
@@ -137,7 +138,7 @@ class LayerCheck:
         for runtime in runtimes if layer not in self.lacking else ():
             own = known[runtime.name]
             try:
-                key = rule_of(layer, runtime), *(own.get(v) for v in layer.inputs if v)
+                key = choose(layer, runtime), *(own.get(v) for v in layer.inputs if v)
                 step = done[key].step if key in done else prepare(layer, runtime)
             except InputError:
                 continue

@@ -14,11 +14,10 @@ import numpy as np
 
 from qtool.arrays import Reader
 from qtool.checks.mistakes import Change
-from qtool.ops.base import Chunk
 from qtool.ops.gemm import FAMILIES, Stage, WideStage
 from qtool.ops.truncation import TRUNCATIONS
 from qtool.types.dtype import DType, NDArray
-from qtool.types.table import INT32, TYPES
+from qtool.types.table import TYPES
 
 STEP = 1 << 16  # values in a part, where the subject may choose
 # The values of a span within one part under a change; None if the change has no meaning here.
@@ -109,16 +108,12 @@ def staged(stage: Stage | None, sums: NDArray, span: range, change: Change) -> N
     if stage is None:
         return a
     column *= not change.get("first_scale")
-    m, n = stage.multiplier[column], stage.shift[column]
     offset = change.get("output_offset", stage.offset)
-    values: NDArray | None = np.empty(a.size, np.int32)
     if "rounding" in change:
-        values = _truncated_stage(stage, a, m, n.astype(np.int64), offset, change["rounding"])
-    elif values is not None:
-        limits = {"lowest": int(INT32.lowest), "highest": int(INT32.highest), "offset": offset}
-        own = {"bias": np.zeros(a.size, stage.bias.dtype), "multiplier": m, "shift": n}
-        unclamped = replace(stage, target=INT32, **limits, **own)  # type: ignore[arg-type]
-        unclamped.reference(Chunk(0, a.size, a, values))
+        m, n = stage.multiplier[column], stage.shift[column].astype(np.int64)
+        values = _truncated_stage(stage, a, m, n, offset, change["rounding"])
+    else:
+        values = replace(stage, bias=np.zeros_like(stage.bias), offset=offset).scaled(a, column)
     if values is None:
         return None
     values = values + bias if change.get("late_bias") else values
