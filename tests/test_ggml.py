@@ -28,6 +28,7 @@ X, USUAL = KINDS["ordinary"], IMPORTANCES["usual"]
 
 @pytest.fixture(params=["cpu-ref", "cpu-vectorised"])
 def cpu(request):
+    """For what would take further OpenCL programs: the kernel cases try those."""
     require_device(request.param)
     return request.param
 
@@ -98,18 +99,18 @@ def test_each_expert_has_its_own_importance(device):
 
 
 @pytest.mark.parametrize("source", ["float16", "bfloat16", "float64"])
-def test_any_float_goes_in_and_comes_back(source, device):
+def test_any_float_goes_in_and_comes_back(source, cpu):
     x = qtool.cast(ALL, source, device="cpu-ref")
     want = qtool.quantize(np.asarray(x, np.float32), dtype="q4_1", device="cpu-ref")
-    assert_same(qtool.quantize(x, dtype="q4_1", device=device).data, want.data)
-    fake = qtool.quantize(x, dtype="q4_1", fake=True, device=device)
+    assert_same(qtool.quantize(x, dtype="q4_1", device=cpu).data, want.data)
+    fake = qtool.quantize(x, dtype="q4_1", fake=True, device=cpu)
     assert_same(fake.data, qtool.cast(np.asarray(want), source, device="cpu-ref").data)
 
 
-def test_values_beyond_float16_warn_as_they_come_back(device):
-    q = qtool.quantize(np.float32([1e5, 9e4, *[0] * 30]), dtype="q4_1", device=device)
+def test_values_beyond_float16_warn_as_they_come_back(cpu):
+    q = qtool.quantize(np.float32([1e5, 9e4, *[0] * 30]), dtype="q4_1", device=cpu)
     with pytest.warns(Notice, match="2 values are too large for float16"):
-        back = qtool.dequantize(q, dtype="float16", device=device)
+        back = qtool.dequantize(q, dtype="float16", device=cpu)
     assert back.data[:3].tolist() == [np.inf, np.inf, 0]
 
 

@@ -150,6 +150,7 @@ def test_each_geometry_of_each_kernel(geometry):
     """All that a GPU would launch, and then those that only a CPU would."""
     # `fits` has one type of codes, so that the five kernels of a fit are built only once.
     found = [case for case in cases() if getattr(case.op, "fit", None) is None]
+    found = [case for case in found if "ggml" not in case.id]  # PoCL cannot run a GPU's launch
     found += [*fits(), *whole_work_groups()]
     found += [case for grid in HUGE_GRIDS for case in cases_on(grid, (1 << 33) - 400, 1001)]
     done = set()

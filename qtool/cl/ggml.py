@@ -17,25 +17,32 @@ from qtool.types.grid import ceil_div
 WIDTH = 8  # values in one load or store
 
 
+def _group_size(queue: Queue) -> int:
+    """On a CPU, PoCL 3 miscompiles larger groups: idle work-items write out of bounds."""
+    return queue.traits.group_size if queue.traits.gpu else 1
+
+
 def _defines(dtype: GgmlType, queue: Queue) -> Defines:
-    return {"WIDTH": WIDTH, "SUB_BLOCK": dtype.sub_block, "GPU": queue.traits.gpu}
+    sizes = {"WIDTH": WIDTH, "SUB_BLOCK": dtype.sub_block, "GROUP_SIZE": _group_size(queue)}
+    return {**sizes, "GPU": queue.traits.gpu}
 
 
 def encode(op: EncodeBlocks, queue: Queue, chunk: Chunk) -> Tally:
-    dtype, method, size = op.target, METHODS[op.target], queue.traits.group_size
+    dtype, method, size = op.target, METHODS[op.target], _group_size(queue)
     importance = chunk.given.scale if chunk.given else None
     columns = 0 if importance is None else importance.size
+    defines: Defines = {**_defines(dtype, queue), "SOURCE": op.source}
     data, means = queue.upload("data", chunk.data), None
     if columns and method.by_row:
-        rows, loading = chunk.count // columns, {"WIDTH": WIDTH, "SOURCE": op.source}
+        rows = chunk.count // columns
         means = queue.buffer("means", 4 * rows)
-        queue.launch("ggml_row_means", loading, (ceil_div(rows, size),), data, rows, columns, means)
+        queue.launch("ggml_row_means", defines, (ceil_div(rows, size),), data, rows, columns, means)
 
     blocks = chunk.count // dtype.group
     partials = np.zeros((ceil_div(blocks, size), 2, 2), np.float32)
     queue.launch(
         "ggml_encode",
-        {**_defines(dtype, queue), "SOURCE": op.source, "METHOD": KINDS.index(method.kind)},
+        {**defines, "METHOD": KINDS.index(method.kind)},
         (len(partials),),
         data,
         blocks,
@@ -62,7 +69,7 @@ def decode(op: DecodeBlocks, queue: Queue, chunk: Chunk) -> Tally:
     queue.launch(
         "ggml_decode",
         {**_defines(op.source, queue), "TARGET": op.target},
-        (ceil_div(blocks, queue.traits.group_size),),
+        (ceil_div(blocks, _group_size(queue)),),
         queue.upload("data", chunk.data),
         blocks,
         queue.upload("type", ggml_type(op.source)),
