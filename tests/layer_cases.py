@@ -155,6 +155,16 @@ def mean(b, rng, operator, dtype):
     b.layer(operator, [x, b.constant(axes)], output, keep_dims=keep)
 
 
+def every_sum(b, rng, operator, dtype):
+    """A mean of each sum in a range, many of which are ties."""
+    count, (_, scale, offset) = pick(rng, [6, 14, 30]), parameters(rng, dtype)
+    codes = (np.arange(-100 * count, 100 * count + 3) + np.arange(count)[:, None]) // count
+    x = b.input((1, count, 1, codes.shape[1]), dtype, scale, offset)
+    output = b.tensor((1, 1, *b.shape(x)[2:]), dtype, scale * pick(rng, [1, 1 / 3]), offset // 2)
+    b.layer(operator, [x, b.constant([1, 2])], output, keep_dims=True)
+    return [codes.astype(dtype).reshape(b.shape(x))]
+
+
 def softmax(b, rng, operator, dtype):
     shape = pick(rng, [(4000, 2), (2, 1000, 10), (60, 400)])
     x = b.input(shape, *parameters(rng, dtype, 4, 32))
@@ -185,6 +195,12 @@ def from_uint8(b, rng, operator, dtype):
     form = ("float32",) if operator == "dequantize" else parameters(rng, "int8")
     b.layer(operator, [x], b.tensor((1, 256), *form))
     return [all_codes("uint8")[None]]
+
+
+def from_int32(b, rng, operator, dtype):
+    x = b.input((1, 999), "int32", pick(rng, [2**-18, 3e-6]))
+    b.layer(operator, [x], b.tensor((1, 999), *parameters(rng, dtype)))
+    return [rng.integers(-(2**21), 2**21, (1, 999), np.int32)]
 
 
 def from_float(b, rng, operator, dtype):
@@ -250,9 +266,11 @@ MAKERS = {
     broadcast: "add sub mul",
     pool: "average_pool_2d max_pool_2d",
     mean: "mean",
+    every_sum: "mean",
     softmax: "softmax",
     unary: "logistic tanh hard_swish leaky_relu relu relu6 quantize dequantize",
     from_uint8: "quantize dequantize",
+    from_int32: "quantize",
     from_float: "quantize",
     moving: "transpose pad padv2 concatenation pack slice strided_slice",
     reshaping: "reshape",

@@ -38,7 +38,7 @@ def refusal(builder, *inputs, **options):
 
 @pytest.mark.parametrize("suffix", ["npz", "safetensors", "h5"])
 def test_each_layer_is_written_with_its_parameters(report, images, suffix, monkeypatch):
-    monkeypatch.setenv("QTOOL_CHUNK", "600")  # two examples at a time
+    monkeypatch.setenv("QTOOL_CHUNK", "300")  # two examples at a time
     found = report(f"trace m.tflite in.npy -o out.{suffix} -d cpu-ref --threads 2")
     assert (found["examples"], found["match"], found["tensors"]) == (7, "tflite", NAMES)
     assert [row["runs_on"] for row in found["layers"][2:4]] == ["cpu-ref", "numpy"]
@@ -152,7 +152,7 @@ def test_a_shape_that_the_inputs_do_not_give_is_refused(rng):
 
 
 def test_memory_does_not_grow_with_the_number_of_inputs(run, monkeypatch):
-    monkeypatch.setenv("QTOOL_CHUNK", "32768")
+    monkeypatch.setenv("QTOOL_CHUNK", "16384")
     peaks = []
     for count in (1, 500, 4000):
         np.save("in.npy", np.zeros((count, 8, 8, 3), np.int8))

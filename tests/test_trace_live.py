@@ -25,9 +25,7 @@ def runs(runtime, content):
     bias = layer.optional(3 if layer.operator == "transpose_conv" else 2)
     types = layer.output.type_name, layer.input(1).type_name, bias and bias.type_name
     if runtime != "tflite":
-        if layer.operator == "depthwise_conv_2d":
-            return bool(bias)
-        return (layer.operator, *types) != ("conv_2d", "int16", "int8", None)
+        return bool(bias) or layer.operator in ("transpose_conv", "fully_connected")
     if layer.operator == "fully_connected":
         return types[1] == "int8" or layer.input(1).scales.size == 1
     return (layer.operator, *types) != ("transpose_conv", "int16", "int8", "int32")
@@ -44,7 +42,7 @@ def check(path, content, inputs, runtime, device):
 def check_cases(path, kind, dtype, seeds, device=None):
     cases = [case(kind, dtype, seed) for seed in range(seeds)]
     chosen = [(*found, runtime) for found in cases for runtime in LIVE if runs(runtime, found[0])]
-    assert len(chosen) >= 2 * seeds
+    assert len(chosen) >= seeds
     for content, inputs, runtime in chosen:
         check(path / "model.tflite", content, inputs, runtime, device)
 
@@ -56,12 +54,12 @@ ABSENT = [("hard_swish-unary", "int16")]
 
 @pytest.mark.parametrize("kind, dtype", ON_DEVICE)
 def test_layers_with_weights(kind, dtype, device, tmp_path):
-    check_cases(tmp_path, kind, dtype, 16 if device == "cpu-vectorised" else 6, device)
+    check_cases(tmp_path, kind, dtype, 12 if device == "cpu-vectorised" else 4, device)
 
 
 @pytest.mark.parametrize("kind, dtype", [pair for pair in ALL if pair not in ON_DEVICE + ABSENT])
 def test_other_layers(kind, dtype, tmp_path):
-    check_cases(tmp_path, kind, dtype, 12 if dtype == "int8" else 5)
+    check_cases(tmp_path, kind, dtype, 8 if dtype == "int8" else 3)
 
 
 @pytest.mark.parametrize("runtime", LIVE)

@@ -20,7 +20,6 @@ from qtool.graph.step import (
     require_shape,
     require_type,
     rescaled,
-    unsigned,
 )
 from qtool.ops.gemm import shift_away
 from qtool.types.dtype import NDArray
@@ -96,8 +95,6 @@ def _pairwise(layer: Layer, rule: str, formula: Formula) -> Step:
     def compute(*arrays: NDArray) -> NDArray:
         rank = len(output.shape) + 1
         a, b = (np.expand_dims(x, tuple(range(1, 1 + rank - x.ndim))) for x in arrays)
-        if table is None:
-            return exact(a, b)
-        return looked_up(table, unsigned(a) * np.uint16(256) + unsigned(b))
+        return exact(a, b) if table is None else looked_up(table, a, b)
 
     return HostStep(layer, (first, second), compute)

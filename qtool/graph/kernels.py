@@ -131,7 +131,9 @@ CONDITIONS: dict[tuple[str, str], Callable[[Layer], bool]] = {
     ("optimised", "mean"): _averages_images,
     ("optimised", "logistic"): lambda layer: power_of_two(layer.input(0).scale) == -12,
     ("optimised", "tanh"): lambda layer: power_of_two(layer.input(0).scale) in (-12, -11),
-    ("optimised", "requantize"): lambda layer: layer.output.dtype.bits == 8,
+    ("optimised", "requantize"): lambda layer: (
+        layer.input(0).dtype.bits == layer.output.dtype.bits == 8
+    ),
     ("xnnpack", "conv_2d"): _has_whole_bytes,
     ("xnnpack", "depthwise_conv_2d"): _has_whole_bytes,
     ("xnnpack", "transpose_conv"): _reaches_every_output,

@@ -79,25 +79,27 @@ def table_step(layer: Layer, function: Callable[[NDArray], NDArray]) -> Step:
     x = layer.input(0)
     require_shape(layer, x.shape)
     table = clamped(function(all_codes(x)), layer.output)
-    return HostStep(layer, (x,), lambda codes: looked_up(table, unsigned(codes)))
+    return HostStep(layer, (x,), lambda codes: looked_up(table, codes))
 
 
-def looked_up(table: NDArray, indices: NDArray) -> NDArray:
-    """`table.take`, in pieces: it widens the indices to 64 bits, and these should stay in cache."""
-    flat, result = indices.reshape(-1), np.empty(indices.size, table.dtype)
-    for first in range(0, flat.size, 1 << 14):
-        part = slice(first, first + (1 << 14))
-        table.take(flat[part], out=result[part], mode="wrap")  # the default mode copies `out`
-    return result.reshape(indices.shape)
+def looked_up(table: NDArray, *codes: NDArray) -> NDArray:
+    """A table's entries by the bits of one code, or of two int8 codes, whose arrays broadcast.
+
+    NumPy widens indices to 64 bits, so it gets pieces that stay in cache.
+    """
+    arrays = np.broadcast_arrays(*codes)
+    high, *low = (array.reshape(-1).view(f"u{array.itemsize}") for array in arrays)
+    result = np.empty(high.size, table.dtype)
+    for first in range(0, result.size, 1 << 15):
+        part = slice(first, first + (1 << 15))
+        index = high[part] * np.uint16(256) + low[0][part] if low else high[part]
+        table.take(index, out=result[part], mode="wrap")  # the default mode copies `out`
+    return result.reshape(arrays[0].shape)
 
 
 def all_codes(value: Value) -> NDArray:
     """Every code of its type as int64, in the order of their bits."""
     return np.arange(2**value.dtype.bits).astype(value.dtype.storage).astype(np.int64)
-
-
-def unsigned(codes: NDArray) -> NDArray:
-    return codes.view(f"u{codes.itemsize}")
 
 
 def clamped(codes: NDArray, output: Value, limits: tuple[int, int] | None = None) -> NDArray:

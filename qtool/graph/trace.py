@@ -97,7 +97,7 @@ class Trace:
         if any(out.values.sequential for out in writers.values()):
             stream = stream.branch(threads=1)
         largest = max(step.layer.output.size for step in self.steps)
-        together = max(1, 2 * stream.chunk_values // largest)
+        together = max(1, 4 * stream.chunk_values // largest)
         parts = cut(range(self.examples), min(together, -(-self.examples // stream.threads)))
         stream.each(parts, lambda part: self._run_part(stream, part, writers))
 

@@ -27,7 +27,7 @@ from qtool.ops.gemm import FAMILIES, WIDE_SHIFTS, Stage, Variant, WideStage, rea
 from qtool.run.stream import Stream
 from qtool.types import table as dtypes
 from qtool.types.dtype import NDArray
-from qtool.types.table import INT4, INT8, INT32, INT64
+from qtool.types.table import INT4, INT8, INT16, INT32, INT64
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,9 +163,9 @@ def _stage(layer: Layer, rule: str, x: Value, bias: Value | None, filters: int) 
     output, scales = layer.output, np.broadcast_to(layer.input(1).scales, filters)
     is_narrow = x.dtype is INT8 or rule == "double-up" or (bias and bias.dtype is INT32)
     sums = INT32 if is_narrow else INT64
-    if bias and (bias.dtype is not sums or bias.size != filters):
+    if bias and (bias.dtype not in (sums, INT16) or bias.size != filters):
         raise InputError(f"its bias is {bias.size} of {bias.dtype}, and not {filters} of {sums}")
-    biases = bias.constant().values().flatten() if bias else np.zeros(filters, sums.storage)
+    biases = (bias.constant().values().ravel() if bias else np.zeros(filters)).astype(sums.storage)
     real = real_multiplier(
         np.asarray(x.scale), scales, np.asarray(output.scale), rule != "float-even"
     )
