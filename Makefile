@@ -28,7 +28,7 @@ test-oldest: .venv/installed
 test-toolchain: .venv/with-pocl .venv/with-test
 	$(BIN)/pytest -q -n auto -m toolchain
 
-test-consumers: .venv/with-test .venv/with-consumers .llama-cpp/installed
+test-consumers: .venv/with-test .venv/with-consumers .llama-cpp/installed .vllm/installed
 	$(BIN)/pytest -q -m consumers
 
 lint: .venv/with-lint
@@ -49,7 +49,7 @@ bench: .venv/with-test .venv/with-consumers .llama-cpp/installed .venv-llmcompre
 	QTOOL_BENCHMARK_LLMCOMPRESSOR=.venv-llmcompressor/bin/python $(BIN)/python -m benchmarks $(SUITES)
 
 clean:
-	rm -rf .venv .venv-oldest .venv-llmcompressor .llama-cpp build qtool/native/*.so
+	rm -rf .venv .venv-oldest .venv-llmcompressor .llama-cpp .vllm build qtool/native/*.so
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -71,4 +71,11 @@ $(BIN)/pip:
 # The build whose bytes the tests have recorded. Needs micromamba.
 .llama-cpp/installed:
 	micromamba create -q -y -p "$(CURDIR)/$(@D)" --override-channels -c conda-forge 'llama.cpp=9222=cpu*'
+	touch $@
+
+# vLLM's Python code, with the few of its dependencies that it needs to build a model.
+.vllm/installed: | $(BIN)/pip
+	$(BIN)/pip install -q --no-compile --target $(@D) --no-deps vllm==0.35.0
+	$(BIN)/pip install -q --no-compile --target $(@D)/needs aiohttp blake3 cachetools cbor2 cloudpickle \
+		einops msgspec openai prometheus_client py-cpuinfo pybase64 pyzmq
 	touch $@

@@ -1,4 +1,4 @@
-"""SmolLM2-135M to int4 in blocks of 32: the whole qtool process beside llm-compressor's call."""
+"""SmolLM2-135M to int4 and to the named schemes, beside llm-compressor's `model_free_ptq`."""
 
 import json
 import os
@@ -33,6 +33,20 @@ for _ in range(6):
 with open(sys.argv[3], "w") as file:
     json.dump(seconds[1:], file)
 """
+# 128 does not divide SmolLM2's width, so W4A16 has blocks of 64 on both sides.
+SCHEME_PEER = """
+import sys, time
+from compressed_tensors.quantization import preset_name_to_scheme
+from llmcompressor import model_free_ptq
+model, output, name, log = sys.argv[1:]
+scheme = preset_name_to_scheme(name, ["Linear"])
+if scheme.weights.group_size:
+    scheme.weights.group_size = 64
+started = time.perf_counter()
+model_free_ptq(model, output, scheme=scheme, ignore=["model.embed_tokens", "lm_head"])
+with open(log, "a") as file:
+    print(time.perf_counter() - started, file=file)
+"""
 
 
 def snapshot():
@@ -55,6 +69,37 @@ def median_sqnr(model, converted):
 def rows():
     compile_package()
     model = snapshot()
+    yield from int4_rows(model)
+    for name in ("FP8_DYNAMIC", "W4A16"):
+        yield scheme_row(model, name)
+
+
+def scheme_row(model, scheme, repeats=5):
+    """Whole processes. Most of the peer's time goes to imports, so its call is shown too."""
+    with tempfile.TemporaryDirectory(prefix="qtool-benchmark-") as name:
+        folder = Path(name)
+        ours, theirs, log = folder / "ours", folder / "theirs", folder / "seconds"
+        jobs = {
+            "qtool": (ours, (QTOOL, "quantize", model, "-o", ours, "--scheme", scheme, "-q")),
+            "llm-compressor": (
+                theirs,
+                (PEER_PYTHON, "-c", SCHEME_PEER, model, theirs, scheme, log),
+            ),
+        }
+        timings = fresh_race(jobs, folder, repeats)
+        call = Timing([float(line) for line in log.read_text().split()[1:]])
+        quality = [median_sqnr(model, path) for path in (ours, theirs)]
+    one = timings["qtool"].median
+    return Row(
+        f"SmolLM2-135M to {scheme}",
+        timings | {"llm-compressor, its call alone": call},
+        [Goal("times llm-compressor", timings["llm-compressor"].median / one, 5)],
+        f"{call.median / one:.1f} times its call alone; "
+        f"median SQNR {quality[0]:.2f} dB, llm-compressor's {quality[1]:.2f} dB",
+    )
+
+
+def int4_rows(model):
     with tempfile.TemporaryDirectory(prefix="qtool-benchmark-") as name:
         folder = Path(name)
         inputs = {

@@ -14,6 +14,8 @@ import transformers
 
 import qtool
 from qtool.errors import InputError
+from qtool.layouts.compressed_tensors.model import FUSED
+from qtool.layouts.schemes import SCHEMES
 
 INT4 = {"dtype": "int4", "layout": "compressed-tensors"}
 
@@ -45,8 +47,10 @@ def be_quiet():
     warnings.simplefilter("ignore")
 
 
-def load(kind, path):
-    model, info = getattr(transformers, kind).from_pretrained(path, output_loading_info=True)
+def load(kind, path, **options):
+    model, info = getattr(transformers, kind).from_pretrained(
+        path, output_loading_info=True, **options
+    )
     assert not info["missing_keys"], f"missing: {sorted(info['missing_keys'])[:2]}"
     return model
 
@@ -63,7 +67,8 @@ def compare(kind, converted, plain):
             assert weights[name].equal(weight), f"{name} differs"
     schemes = {m: getattr(m, "quantization_scheme", None) for m in model.modules()}
     if dynamic := [m for m, scheme in schemes.items() if scheme and scheme.input_activations]:
-        assert 0 < (got - want).norm() < 0.3 * want.norm(), "activations are quantized wrongly"
+        # A random Gemma 4 magnifies float8's rounding to 0.3. Unrelated outputs would give 1.4.
+        assert 0 < (got - want).norm() < 0.5 * want.norm(), "activations are quantized wrongly"
         for module in dynamic:
             module.quantization_enabled = False
         got = tiny_models.outputs(model)
@@ -94,8 +99,6 @@ def trial(kind, model, rules=(), **options):
 
 def mixed_rules(converted):
     """Outside the second layer, modules are skipped or made int8 in turn; fused ones go together."""
-    from qtool.layouts.compressed_tensors.model import FUSED
-
     turns, lines, rules = itertools.cycle(["skip = true", 'dtype = "int8"']), {}, []
     for name in converted:
         parent, _, last = name.removesuffix(".weight").rpartition(".")
@@ -114,6 +117,15 @@ def sweep_trials(kind, model):
         skips = [rule for rule in mixed_rules(first.converted) if "skip" in rule[1]]
         trials["mixed"] = trial(kind, model, skips, scheme="FP8_DYNAMIC")
     return trials | advised_trials(kind, model, [first])
+
+
+def served_trials(kind, model):
+    trials = {name: trial(kind, model, scheme=name) for name in SCHEMES}
+    rules = mixed_rules(trials["W4A16"].converted)
+    skips = [name for name, line in rules if "skip" in line]
+    trials["skip"] = trial(kind, model, scheme="FP8_DYNAMIC", skip=skips)
+    trials["mixed"] = trial(kind, model, rules, scheme="W4A16")
+    return trials
 
 
 def advised_trials(kind, model, trials):

@@ -39,6 +39,7 @@ SPECIAL = {
     "chameleon": {"vocabulary_map": {"<image>": 300}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": EXPERT_SIZES,
+    "deepseek_v3": {"qk_nope_head_dim": 128, "v_head_dim": 128},  # vLLM takes no smaller ones
     "dots1": EXPERT_SIZES,
     "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1},
     "falcon_h1": {"mamba_d_head": 64},
@@ -125,11 +126,18 @@ def build(name):
     return model.bfloat16().eval()
 
 
+def save(name, folder):
+    """Shrink and save a class. It raises unless transformers can load and run the result."""
+    build(name).save_pretrained(folder)
+    assert outputs(getattr(transformers, name).from_pretrained(folder)).isfinite().all()
+    return folder
+
+
 @torch.no_grad()
-def outputs(model):
+def outputs(model, tokens=range(5, 13)):
     """The model's first output, usually its logits, for a fixed input."""
     config, random = model.config, torch.Generator().manual_seed(0)
-    tokens = torch.arange(5, 13)[None]
+    tokens = torch.tensor([list(tokens)])
 
     def noise(*shape):
         return torch.randn(shape, generator=random).to(model.dtype)

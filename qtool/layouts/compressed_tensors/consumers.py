@@ -1,4 +1,4 @@
-"""What transformers and vLLM cannot load. Each rule has a test that runs their own code."""
+"""What transformers and vLLM cannot load. test_families.py and test_vllm.py run their own code."""
 
 from __future__ import annotations
 
@@ -73,17 +73,27 @@ def _in_transformers(model: Model, groups: Groups) -> Iterator[str]:
         )
     elif "tower" in packed and family.fragile_tower:
         yield "transformers cannot load this vision or audio tower with packed weights: --skip it"
-    if family.separate_experts:
-        return
-    experts = _distinct(groups.get(name) for name in model.roles if EXPERT.fullmatch(name))
-    if None in experts and packed:
+    if not family.separate_experts:
+        yield from _merged_experts(model, groups)
+    if model.config.get("is_encoder_decoder"):
         yield (
-            "transformers cannot load unconverted experts beside packed weights: convert the "
+            "in transformers, an encoder-decoder's `generate` fails on compressed weights: load it "
+            "with CompressedTensorsConfig(dequantize=True), which takes one scheme for all layers"
+        )
+
+
+def _merged_experts(model: Model, groups: Groups) -> Iterator[str]:
+    """transformers merges a layer's experts, and decodes them on the way by code of its own."""
+    experts = _distinct(groups.get(name) for name in model.roles if EXPERT.fullmatch(name))
+    converted = [group for group in experts if group]
+    if None in experts and not all(map(_is_float8, converted or groups.values())):
+        yield (
+            "transformers cannot load unconverted experts, except beside float8: convert the "
             "experts too, or use --scheme FP8_DYNAMIC"
         )
-    elif len(experts) > 1:
-        yield "transformers loads the experts of all layers by one scheme: give them the same options"
-    elif experts and experts[0] and (what := _unread_in_experts(experts[0])):
+    elif len(converted) > 1:
+        yield "transformers cannot load experts that differ by layer: give them the same options"
+    elif converted and (what := _unread_in_experts(converted[0])):
         yield (
             f"transformers cannot load experts with {what}: --scheme W4A16 and --scheme "
             "FP8_DYNAMIC load"
@@ -91,13 +101,12 @@ def _in_transformers(model: Model, groups: Groups) -> Iterator[str]:
 
 
 def _unread_in_experts(group: dict[str, Any]) -> str | None:
-    """transformers decodes experts by code of its own, which knows only plain scales."""
     weights = group["weights"]
     if not weights["symmetric"]:
         return "zero points"
     if weights["strategy"] == "tensor_group":
         return "nvfp4's global scales"
-    if weights["type"] == "float" and weights["num_bits"] == 8:
+    if _is_float8(group):
         return None if weights["strategy"] == "channel" else "float8 in blocks or tiles"
     return None if _is_packed(group) else "W8A8's unpacked integers"
 
@@ -114,13 +123,17 @@ def _in_vllm(model: Model, groups: Groups) -> Iterator[str]:
                 f"vLLM's usual kernels take no blocks of {weights['group_size']} integers: use "
                 "--block-size 32, 64 or 128 where it fits, or --axis 0"
             )
+        if weights["num_bits"] == 8 and not weights["symmetric"]:
+            yield "vLLM has a kernel for asymmetric int8 only on Hopper, and none for such experts"
         if group["format"] != "float-quantized":
             continue
         if weights["strategy"] == "group":
             yield "vLLM cannot load float8 in blocks: use --dtype mxfp8, or --scheme FP8_DYNAMIC"
         elif weights["strategy"] == "block":
-            if not activations or weights["block_structure"] != [128, 128]:
-                yield "vLLM cannot load these float8 tiles: use --scheme FP8_BLOCK as it is"
+            if not activations:
+                yield "vLLM loads float8 tiles only with float8 activations: use --scheme FP8_BLOCK"
+            elif weights["block_structure"] != [128, 128]:
+                yield "vLLM's kernels for float8 tiles are made for 128x128: leave out --block-size"
         elif not activations and any(EXPERT.match(n) and g == group for n, g in groups.items()):
             yield "vLLM loads float8 experts only with float8 activations: use --scheme FP8_DYNAMIC"
     if towers := [name for name in groups if model.roles[name] == "tower"]:
@@ -142,6 +155,10 @@ def _uneven(name: str, others: list[str]) -> str:
         f"{name!r} would be stored unlike {listed(others)}, and vLLM fuses them into one matrix: "
         "give them all the same options, or skip them all"
     )
+
+
+def _is_float8(group: dict[str, Any]) -> bool:
+    return group["format"] in ("float-quantized", "mxfp8-quantized")
 
 
 def _is_packed(group: dict[str, Any]) -> bool:

@@ -41,12 +41,13 @@ _STACKED = re.compile(r".*(experts\..*|(input|output)_linear\.weight)(?<!bias)")
 FUSED = [
     tuple(members.split())
     for members in (
-        "q_proj k_proj v_proj b_proj f_a_proj g_a_proj index_q_proj index_k_proj output_gate_proj",
+        "q_proj k_proj v_proj b_proj f_a_proj g_a_proj g_proj o_gate_proj output_gate_proj "
+        "index_q_proj index_k_proj",
         "gate_proj up_proj",
         "gate_proj dense_h_to_4h",
         "w1 w3",
         "fc1 fc3",
-        "q_a_proj kv_a_proj_with_mqa",
+        "q_a_proj kv_a_proj_with_mqa g_proj",
         "wq_a wkv",
         "wkv wgate",
         "wk weights_proj",
@@ -59,6 +60,7 @@ FUSED = [
         "wq_du wk_dv wv_dv wr_du",
         "query_net key_net value_net",
         "key_proj value_proj",
+        "input_mix_weight_down block_inject_weight",
     )
 ]
 
