@@ -21,7 +21,8 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from tflite_models import LIVE, Builder, Live
 
 EXAMPLES = 1024
-PEER_EXAMPLES = 16  # the peers run one input at a time, so their time is scaled up from these
+# The peers run one input at a time, so their time is scaled up from this many.
+PEER_EXAMPLES = {"tflite": 16, "litert-ref": 16, "litert-opt": 128, "xnnpack": 512}
 KEPT_BYTES = 1 << 29  # a larger model runs in several calls, to keep no more than this
 NAMES = {
     "tflite": "TFLite Micro",
@@ -69,8 +70,13 @@ def mobilenet(rng):
     return classifier(b, rng, x, 2)
 
 
+def each(live, inputs):
+    for x in inputs:
+        live(x)
+
+
 def speed(name, path, model, inputs):
-    content, few = path.read_bytes(), inputs[:PEER_EXAMPLES]
+    content = path.read_bytes()
     together = max(1, KEPT_BYTES // sum(layer.output.size for layer in model.layers))
 
     def ours():
@@ -83,15 +89,16 @@ def speed(name, path, model, inputs):
         traced = qtool.trace(path, inputs[0], match=runtime)
         for (layer, got), want in zip(traced.items(), live(inputs[0]), strict=True):
             agree(got.data.ravel(), want.ravel(), f"{runtime} in {layer}")
-        contenders[NAMES[runtime]] = partial(lambda live: [live(x) for x in few], live)
+        contenders[NAMES[runtime]] = partial(each, live, inputs[: PEER_EXAMPLES[runtime]])
     timings = race(contenders, repeats=3)
-    for peer in NAMES.values():
-        timings[peer] = Timing([seconds * EXAMPLES / len(few) for seconds in timings[peer].seconds])
+    for runtime, peer in NAMES.items():
+        factor = EXAMPLES / PEER_EXAMPLES[runtime]
+        timings[peer] = Timing([seconds * factor for seconds in timings[peer].seconds])
     goals = [
         Goal(f"times {peer}", timings[peer].median / timings["qtool"].median, least)
         for peer, least in [(NAMES["tflite"], 8), (NAMES["xnnpack"], 1)]
     ]
-    note = f"the peers' times are scaled from {len(few)} inputs; qtool's includes reading the model"
+    note = "the peers' times are scaled from fewer inputs; only qtool's includes reading the model"
     return Row(f"{name}: {EXAMPLES:,} inputs, {len(model.layers)} layers", timings, goals, note)
 
 

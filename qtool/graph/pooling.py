@@ -69,8 +69,8 @@ def mean(layer: Layer, rule: str) -> Step:
 def _mean_codes(sums: NDArray, count: int, x: Value, output: Value, rule: str) -> NDArray:
     if rule == "float":
         real = x.scale / output.scale * (1 / np.float32(count))
-        bias = output.offset - count * x.offset * real
-        return np.asarray(np.rint(sums.astype(np.float32) * real + bias))
+        start = output.offset - count * x.offset * real
+        return np.asarray(np.rint(sums.astype(np.float32) * real + start))
     if rule.startswith("biased"):  # the input's offset is taken out afterwards, in whole steps
         bias = output.offset - away(np.asarray(x.offset * x.scale / output.scale))
         multiplier = multiplier_of(x.scale / (count * output.scale))

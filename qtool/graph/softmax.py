@@ -59,10 +59,8 @@ def _in_fixed_point(layer: Layer, beta: np.float32, rule: str) -> Formula:
         total = terms[below].sum(-1, keepdims=True)
         bits = fixed.bit_length(total)  # the total is (1 + x) * 2^(bits - 20), with x in [0, 1)
         inverse = fixed.one_over_one_plus((total << 32 >> bits) - 2**31, 32)
-        return (
-            shift_away(fixed.times(table[below], inverse, 32), bits + 11 - dtype.bits)
-            + dtype.lowest
-        )
+        shares = fixed.times(table[below], inverse, 32)
+        return shift_away(shares, bits + 11 - dtype.bits) + dtype.lowest
 
     return formula
 
