@@ -176,4 +176,4 @@ def test_an_encoder_decoder_generates_only_as_its_warning_says(folder):
     model = family_trials.load(
         kind, "out", quantization_config=CompressedTensorsConfig(dequantize=True)
     )
-    assert model.generate(tokens, max_new_tokens=2).shape == (1, 3)
+    assert model.generate(tokens, min_new_tokens=2, max_new_tokens=2).shape == (1, 3)

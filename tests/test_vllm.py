@@ -29,8 +29,11 @@ RECIPE = """
 tensor = "*.0.self_attn.o_proj.*"
 skip = true
 [[rule]]
-tensor = ["*.1.self_attn.*", "lm_head"]
+tensor = "*.1.self_attn.*"
 dtype = "mxfp8"
+[[rule]]
+tensor = "lm_head.weight"
+dtype = "int8"
 """
 
 

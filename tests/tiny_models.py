@@ -39,7 +39,8 @@ SPECIAL = {
     "chameleon": {"vocabulary_map": {"<image>": 300}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": EXPERT_SIZES,
-    "deepseek_v3": {"qk_nope_head_dim": 128, "v_head_dim": 128},  # vLLM takes no smaller ones
+    # As in the real model, which vLLM insists on.
+    "deepseek_v3": {"qk_nope_head_dim": 128, "v_head_dim": 128, "topk_method": "noaux_tc"},
     "dots1": EXPERT_SIZES,
     "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1},
     "falcon_h1": {"mamba_d_head": 64},
