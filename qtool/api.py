@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from inspect import Parameter
 from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
@@ -18,7 +19,13 @@ from qtool.errors import CheckError, InputError, Notice, file_errors
 from qtool.formats.base import Input, Output, listed
 from qtool.plan.job import Plan, copy_job
 from qtool.plan.operations import planner_for
-from qtool.plan.options import CastOptions, DequantizeOptions, GemmOptions, QuantizeOptions
+from qtool.plan.options import (
+    CastOptions,
+    DequantizeOptions,
+    GemmOptions,
+    QuantizeOptions,
+    flags_of,
+)
 from qtool.run.files import FilePath, read_options
 from qtool.run.jobs import check_support, run_plan
 from qtool.run.stream import Stream
@@ -57,39 +64,41 @@ def _run(
     return tensor
 
 
-def _takes(*sources: Callable[..., object]) -> Callable[[Function], Function]:
-    """Have `help` and `inspect` list the keywords of `sources` in place of `**options`."""
+def _takes(kind: Any) -> Callable[[Function], Function]:
+    """Have `help` and `inspect` list the keywords that `**options` stands for."""
 
     def decorate(function: Function) -> Function:
         signature = inspect.signature(function)
         *own, _ = signature.parameters.values()
-        more = (p for source in sources for p in inspect.signature(source).parameters.values())
-        own += [p for p in more if p.kind is p.KEYWORD_ONLY and p.name not in signature.parameters]
+        keywords = {name: getattr(kind, name, None) for name in flags_of(kind)}
+        keywords |= _run.__kwdefaults__ or {}
+        for name in [name for name in keywords if name not in signature.parameters]:
+            own.append(Parameter(name, Parameter.KEYWORD_ONLY, default=keywords[name]))
         vars(function)["__signature__"] = signature.replace(parameters=own)
         return function
 
     return decorate
 
 
-@_takes(QuantizeOptions, _run)
+@_takes(QuantizeOptions)
 def quantize(x: Values, *, stats: bool = False, **options: Any) -> Tensor:
     """Floats, or codes, to codes. Without `scale`, scale and offset come from the data."""
     return _run("quantize", x, stats=stats or options.get("min_sqnr") is not None, **options)
 
 
-@_takes(DequantizeOptions, _run)
+@_takes(DequantizeOptions)
 def dequantize(q: Values, **options: Any) -> Tensor:
     """Codes to floats, with a Tensor's own parameters unless others are given."""
     return _run("dequantize", q, **options)
 
 
-@_takes(CastOptions, _run)
+@_takes(CastOptions)
 def cast(x: Values, dtype: object, **options: Any) -> Tensor:
     """Stored values to another element type, with no regard to scale and offset."""
     return _run("cast", x, dtype=dtype, **options)
 
 
-@_takes(GemmOptions, _run)
+@_takes(GemmOptions)
 def requantize_gemm(a: Values, b: Values | None = None, **options: Any) -> Tensor:
     """Accumulators, or the product of two matrices of codes, through an output stage."""
     return _run("requantize-gemm", a, b=None if b is None else as_entry(b), **options)

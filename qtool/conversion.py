@@ -22,7 +22,6 @@ from qtool.report.run import RunReport
 from qtool.report.terminal import as_json
 from qtool.run.files import FilePath, Files, read_options
 from qtool.run.jobs import check_support, rereads, run_plan
-from qtool.run.stage_file import saving_stage
 from qtool.run.stream import Stream
 from qtool.storage.side_file import check_side_file, drafted
 
@@ -75,7 +74,7 @@ def convert(
         chosen = files.options_of(OPERATIONS[op].options, options)
         selection, arrangement = choose_planners(
             op,
-            OPERATIONS[op].planner,
+            OPERATIONS[op].make_planner,
             chosen,
             source,
             output,
@@ -132,7 +131,11 @@ def _write(
         from qtool.checks.expect import Expectation
 
         expectation = Expectation(files, expect, [j for j in planned.plan.jobs if not j.is_copy])
-    stage = nullcontext() if stage_file is None else saving_stage(stage_file, planned, files)
+    stage: AbstractContextManager[None] = nullcontext()
+    if stage_file is not None:
+        from qtool.run.stage_file import saving_stage
+
+        stage = saving_stage(stage_file, planned, files)
     run.setup = perf_counter() - run.started
     if run.dry_run:
         return

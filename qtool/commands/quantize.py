@@ -11,10 +11,19 @@ from qtool.commands.common import FILE, named
 from qtool.layouts import LAYOUTS
 from qtool.plan.options import QuantizeOptions
 from qtool.plan.planners import SCHEME_NAMES
-from qtool.report.runtimes import runtime_help
 
 
-@click.command("quantize", short_help="Floats, or codes, to codes.", epilog=runtime_help())
+class _WithRuntimes(click.Command):
+    """Its help ends with the table of runtimes, which is laid out only when it is asked for."""
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        from qtool.report.runtimes import runtime_help
+
+        self.epilog = runtime_help()
+        super().format_epilog(ctx, formatter)
+
+
+@click.command("quantize", short_help="Floats, or codes, to codes.", cls=_WithRuntimes)
 @click.argument("input", type=FILE)
 @operation.flags(QuantizeOptions)
 @named(

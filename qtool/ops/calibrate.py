@@ -7,7 +7,6 @@ summed as integers. So every device, thread count and chunk size chooses the sam
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -156,7 +155,6 @@ def block_costs(
     return costs
 
 
-@dataclass(frozen=True)
 class Ranges(Op):
     """Writes `block_ranges` of the chunk's window into float32 `out`: all lows, then all highs."""
 
@@ -169,7 +167,6 @@ class Ranges(Op):
         return Tally()
 
 
-@dataclass(frozen=True)
 class Costs(Op):
     """Writes `block_costs` of the chunk into uint64 `out`.
 
@@ -190,7 +187,6 @@ class Costs(Op):
         return Tally()
 
 
-@dataclass(frozen=True)
 class Histogram(Op):
     """One step of a radix search for two ranks, over keys that sort as the float32 values do.
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple, TypeGuard
 
 import numpy as np
@@ -54,8 +53,7 @@ def padded(images: NDArray, down: Axis, across: Axis, fill: int) -> NDArray:
     return result
 
 
-@dataclass(frozen=True, eq=False)
-class Convolution(Op):
+class Convolution(Op, eq=False):
     """`sum((x - offset) * weights)` over each window, then `stage` if there is one.
 
     The input's channels and the filters are each cut into `groups`, and a filter sees only its own

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import get_args
 
 from qtool.arrays import Entry, Header, Reader
@@ -16,8 +15,7 @@ from qtool.plan.parsing import choice
 from qtool.types import table as dtypes
 
 
-@dataclass(frozen=True, kw_only=True, slots=True, eq=False, repr=False)
-class CastJob(Job):
+class CastJob(Job, kw_only=True):
     """With `strict`, a value that does not fit is an error."""
 
     op: Cast

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from qtool.arrays import Entry, Header, Reader
@@ -27,8 +25,7 @@ QUANTIZED_AGAIN = (
 )
 
 
-@dataclass(frozen=True, kw_only=True, slots=True, eq=False, repr=False)
-class DequantizeJob(Job):
+class DequantizeJob(Job, kw_only=True):
     """Its `given` parameters are the stored ones, or the user's in their place."""
 
     op: Dequantize | DecodeBlocks

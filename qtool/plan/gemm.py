@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -29,8 +29,7 @@ WIDE_RULE = (
 ACCUMULATORS = (INT32, INT64)
 
 
-@dataclass(frozen=True, kw_only=True, slots=True, eq=False, repr=False)
-class GemmJob(Job):
+class GemmJob(Job, kw_only=True):
     """A product's `op` holds the first of B's matrices."""
 
     op: Stage | Product

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import fields
 
 from qtool.arrays import Entry, Header, Reader
 from qtool.errors import InputError
 from qtool.ops.base import Loading, Op
 from qtool.ops.ggml import DecodeBlocks, EncodeBlocks
 from qtool.plan.dequantize import QUANTIZED_AGAIN
-from qtool.plan.job import Job, Planner
+from qtool.plan.job import Job
 from qtool.plan.options import QuantizeOptions
 from qtool.plan.parsing import as_reader, flag_of
-from qtool.plan.quantize import WIDEN, CodesPlanner, Feed, QuantizePlanner
+from qtool.plan.quantize import WIDEN, CodesPlanner, Feed
 from qtool.types import table as dtypes
 from qtool.types.dtype import Shape
 from qtool.types.ggml import GGML_TYPES, Q8_0, GgmlType
@@ -31,8 +31,7 @@ APPLICABLE = (
 )
 
 
-@dataclass(frozen=True, kw_only=True, slots=True, eq=False, repr=False)
-class GgmlJob(Job):
+class GgmlJob(Job, kw_only=True):
     """`importance` has one row, or one for each matrix of a stack of experts."""
 
     feed: Feed
@@ -40,12 +39,6 @@ class GgmlJob(Job):
     restore: tuple[Op, ...]  # with `fake`, the ops that lead from the blocks back to floats
     importance: Reader | None
     zero_nan: bool
-
-
-def quantize_planner(options: QuantizeOptions) -> Planner:
-    """The planner for the type that the options name."""
-    dtype = dtypes.parse(options.dtype or dtypes.UINT8, [*dtypes.QUANTIZED_TYPES, *GGML_TYPES])
-    return GgmlPlanner(options) if dtype.self_scaled else QuantizePlanner(options)
 
 
 class GgmlPlanner(CodesPlanner):

@@ -6,12 +6,13 @@ A field's name is the keyword; with dashes, it is the flag and the recipe's key.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, field, fields
 from functools import cache
 from typing import Any, Literal, NamedTuple, cast, get_args
 
 from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
+from qtool.frozen import Frozen
 from qtool.ops import runtimes
 from qtool.ops.base import Rounding
 from qtool.ops.gemm import FAMILIES
@@ -50,7 +51,7 @@ def _option(kind: Kind, metavar: str, help: str, default: object = None, **more:
     return Flag(kind, metavar, help, **more).option(default)
 
 
-class Options:
+class Options(Frozen, eq=False):
     def __post_init__(self) -> None:
         for name, flag in flags_of(cast(Any, type(self))).items():
             value = getattr(self, name)
@@ -66,8 +67,7 @@ def flags_of(kind: Any) -> dict[str, Flag]:
 
 
 # fmt: off
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class QuantizeOptions(Options):
+class QuantizeOptions(Options, kw_only=True):
     """Without `scale`, the scales and offsets are chosen from the data."""
 
     dtype: object = _option(
@@ -109,8 +109,7 @@ class QuantizeOptions(Options):
     importance: Numbers | None = None  # of each column, for ggml's types; it has no flag
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class DequantizeOptions(Options):
+class DequantizeOptions(Options, kw_only=True):
     """Parameters that are given replace the stored ones."""
 
     dtype: object = _option(
@@ -126,8 +125,7 @@ class DequantizeOptions(Options):
     match: str | None = MATCH.option()
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class CastOptions(Options):
+class CastOptions(Options, kw_only=True):
     """Only `dtype` is required."""
 
     dtype: object = _option("word", "TYPE", "{}.", MISSING, choices=ELEMENT_TYPES)
@@ -141,8 +139,7 @@ class CastOptions(Options):
         choices=[name for name, row in runtimes.RUNTIMES.items() if row.onnx_cast])
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class GemmOptions(Options):
+class GemmOptions(Options, kw_only=True):
     """With `b`, the input is the matrix A. Without, it holds the accumulators."""
 
     b: Entry[Reader] | None = None

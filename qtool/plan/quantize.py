@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple, get_args
 
@@ -25,6 +25,7 @@ from qtool.plan.options import CALIBRATIONS, NAN_POLICIES, DequantizeOptions, Qu
 from qtool.plan.parsing import choice, granularity, refuse_unused
 from qtool.types import table as dtypes
 from qtool.types.dtype import DType, Shape
+from qtool.types.ggml import GGML_TYPES
 from qtool.types.grid import Granularity
 from qtool.types.table import FLOAT32, FLOAT64, INT32, UINT8, offset_dtype
 
@@ -41,8 +42,7 @@ class Feed(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, kw_only=True, slots=True, eq=False, repr=False)
-class QuantizeJob(Job):
+class QuantizeJob(Job, kw_only=True):
     """If it has `chosen` parameters, `op.fit` says how they are chosen."""
 
     feed: Feed
@@ -57,6 +57,15 @@ class QuantizeJob(Job):
     def group(self) -> int:
         """Its chunks start at multiples of this."""
         return math.lcm(self.source.values.group, self.op.encoding.dtype.group)
+
+
+def quantize_planner(options: QuantizeOptions) -> Planner:
+    """The planner for the type that the options name."""
+    if dtypes.parse(options.dtype or UINT8, [*dtypes.QUANTIZED_TYPES, *GGML_TYPES]).self_scaled:
+        from qtool.plan.ggml import GgmlPlanner
+
+        return GgmlPlanner(options)
+    return QuantizePlanner(options)
 
 
 class CodesPlanner(Planner):

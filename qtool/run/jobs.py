@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from importlib import import_module
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from qtool.arrays import Entry, Writer, copy
 from qtool.errors import about
 from qtool.ops.base import Tally
-from qtool.plan.cast import CastJob
-from qtool.plan.dequantize import DequantizeJob
-from qtool.plan.gemm import GemmJob
-from qtool.plan.ggml import GgmlJob
 from qtool.plan.job import Job, Plan
 from qtool.plan.quantize import QuantizeJob
-from qtool.run.cast import run_cast
-from qtool.run.dequantize import run_dequantize
-from qtool.run.fitting import Fitting, reads_once
-from qtool.run.gemm import run_gemm
-from qtool.run.ggml import run_ggml
-from qtool.run.quantize import Coder
 from qtool.run.stream import Stream
+
+# For each kind of job, the function that writes its values and chosen parameters, and returns its
+# warnings. Its module is imported when it is used.
+RUNNERS = {
+    "Job": "jobs:run_copy",
+    "CastJob": "cast:run_cast",
+    "DequantizeJob": "dequantize:run_dequantize",
+    "QuantizeJob": "quantize:run_quantize",
+    "GgmlJob": "ggml:run_ggml",
+    "GemmJob": "gemm:run_gemm",
+}
 
 
 class Outcome(NamedTuple):
@@ -51,6 +53,9 @@ def check_support(stream: Stream, plan: Plan) -> None:
 
 def rereads(stream: Stream, job: Job) -> bool:
     """Whether the job reads its values more than once or out of order, which a pipe forbids."""
+    from qtool.plan.gemm import GemmJob
+    from qtool.run.fitting import reads_once
+
     if isinstance(job, QuantizeJob) and job.chosen:
         return "global_scale" in job.chosen or not reads_once(stream, job)
     return isinstance(job, GemmJob) and bool(job.batches and job.batches.repeats_a)
@@ -87,30 +92,11 @@ def run_job(stream: Stream, job: Job, out: Entry[Writer], threads: int | None = 
     started, own = perf_counter(), stream.branch(threads)
     for name, reader in job.given.items():
         copy(reader, out.parameters.get(name))
-    warnings = RUNNERS[type(job)](own, job, out)
+    module, name = RUNNERS[type(job).__name__].split(":")
+    warnings = getattr(import_module(f"qtool.run.{module}"), name)(own, job, out)
     return Outcome(job, own.tally, perf_counter() - started, tuple(warnings))
 
 
-def _run_copy(stream: Stream, job: Job, out: Entry[Writer]) -> list[str]:
+def run_copy(stream: Stream, job: Job, out: Entry[Writer]) -> list[str]:
     stream.map(job.source.values, out.values)
     return []
-
-
-def _run_quantize(stream: Stream, job: QuantizeJob, out: Entry[Writer]) -> list[str]:
-    coder = Coder(stream, job, out.values)
-    if job.chosen:
-        Fitting(coder, out).run()
-    else:
-        coder.write_given(job.op, job.given, range(out.values.size))
-    return coder.conclude()
-
-
-# Each writes its job's values and chosen parameters, and returns its warnings.
-RUNNERS: Mapping[type[Job], Callable[[Stream, Any, Entry[Writer]], list[str]]] = {
-    Job: _run_copy,
-    CastJob: run_cast,
-    DequantizeJob: run_dequantize,
-    QuantizeJob: _run_quantize,
-    GgmlJob: run_ggml,
-    GemmJob: run_gemm,
-}

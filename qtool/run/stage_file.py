@@ -10,14 +10,13 @@ from qtool.arrays import Entry, Reader, copy
 from qtool.errors import InputError
 from qtool.formats.base import Output
 from qtool.plan.files import FilePlan
+from qtool.plan.saved_stage import stage_output
 from qtool.run.files import Files
 from qtool.storage.side_file import check_side_file
 
 
 def saving_stage(path: str, planned: FilePlan, files: Files) -> AbstractContextManager[None]:
     """Refuses at once what cannot be written. The file appears when the context ends cleanly."""
-    from qtool.plan.saved_stage import stage_output
-
     if path in ("", "-"):
         raise InputError("--save-stage needs the name of a file")
     check_side_file(path, "--save-stage", [planned.output.target, *map(str, files.paths())])

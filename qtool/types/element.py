@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
+
+from qtool.frozen import Frozen
 
 NDArray = np.ndarray[Any, np.dtype[Any]]
 
@@ -57,8 +58,7 @@ class Integer(Element):
         return codes & ((1 << self.bits) - 1) if self.bits < 8 else codes
 
 
-@dataclass(frozen=True, kw_only=True)
-class Float(Element):
+class Float(Frozen, Element, kw_only=True):
     """A sign, an exponent and a mantissa, with subnormals. Its special codes are one of:
 
     ieee  the top exponent holds the infinities and the NaNs
