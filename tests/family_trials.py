@@ -98,7 +98,7 @@ def trial(kind, model, rules=(), **options):
 
 
 def mixed_rules(converted):
-    """Outside the second layer, modules are skipped or made int8 in turn; fused ones go together."""
+    """Outside the second layer, modules are skipped or made int8 in turn, fused ones together."""
     turns, lines, rules = itertools.cycle(["skip = true", 'dtype = "int8"']), {}, []
     for name in converted:
         parent, _, last = name.removesuffix(".weight").rpartition(".")

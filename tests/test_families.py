@@ -1,4 +1,4 @@
-"""Every family of transformers, shrunk, converted and loaded. This keeps layouts/families.py true."""
+"""Every family of transformers, shrunk, converted and loaded. It checks layouts/families.py."""
 
 import multiprocessing
 import os

@@ -1,4 +1,4 @@
-"""vLLM's own code builds each model and loads the tensors, on a pretended GPU: see vllm_probe.py."""
+"""vLLM's own code builds each model and loads it, on a pretended GPU: see vllm_probe.py."""
 
 import ast
 import json

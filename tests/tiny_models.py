@@ -24,8 +24,8 @@ SIZES = {
     r"(.*_)?(head_dim|head_size|d_head|d_kv|kv_channels|dim_head)": 64,
     r"(.*_)?(heads|n_head)(_.*)?": 2,
     r"(.*_)?(layers|n_layer|depth|num_blocks)": LAYERS,
-    r"(.*_)?(intermediate_size|ffn_dim|ffn_hidden_size|d_ff|dff|n_inner|d_inner|dim_ff|mlp_dim|d_ssm)"
-    r"(_.*)?": 2 * WIDTH,
+    r"(.*_)?(intermediate_size|ffn_dim|ffn_hidden_size|d_ff|dff|n_inner|d_inner|dim_ff|mlp_dim"
+    r"|d_ssm)(_.*)?": 2 * WIDTH,
     r"(.*_)?(hidden_size|hidden_dim|d_model|n_embd|embed_dim|embedding_size|embedding_dim|emb_dim"
     r"|dim|width|lora_rank|d_embed)(_.*)?": WIDTH,
     r"max_(position_embeddings|seq_len)|n_positions|n_ctx": 512,

@@ -1,6 +1,6 @@
 """What a checkpoint does not say about its model, by the `model_type` in its config.
 
-These are facts about transformers 5.27. tests/test_families.py loads every family to keep them true.
+These are facts about transformers 5.27. tests/test_families.py loads every family and checks them.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ _TOWERS = (
     ("(mlp1|patch_merger|vision_language_adapter)", "multi_modal_projector"),
     ("projector.layers", "multi_modal_projector"),
     ("(vte|visual_tokenizer.head)", "multi_modal_projector.table"),
-    ("(sam_model|vision_encoder|vision_model|vit)", "vision_tower"),
+    ("(sam_model|vision_encoder|vision_model|visual_tokenizer.vit)", "vision_tower"),
 )
 _NUMBERED = _renames(w1="gate_proj", w2="down_proj", w3="up_proj")
 _DIFFUSERS = _renames(to_q="q_proj", to_k="k_proj", to_v="v_proj", to_out="o_proj")
@@ -95,7 +95,6 @@ ROWS = {
     ),
     "gpt_neox": Family(renames=_renames(embed_out="lm_head")),
     "hy_v3": Family(renames=_renames(shared_mlp="shared_experts")),
-    "hy_v4": Family(renames=_renames(linear_gate="gate_proj")),
     "hyperclovax_vision_v2": Family(renames=_renames(vision_projector="projector")),
     "laguna": Family(renames=_renames(shared_expert="shared_experts")),
     "lfm3": Family(renames=(("self_attn.gate_proj", "self_attn.g_proj"),)),
@@ -110,8 +109,8 @@ ROWS = {
     "llama4_text": Family(separate_experts=True, stacked_experts="K x N"),
     "qwen3_5_moe_text": Family(stacked_experts="N x K"),
     # Faults
-    "falcon falcon_mamba gpt_bigcode longt5 mamba mamba2 modernbert modernbert-decoder mt5 nanochat "
-    "neomme recurrent_gemma rwkv siglip_text_model switch_transformers t5 umt5 wav2vec2 "
+    "falcon falcon_mamba gpt_bigcode longt5 mamba mamba2 modernbert modernbert-decoder mt5 "
+    "nanochat neomme recurrent_gemma rwkv siglip_text_model switch_transformers t5 umt5 wav2vec2 "
     "xlstm": Family(reads_weights=True),
     "gte hrm_text jina_embeddings_v3 kimi_k25 kimi_linear lara_mini minimax_m3_vl "
     "mistral_large4 nemotron_h_omni nomic_bert olmo_hybrid "

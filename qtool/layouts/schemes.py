@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 class Scheme(NamedTuple):
     dtype: str
-    # None leaves it to the layout, which also chooses where this does not divide the layers' widths.
+    # None leaves it to the layout, which also chooses where this does not divide every width.
     block_size: int | tuple[int, int] | None = None
     # Whether the consumer also quantizes each layer's input, with scales that it finds as it runs.
     activations: bool = False

@@ -1,4 +1,4 @@
-"""Plans `quantize` into the compressed-tensors layout: what is converted, and with which defaults."""
+"""Plans `quantize` into the compressed-tensors layout: what is converted, and the defaults."""
 
 from __future__ import annotations
 
@@ -108,8 +108,8 @@ class LinearPlanner(Planner):
             raise InputError(f"--layout takes tiles for {E4M3} only: give {dtype} --block-size N")
         if self.activations and (isinstance(size, int) or not inner.symmetric):
             raise InputError(
-                "a scheme that quantizes activations takes neither --asymmetric nor --block-size N: "
-                "--scheme W8A16 takes both"
+                "a scheme that quantizes activations takes neither --asymmetric nor "
+                "--block-size N: --scheme W8A16 takes both"
             )
         if not dtype.block_size and inner.scale_dtype is not model_dtype:
             raise InputError(

@@ -94,7 +94,7 @@ def group_of(entry: Entry[Header], activations: bool) -> dict[str, Any]:
         name = f"{dtype}-quantized" if dtype is MXFP8 else f"{dtype}-pack-quantized"
     if not activations:
         return {"format": name, "weights": weights}
-    # The consumer finds their scales as it runs: one for each token, or for each tile's width of it.
+    # The consumer finds their scales as it runs: one for a token, or for each tile's width of it.
     inputs = {key: weights[key] for key in ("num_bits", "type", "symmetric")}
     inputs |= {"strategy": "token", "dynamic": True}
     if isinstance(block, tuple):
