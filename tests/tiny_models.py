@@ -14,7 +14,8 @@ MOST_PARAMETERS = 40e6
 SIZES = {
     r"(.*_)?vocab_size(_per_layer_input)?": VOCABULARY,
     r"(.*_)?(experts_per_tok(en)?|moe_topk|moe_k|top_k(_experts)?|num_selected_experts)": 2,
-    r"(.*_)?(n|num)_shared_experts?|n_group|num_groups?|topk_group|n_groups|mamba_n_groups|o_groups": 1,
+    r"(.*_)?(n|num)_shared_experts?|n_group|num_groups?|topk_group|"
+    r"n_groups|mamba_n_groups|o_groups": 1,
     r"(.*_)?(n|num)_(local_|routed_)?experts|zero_expert_num": EXPERTS,
     r"first_k_dense_replace|num_dense_layers|moe_layer_start_index|(.*_)?sparse_step": 1,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
