@@ -54,4 +54,6 @@ def test_a_tflite_model(run):
     np.save("in.npy", np.arange(192).astype(np.int8))
     assert "003_add" in run("inspect", model).stdout
     run("trace", model, "in.npy -o scores.npy")
-    assert np.load("scores.npy").tolist() == [[-128, -128, -128, -128, -128, 127, -128, -128, -128, -128]]
+    assert np.load("scores.npy").tolist() == [
+        [-128, -128, -128, -128, -128, 127, -128, -128, -128, -128]
+    ]

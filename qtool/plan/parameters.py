@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from qtool.arrays import Memory, Reader, in_memory, position
+from qtool.arrays import Memory, Reader, position
 from qtool.errors import InputError
 from qtool.plan.parsing import Numbers, as_reader
 from qtool.types.dtype import DType, NDArray, Shape
@@ -27,7 +27,8 @@ class _Checked(Reader):
         return self.check(self.given.chunk(start, count), start)
 
     def held(self) -> Reader:
-        return in_memory(self) if self.size <= HELD else self
+        small = self.size <= HELD
+        return Memory(self.dtype, self.shape, self.chunk(0, self.size)) if small else self
 
 
 def scales(

@@ -30,6 +30,8 @@ from qtool.types.grid import Granularity
 from qtool.types.table import FLOAT32, FLOAT64, INT32, UINT8, offset_dtype
 
 STORED: tuple[str, ...] = ("scale", "offset", "global_scale")  # in the order of a record
+# The given parameters, those that will be chosen, and the offset if one serves all blocks.
+Planned = tuple[dict[str, Reader], dict[str, Header], int | None]
 WIDEN = Cast(FLOAT32, FLOAT64)
 
 
@@ -124,6 +126,7 @@ class QuantizePlanner(CodesPlanner):
         self.named_symmetric = dtypes.named_symmetry(options.dtype)
         self.symmetric = self._symmetric()
         self.rule = self._rule()
+        self._by_shape: dict[Shape, Planned] = {}  # a model has many tensors and few shapes
         if options.importance is not None:
             raise InputError(f"importance is for ggml's types, such as q4_k, not {dtype}")
         if options.narrow_range and not (dtype.is_integer and dtype.lowest < 0):
@@ -143,13 +146,12 @@ class QuantizePlanner(CodesPlanner):
     def plan(self, entry: Entry[Reader], peers: Sequence[Entry[Reader]] = ()) -> QuantizeJob:
         options, shape, feed = self.options, entry.values.shape, self._feed(entry)
         grain = self.granularity.resolve(shape)
-        given, chosen = self._parameters(grain.scale_shape(shape))
-        offset = parameters.constant(given["offset"]) if "offset" in given else None
+        if (scales := grain.scale_shape(shape)) not in self._by_shape:
+            self._by_shape[scales] = self._parameters(scales)
+        given, chosen, offset = self._by_shape[scales]
         encoding = Encoding(
             self.dtype, grain.grid(shape), self.scale_dtype, offset, narrow=options.narrow_range
         )
-        if self.dtype.is_float:  # its offset is 0, and is not stored
-            del given["offset"]
         calibrate = self.calibrate if chosen else None
         op, *ops = _ops(feed.loading, encoding, self.rule, calibrate, self.stats)
         assert isinstance(op, Quantize)
@@ -186,21 +188,25 @@ class QuantizePlanner(CodesPlanner):
             fake=options.fake,
         )
 
-    def _parameters(self, shape: Shape) -> tuple[dict[str, Reader], dict[str, Header]]:
-        """Those that are known now, and those that will be chosen from the data."""
+    def _parameters(self, shape: Shape) -> Planned:
         options, dtype = self.options, self.dtype
         if options.scale is not None:
             scale = parameters.scales(options.scale, shape, "--scale", self.scale_dtype)
             given = 0 if options.offset is None else options.offset
             zero = bool(self.named_symmetric)
             offset = parameters.offsets(given, shape, "--offset", dtype, zero, options.narrow_range)
-            return {"scale": scale, "offset": offset}, {}
+            known: dict[str, Reader] = (
+                {"scale": scale} if dtype.is_float else {"scale": scale, "offset": offset}
+            )
+            return known, {}, parameters.constant(offset)
         chosen = {"scale": Header(self.scale_dtype, shape)}
         if dtype.has_global_scale:
             chosen["global_scale"] = Header(FLOAT32, ())
-        if self.symmetric:
-            return {"offset": _middle_code(dtype)}, chosen
-        return {}, chosen | {"offset": Header(offset_dtype(dtype), shape)}
+        if not self.symmetric:
+            return {}, chosen | {"offset": Header(offset_dtype(dtype), shape)}, None
+        middle = int(dtype.highest + 1) // 2 if dtype.is_unsigned else 0
+        known = {} if dtype.is_float else {"offset": Memory.of(middle, offset_dtype(dtype))}
+        return known, chosen, middle
 
     def _feed(self, entry: Entry[Reader]) -> Feed:
         options, source = self.options, entry.values.dtype
@@ -285,12 +291,6 @@ class QuantizePlanner(CodesPlanner):
         if dtype.is_float and rounding != "half-even":
             raise InputError(f"--rounding is for integer codes: {dtype} rounds half-even")
         return rule._replace(rounding=rounding)
-
-
-@lru_cache
-def _middle_code(dtype: DType) -> Reader:
-    """The offset of symmetric codes."""
-    return Memory.of((dtype.highest + 1) // 2 if dtype.is_unsigned else 0, offset_dtype(dtype))
 
 
 @lru_cache  # a model has many tensors and few shapes, so their jobs share ops

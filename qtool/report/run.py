@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 from dataclasses import dataclass
@@ -39,14 +40,15 @@ class Watched(Writer):
         if self.writer:
             self.writer.write(start, data)
         # The bits of positive floats order as their values do, and compare faster.
-        order = data.view(f"u{data.itemsize}") if self.dtype.is_float else data
-        ends = np.array([order.min(), order.max()] if data.size > 1 else [order[0]] * 2)
-        values = self.dtype.decode(ends.view(self.dtype.storage), 2)
-        if self.dtype.is_float and np.signbit(values).any():
-            values = self.dtype.decode(data, data.size)
+        bits = data.view(f"u{data.itemsize}") if self.dtype.is_float else data
+        ends = data if data.size < 3 else np.array([bits.min(), bits.max()]).view(data.dtype)
+        values = self.dtype.decode(ends, ends.size).tolist()
+        if self.dtype.is_float and math.copysign(1, values[-1]) < 0:
+            every = self.dtype.decode(data, data.size)
+            values = [every.min().item(), every.max().item()]
         with self._lock:
-            seen = [values.min().item(), values.max().item(), *self.ends]
-            self.ends = [min(seen), max(seen)]
+            values += self.ends
+            self.ends = [min(values), max(values)]
 
     def summary(self) -> Any:
         """A number, or for an array its shape and range; None where it is yet to be chosen."""

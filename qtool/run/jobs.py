@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from qtool.arrays import Entry, Writer, copy
 from qtool.errors import about
@@ -92,9 +93,14 @@ def run_job(stream: Stream, job: Job, out: Entry[Writer], threads: int | None = 
     started, own = perf_counter(), stream.branch(threads)
     for name, reader in job.given.items():
         copy(reader, out.parameters.get(name))
-    module, name = RUNNERS[type(job).__name__].split(":")
-    warnings = getattr(import_module(f"qtool.run.{module}"), name)(own, job, out)
+    warnings = _runner(type(job).__name__)(own, job, out)
     return Outcome(job, own.tally, perf_counter() - started, tuple(warnings))
+
+
+@cache
+def _runner(kind: str) -> Any:
+    module, name = RUNNERS[kind].split(":")
+    return getattr(import_module(f"qtool.run.{module}"), name)
 
 
 def run_copy(stream: Stream, job: Job, out: Entry[Writer]) -> list[str]:

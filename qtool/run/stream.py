@@ -6,7 +6,6 @@ Reader runs a kernel as it is read, so ops chain without a copy.
 
 from __future__ import annotations
 
-import copy
 import math
 import os
 import threading
@@ -68,7 +67,8 @@ class Stream:
         self._positions: dict[Reader | Writer, int] = {}
 
     def branch(self, threads: int | None = None) -> Stream:
-        branch = copy.copy(self)
+        branch = object.__new__(Stream)
+        vars(branch).update(vars(self))
         branch.tally, branch.threads, branch._sharing = Tally(), threads or self.threads, 1
         return branch
 
@@ -157,6 +157,12 @@ class Stream:
 
     def each(self, items: Iterable[Item], work: Callable[[Item], None]) -> None:
         """Hand the items out in order. Of several failures, the earliest item's is raised."""
+        if self.threads == 1:
+            for item in items:
+                if self._failed.is_set():
+                    raise _Cancelled
+                work(item)
+            return
         rest = enumerate(items)  # lazy: a pipe's header can promise any number of chunks
         first = list(islice(rest, self.threads))
         queue, lock = chain(first, rest), threading.Lock()

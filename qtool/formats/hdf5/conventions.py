@@ -165,10 +165,11 @@ def unreadable(program: Program, results: Collection[Entry[Header]]) -> list[str
 
 def fill_value(dataset: Handle) -> NDArray | None:
     """The value of the places that were never written, if the file's author chose one."""
-    storage, dtype = dataset.get_create_plist(), dataset.dtype
-    if storage.fill_value_defined() != h5d.FILL_VALUE_USER_DEFINED or dtype.name not in TYPES:
+    storage = dataset.get_create_plist()
+    is_chosen = storage.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
+    if not is_chosen or dataset.dtype.name not in TYPES:
         return None
-    value = np.zeros(1, dtype.name)
+    value = np.zeros(1, dataset.dtype.name)
     storage.get_fill_value(value)
     return value
 

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import h5py
-from h5py import h5d, h5g, h5l, h5o, h5p, h5r, h5t
+from h5py import h5a, h5d, h5g, h5l, h5o, h5p, h5r, h5t
 
 from qtool.arrays import Entry, Header, Memory, Reader
 from qtool.errors import InputError
@@ -55,6 +55,7 @@ class Hdf5Input(FileInput):
         self.reserved: dict[str, str] = {}
         self.unscalable: dict[str, str] = {}
         self._arrays: dict[str, Reader] = {}
+        self._undescribed: set[str] = set()  # datasets with no attribute and no fill value
         self.records: dict[str, str] = {}
         self._linked: list[Handle] = []  # objects in other files: open, their addresses stay valid
         self._other_files: list[InputFile] = []  # all that hold data, to see if one changes
@@ -109,7 +110,7 @@ class Hdf5Input(FileInput):
         return result.name in self.entries and result.values is not self.entries[result.name].values
 
     def revision(self, result: Entry[Header]) -> conventions.Revision:
-        if not self.is_converted(result):
+        if not self.is_converted(result) or result.name in self._undescribed:
             return conventions.Revision({}, [])
         return conventions.revise(self.open(result.name), self.entries[result.name], result)
 
@@ -292,6 +293,8 @@ class Hdf5Input(FileInput):
         self.nodes[name] = Node("array")
         if problem := objects.missing_filter(storage):
             self.refusals[name] = f"{self.label}: {name!r} {problem}"
+        elif not h5a.get_num_attrs(dataset) and conventions.fill_value(dataset) is None:
+            self._undescribed.add(name)
         elif conventions.marks_missing_data(dataset):
             self.unscalable[name] = conventions.MISSING
         shape = limits.checked_shape(dataset.shape, f"{self.label}: {name!r}")
