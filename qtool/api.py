@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from inspect import Parameter
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ from qtool import formats, layouts
 from qtool.arrays import Entry, Memory, Writer
 from qtool.devices import open_device
 from qtool.errors import CheckError, InputError, Notice, file_errors
-from qtool.formats.base import Input, Output, listed
+from qtool.formats.base import Input, Output, ReadOptions, listed
 from qtool.plan.job import Plan, copy_job
 from qtool.plan.operations import planner_for
 from qtool.plan.options import (
@@ -26,13 +26,13 @@ from qtool.plan.options import (
     QuantizeOptions,
     flags_of,
 )
-from qtool.run.files import FilePath, read_options
+from qtool.run.files import READING, FilePath, read_options
 from qtool.run.jobs import check_support, run_plan
 from qtool.run.stream import Stream
 from qtool.tensor import Tensor, as_entry, destination, held_entry
 
 Values = Tensor | ArrayLike
-Function = TypeVar("Function", bound=Callable[..., Tensor])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def _run(
@@ -64,14 +64,12 @@ def _run(
     return tensor
 
 
-def _takes(kind: Any) -> Callable[[Function], Function]:
+def _takes(keywords: Mapping[str, object]) -> Callable[[Function], Function]:
     """Have `help` and `inspect` list the keywords that `**options` stands for."""
 
     def decorate(function: Function) -> Function:
         signature = inspect.signature(function)
         *own, _ = signature.parameters.values()
-        keywords = {name: getattr(kind, name, None) for name in flags_of(kind)}
-        keywords |= _run.__kwdefaults__ or {}
         for name in [name for name in keywords if name not in signature.parameters]:
             own.append(Parameter(name, Parameter.KEYWORD_ONLY, default=keywords[name]))
         vars(function)["__signature__"] = signature.replace(parameters=own)
@@ -80,53 +78,47 @@ def _takes(kind: Any) -> Callable[[Function], Function]:
     return decorate
 
 
-@_takes(QuantizeOptions)
+def _keywords(kind: Any) -> dict[str, object]:
+    return {key: getattr(kind, key, None) for key in flags_of(kind)} | (_run.__kwdefaults__ or {})
+
+
+@_takes(_keywords(QuantizeOptions))
 def quantize(x: Values, *, stats: bool = False, **options: Any) -> Tensor:
     """Floats, or codes, to codes. Without `scale`, scale and offset come from the data."""
     return _run("quantize", x, stats=stats or options.get("min_sqnr") is not None, **options)
 
 
-@_takes(DequantizeOptions)
+@_takes(_keywords(DequantizeOptions))
 def dequantize(q: Values, **options: Any) -> Tensor:
     """Codes to floats, with a Tensor's own parameters unless others are given."""
     return _run("dequantize", q, **options)
 
 
-@_takes(CastOptions)
+@_takes(_keywords(CastOptions))
 def cast(x: Values, dtype: object, **options: Any) -> Tensor:
     """Stored values to another element type, with no regard to scale and offset."""
     return _run("cast", x, dtype=dtype, **options)
 
 
-@_takes(GemmOptions)
+@_takes(_keywords(GemmOptions))
 def requantize_gemm(a: Values, b: Values | None = None, **options: Any) -> Tensor:
     """Accumulators, or the product of two matrices of codes, through an output stage."""
     return _run("requantize-gemm", a, b=None if b is None else as_entry(b), **options)
 
 
-def load(
-    path: FilePath,
-    *,
-    input_dtype: object = None,
-    shape: Sequence[int] | None = None,
-    follow_external: bool = False,
-) -> Tensor:
+@_takes(READING)
+def load(path: FilePath, **options: Any) -> Tensor:
     """The one tensor of a file, or `FILE:NAME`, with its parameters."""
-    with _opened(path, input_dtype, shape, follow_external) as source:
+    with _opened(path, read_options(**options)) as source:
         if len(source.entries) != 1:
             raise InputError(f"{path} holds {listed(source.entries)}: use FILE:NAME, or load_all")
         return Tensor(held_entry(next(iter(source.entries.values()))))
 
 
-def load_all(
-    path: FilePath,
-    *,
-    input_dtype: object = None,
-    shape: Sequence[int] | None = None,
-    follow_external: bool = False,
-) -> dict[str, Tensor]:
+@_takes(READING)
+def load_all(path: FilePath, **options: Any) -> dict[str, Tensor]:
     """Every tensor of a file or a checkpoint folder, by name."""
-    with _opened(path, input_dtype, shape, follow_external) as source:
+    with _opened(path, read_options(**options)) as source:
         tensors = {name: Tensor(held_entry(entry)) for name, entry in source.entries.items()}
         return tensors | {alias: tensors[name] for alias, name in source.aliases.items()}
 
@@ -147,10 +139,7 @@ def save(path: FilePath, tensors: Values | Mapping[str, Values], *, bare: bool =
 
 
 @contextmanager
-def _opened(
-    path: FilePath, dtype: object, shape: Sequence[int] | None, follow: bool
-) -> Iterator[Input]:
-    options = read_options(dtype, shape, follow)
+def _opened(path: FilePath, options: ReadOptions) -> Iterator[Input]:
     with file_errors(), closing(layouts.open_input(os.fspath(path), options)) as source:
         yield source
         source.finish()

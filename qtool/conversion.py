@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from time import perf_counter
 from typing import Any
@@ -20,7 +20,7 @@ from qtool.plan.parsing import choice, key_values
 from qtool.plan.planners import choose_planners
 from qtool.report.run import RunReport
 from qtool.report.terminal import as_json
-from qtool.run.files import FilePath, Files, read_options
+from qtool.run.files import READING, FilePath, Files, read_options
 from qtool.run.jobs import check_support, rereads, run_plan
 from qtool.run.stream import Stream
 from qtool.storage.side_file import check_side_file, drafted
@@ -45,10 +45,6 @@ def convert(
     bare: bool = False,
     device: str | None = None,
     threads: int | None = None,
-    input_dtype: object = None,
-    shape: Sequence[int] | None = None,
-    follow_external: bool = False,
-    word_bits: int | None = None,
     expect: FilePath | None = None,
     save_stage: FilePath | None = None,
     dry_run: bool = False,
@@ -64,7 +60,7 @@ def convert(
     )
     if "" in (recipe, expect, report):
         raise InputError("--recipe, --expect and --report cannot be empty: name a file")
-    reading = read_options(input_dtype, shape, follow_external, output, word_bits)
+    reading = read_options(output, **{key: options.pop(key) for key in READING & options.keys()})
     with file_errors(), closing(Files(reading)) as files, ExitStack() as side_files:
         source = files.open(
             os.fspath(input), reading._replace(likely_types=input_types(op, options))
@@ -92,7 +88,7 @@ def convert(
 
         target = Output(
             output, [], source, tuple(files.inputs), force, bare, metadata=key_values(metadata)
-        )._replace(word_bits=word_bits)
+        )._replace(word_bits=reading.word_bits)
         planned = plan_files(source, selection, arrangement, target)
         opened, notice = open_device(device)
         stream = Stream(opened, threads, reading.spool_folder)

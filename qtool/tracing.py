@@ -44,7 +44,7 @@ def trace(
 ) -> dict[str, Tensor]:
     """Each layer's output by name, for a `.tflite` model and an array or a file for each input."""
     runtime, kept = runtime_for(match), _kept(keep)
-    with file_errors(), closing(Files(read_options(None, None, False))) as files:
+    with file_errors(), closing(Files(read_options())) as files:
         graph = open_model(files, model)
         with about(os.fspath(model)):
             steps = prepare_all(graph, runtime)
@@ -82,7 +82,7 @@ def trace_files(
 ) -> dict[str, Any]:
     """Write each layer's output to a container, or the model's to a lone file. Gives the report."""
     started, runtime, kept = perf_counter(), runtime_for(match), _kept(keep)
-    reading = read_options(None, None, follow_external, output, word_bits)
+    reading = read_options(output, follow_external=follow_external, word_bits=word_bits)
     writes = expect is None or output is not None
     if not writes:
         refuse_unused("says what to write: give -o", keep=kept or None, tensor=tensor or None)

@@ -8,6 +8,8 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from qtool.arrays import Entry, Header, Reader, Shifted, position
 from qtool.checks.difference import Difference, fetch_values
 from qtool.checks.dump import open_dump
@@ -22,7 +24,6 @@ from qtool.run.dequantize import dequantized
 from qtool.run.files import Files
 from qtool.run.stream import Stream, cut
 from qtool.storage.sink import is_stream
-from qtool.types.dtype import NDArray
 
 
 class Pair(NamedTuple):
@@ -192,11 +193,8 @@ def _difference(a: Reader, b: Reader, stream: Stream, difference: Difference) ->
 
     def visit(part: range) -> None:
         left = fetch_values(stream, a, part.start, len(part), "a")
-        right: NDArray = (
-            b.values().repeat(len(part))
-            if b.size != a.size
-            else fetch_values(stream, b, part.start, len(part), "b")
-        )
+        start, count = (part.start, len(part)) if b.size == a.size else (0, 1)
+        right = np.broadcast_to(fetch_values(stream, b, start, count, "b"), left.shape)
         difference.add(part.start, left, right)
 
     stream.each(cut(range(a.size), stream.chunk_values), visit)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from qtool.arrays import Entry, Memory, Reader, Writer
-from qtool.devices.base import Device
+from qtool.devices import open_device
 from qtool.errors import InputError
 from qtool.ops.gemm import FAMILIES, Stage
 from qtool.ops.runtimes import DEFAULT, RUNTIMES
@@ -30,10 +30,9 @@ LANES = 16  # the length is a multiple of this, so that no value falls in a scal
 class Search:
     """Inputs are held as keys, integers that sort as the values do, in [probe, channel] arrays."""
 
-    def __init__(
-        self, planner: Planner, dtype: DType, axis: int | None, channels: int, device: Device
-    ) -> None:
-        self.dtype, self.axis, self.channels, self.device = dtype, axis, channels, device
+    def __init__(self, planner: Planner, dtype: DType, axis: int | None, channels: int) -> None:
+        self.dtype, self.axis, self.channels = dtype, axis, channels
+        self.device = open_device("auto")[0]
         self.planners = {DEFAULT.name: planner}
         sample = self._entry(np.zeros((1, channels), np.int64))
         self.job = planner.plan(sample)

@@ -15,7 +15,7 @@ from qtool.devices import open_device
 from qtool.errors import InputError
 from qtool.report import plot
 from qtool.report.check_text import compare_blocks
-from qtool.run.files import Files, read_options
+from qtool.run.files import READING, Files, read_options
 from qtool.run.stream import Stream
 from qtool.storage.side_file import check_side_file, write_side_file
 
@@ -48,9 +48,7 @@ def command(**values: Any) -> None:
     atol, min_sqnr, chart = values["atol"], values["min_sqnr"], values["plot"]
     if atol is not None and not atol >= 0:
         raise InputError(f"--atol must be 0 or more, not {atol:g}")
-    options = read_options(
-        values["input_dtype"], values["shape"], values["follow_external"], None, values["word_bits"]
-    )
+    options = read_options(**{key: values[key] for key in READING})
     with closing(Files(options._replace(needs_tensors=False))) as files:
         pair = open_pair(files, [values["a"], values["b"]])
         if chart:

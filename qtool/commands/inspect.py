@@ -13,7 +13,7 @@ from qtool.commands import common
 from qtool.commands.common import FILE, emit
 from qtool.devices import open_device
 from qtool.report.check_text import inspect_blocks
-from qtool.run.files import Files, read_options
+from qtool.run.files import READING, Files, read_options
 from qtool.run.stream import Stream
 
 
@@ -32,9 +32,7 @@ def command(**values: Any) -> None:
     Lists each tensor's shape, type and parameters, the range of its finite stored values and its
     count of NaN. One tensor also gets a histogram.
     """
-    options = read_options(
-        values["input_dtype"], values["shape"], values["follow_external"], None, values["word_bits"]
-    )
+    options = read_options(**{key: values[key] for key in READING})
     with closing(Files(options)) as files:
         source = files.open(values["file"])
         source.spool()

@@ -20,7 +20,6 @@ from qtool.commands.common import (
     word_bits_option,
 )
 from qtool.commands.operation import flags
-from qtool.devices import open_device
 from qtool.errors import InputError
 from qtool.formats.base import Output
 from qtool.plan.gemm import GemmPlanner
@@ -75,18 +74,14 @@ def for_quantize(**values: Any) -> None:
 
     With --axis, each channel gets values of its own.
     """
-    with closing(_files(values)) as files:
+    with closing(Files(read_options(word_bits=values["word_bits"]))) as files:
         options = files.options_of(QuantizeOptions, {name: values[name] for name in PARAMETERS})
         if options.scale is None:
             raise InputError("vectors quantize needs --scale")
         default = "float32" if options.input_scale is None else "uint8"
         dtype = dtypes.parse(values["input_dtype"] or default, INPUT_TYPES, "--input-dtype")
         channels = 1 if options.axis is None else as_reader(options.scale, "--scale").size
-        _write(
-            Search(QuantizePlanner(options), dtype, options.axis, channels, open_device("auto")[0]),
-            files,
-            values,
-        )
+        _write(Search(QuantizePlanner(options), dtype, options.axis, channels), files, values)
 
 
 @command.command("requantize-gemm", short_help="Accumulators for requantize-gemm.")
@@ -105,20 +100,12 @@ def for_gemm(**values: Any) -> None:
 
     With parameters per column, each column gets values of its own.
     """
-    with closing(_files(values)) as files:
+    with closing(Files(read_options(word_bits=values["word_bits"]))) as files:
         options = files.options_of(GemmOptions, {name: values[name] for name in STAGE})
         given = [getattr(options, name) for name in PER_COLUMN]
         columns = max(as_reader(1 if value is None else value, "").size for value in given)
         axis = -1 if columns > 1 or options.bias is not None else None
-        _write(
-            Search(GemmPlanner(options), dtypes.INT32, axis, columns, open_device("auto")[0]),
-            files,
-            values,
-        )
-
-
-def _files(values: dict[str, Any]) -> Files:
-    return Files(read_options(None, None, False, None, values["word_bits"]))
+        _write(Search(GemmPlanner(options), dtypes.INT32, axis, columns), files, values)
 
 
 def _write(search: Search, files: Files, values: dict[str, Any]) -> None:
@@ -139,9 +126,5 @@ def _write(search: Search, files: Files, values: dict[str, Any]) -> None:
                 saved(output._replace(word_bits=files.options.word_bits), entries)
             )
     report["output"] = values["output"]
-    emit(
-        report,
-        values["as_json"],
-        lambda: vectors_blocks(report),
-        None if values["quiet"] else sys.stderr,
-    )
+    file = None if values["quiet"] else sys.stderr
+    emit(report, values["as_json"], lambda: vectors_blocks(report), file)

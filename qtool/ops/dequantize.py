@@ -24,9 +24,8 @@ class Dequantize(Op):
         scale, offset = (array[blocks] for array in self.encoding.widen(chunk.given))
         codes = self.encoding.dtype.decode(chunk.data, chunk.count).astype(np.float32)
         # Offsets of int32 codes are 0, so the subtraction is exact in float32.
-        values = (
-            codes * scale + (0 - offset) * scale if self.distribute else (codes - offset) * scale
-        )
+        plain = not self.distribute
+        values = (codes - offset) * scale if plain else codes * scale + (0 - offset) * scale
         rounded = self.target.as_float.round(values)
         overflow = np.abs(rounded) > self.target.highest
         chunk.out[:] = self.target.encode(np.where(overflow, rounded * np.inf, rounded))

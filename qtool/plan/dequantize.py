@@ -108,15 +108,12 @@ class DequantizePlanner(Planner):
     def _parameters(self, entry: Entry[Reader], shape: Shape) -> tuple[Reader, Reader]:
         options, stored, codes = self.options, entry.parameters, entry.values.dtype
         if options.scale is not None:
-            scale = parameters.scales(
-                options.scale, shape, self.prefix + "scale", positive=self.for_quantize
-            )
+            flag = self.prefix + "scale"
+            scale = parameters.scales(options.scale, shape, flag, positive=self.for_quantize)
         else:
-            kept = stored["scale"].dtype
+            kept, what = stored["scale"].dtype, "the stored scale"
             kept = kept if kept in (*dtypes.SCALE_TYPES, codes.scale_dtype) else FLOAT32
-            scale = parameters.scales(
-                stored["scale"], shape, "the stored scale", kept, positive=False
-            )
+            scale = parameters.scales(stored["scale"], shape, what, kept, positive=False)
         if options.offset is not None:
             return scale, parameters.offsets(options.offset, shape, self.prefix + "offset", codes)
         return scale, parameters.offsets(stored.get("offset", 0), shape, "the stored offset", codes)
@@ -125,6 +122,5 @@ class DequantizePlanner(Planner):
 def _same(used: Reader, stored: Reader | None) -> bool:
     if stored is None:
         return True
-    if used.size != stored.size and 1 not in (used.size, stored.size):
-        return False
-    return bool(np.all(used.values().reshape(-1) == stored.values().reshape(-1)))
+    alike = used.size == stored.size or 1 in (used.size, stored.size)
+    return alike and bool(np.all(used.values().reshape(-1) == stored.values().reshape(-1)))

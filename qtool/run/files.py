@@ -28,19 +28,23 @@ FilePath = str | os.PathLike[str]
 
 
 def read_options(
-    dtype: object,
-    shape: Sequence[int] | None,
-    follow_external: bool,
     output: str | None = None,
+    *,
+    input_dtype: object = None,
+    shape: Sequence[int] | None = None,
+    follow_external: bool = False,
     word_bits: int | None = None,
 ) -> ReadOptions:
-    row = None if dtype is None else dtypes.parse(dtype, option="--input-dtype")
+    row = None if input_dtype is None else dtypes.parse(input_dtype, option="--input-dtype")
     if shape is not None:
         shape = tuple(integer(n, "--shape") for n in np.array(shape, object, ndmin=1))
     if word_bits is not None and not 0 < integer(word_bits, "--word-bits") <= limits.WORD_BITS:
         raise InputError(f"--word-bits must be from 1 to {limits.WORD_BITS}, not {word_bits}")
     folder = spool_folder(output) if output else None
     return ReadOptions(row, shape, follow_external, folder, word_bits=word_bits)
+
+
+READING = read_options.__kwdefaults__ or {}  # its keywords, with their defaults
 
 
 class Files:
