@@ -244,7 +244,7 @@ def test_damaged_importance_matrices(folder, save):
     data = Path("im").read_bytes()
 
     def read(spec):
-        files = Files(read_options(None, None, False))
+        files = Files(read_options())
         try:
             files.activations(spec)
         finally:
