@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from qtool.cli import cli
+from qtool.commands.help import SHARED
 from qtool.graph.kernels import CONDITIONS
 from qtool.graph.operators import OPERATORS
 from qtool.ops.layer_rules import MOVING
@@ -17,12 +18,25 @@ DOCS = Path(__file__).parent
 
 def help_pages(command, name="qtool", parent=None):
     context = click.Context(
-        command, parent, name.split()[-1], terminal_width=96, **command.context_settings
+        command, parent, name.split()[-1], terminal_width=78, **command.context_settings
     )
     text = command.get_help(context).partition("\n  Runtimes of --match.")[0].rstrip()
-    yield f"## {name}\n\n```text\n{text}\n```\n"
+    yield name, text
     for child in command.list_commands(context) if isinstance(command, click.Group) else ():
         yield from help_pages(command.get_command(context, child), f"{name} {child}", context)
+
+
+def reference():
+    """Each command's help. A group of options that an earlier command has too is not repeated."""
+    first_with = {}
+    for name, text in help_pages(cli):
+        paragraphs = []
+        for paragraph in text.split("\n\n"):
+            title = paragraph.partition("\n")[0]
+            if title[:-1] in SHARED and first_with.setdefault(paragraph, name) != name:
+                paragraph = f"{title} as for `{first_with[paragraph]}`."
+            paragraphs.append(paragraph)
+        yield "## {}\n\n```text\n{}\n```\n".format(name, "\n\n".join(paragraphs))
 
 
 def runtime_table():
@@ -64,7 +78,7 @@ def markdown(titles, rows):
 def pages():
     """Each page's path, and its text with the generated part up to date."""
     for name, part in {
-        "commands.md": "\n".join(help_pages(cli)),
+        "commands.md": "\n".join(reference()),
         "runtimes.md": runtime_table(),
         "trace.md": rule_table(),
     }.items():

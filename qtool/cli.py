@@ -35,23 +35,32 @@ class Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
-            return None
-        module = importlib.import_module(f"qtool.commands.{cmd_name.replace('-', '_')}")
-        command: click.Command = module.command
-        return command
+        return _load(cmd_name) if cmd_name in COMMANDS else None
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        from qtool.commands.help import write_commands, write_options
+
+        write_commands([_load(name) for name in COMMANDS], formatter)
+        write_options(ctx, formatter)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         # Read from the words themselves, since a usage error leaves them unparsed.
         options = list(takewhile(lambda word: word != "--", args))
         to_stdout = ("--report", "-") in pairwise(options) or "--report=-" in options
         ctx.meta["json"] = to_stdout or "--json" in options
+        ctx.meta["brief"] = "-h" in options
         with _explained(ctx):  # --help and --version print from here
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         with _explained(ctx):
             return super().invoke(ctx)
+
+
+def _load(name: str) -> click.Command:
+    module = importlib.import_module(f"qtool.commands.{name.replace('-', '_')}")
+    command: click.Command = module.command
+    return command
 
 
 @contextmanager
@@ -98,21 +107,29 @@ def _message(error: Exception) -> str:
     return f"a fault in qtool: {error!r}; --debug shows where"
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+EPILOG = """
+`qtool COMMAND -h` shows a command's main options, and --help all of them.
+
+Exit status: 0 done; 1 a check failed; 2 bad usage, bad input or an I/O failure; 3 the device is
+missing or does not support this; 130 interrupted; 141 the pipe closed.
+
+\b
+Shell completion (for zsh or fish, replace bash):
+  eval "$(_QTOOL_COMPLETE=bash_source qtool)"
+"""
+
+
+@click.group(cls=Commands, epilog=EPILOG, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, message="qtool %(version)s")
 @debug_option
 def cli() -> None:
     """\b
-    Example:
+    Examples:
       qtool quantize in.npy --scale 0.5 --offset 1 --device cl
+      qtool quantize Model/ --scheme W4A16
+      qtool trace model.tflite in.npy --expect dumps/
 
-    Quantize, dequantize, cast and requantize tensors, with the same bits on every device. Files
-    are .npy, .npz, .h5, .safetensors, .gguf, raw .bin, checkpoint folders, or - for a pipe.
-
-    Exit status: 0 done; 1 a check failed; 2 bad usage, bad input or an I/O failure; 3 the device
-    is missing or does not support this; 130 interrupted; 141 the pipe closed.
-
-    \b
-    Shell completion (for zsh or fish, replace bash):
-      eval "$(_QTOOL_COMPLETE=bash_source qtool)"
+    Quantizes tensors and models, and computes a chip's golden outputs, with the same bits on every
+    device. Files are .npy, .npz, .h5, .safetensors, .gguf, checkpoint folders, raw .bin, text
+    (.csv, .hex, .h), or - for a pipe.
     """

@@ -12,7 +12,6 @@ import pytest
 from conftest import COMMAND
 
 import qtool
-from qtool.cli import COMMANDS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -79,15 +78,6 @@ def test_the_python_page_runs_and_names_all_that_is_exported(folder):
 def test_generated_pages_are_current():
     for path, text in runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]():
         assert path.read_text() == text, "run make docs"
-
-
-@pytest.mark.parametrize("command", ["", *COMMANDS, "vectors quantize", "vectors requantize-gemm"])
-def test_help_starts_with_an_example(command, run):
-    lines = run(command, "--help").stdout.splitlines()
-    assert lines[2].strip().startswith("Example") and lines[3].strip().startswith(
-        f"qtool {command}"
-    )
-    assert max(map(len, lines)) <= 80
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -7,11 +7,11 @@ from typing import Any
 import click
 
 from qtool.commands import operation
-from qtool.commands.common import FILE
+from qtool.commands.common import FILE, Command
 from qtool.plan.options import CastOptions
 
 
-@click.command("cast", short_help="Stored values to another type.")
+@click.command("cast", cls=Command, short_help="Change the type of the stored values.")
 @click.argument("input", type=FILE)
 @operation.flags(CastOptions)
 @operation.run_options

@@ -8,16 +8,26 @@ from typing import Any, TextIO, TypeVar
 
 import click
 
+from qtool.devices import MODULES
 from qtool.errors import InputError
 from qtool.report import terminal
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 FILE = click.Path(readable=False, allow_dash=True)  # completes paths; the formats check them
 
 
-def stack(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
-    def decorate(command: Command) -> Command:
+class Command(click.Command):
+    """A command whose help has its options in groups."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        from qtool.commands.help import write_options
+
+        write_options(ctx, formatter)
+
+
+def stack(*options: Callable[[Any], Any]) -> Callable[[Function], Function]:
+    def decorate(command: Function) -> Function:
         for option in reversed(options):
             command = option(command)
         return command
@@ -27,7 +37,7 @@ def stack(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
 
 def named(
     *flags: str, choices: Iterable[object], metavar: str, help: str, **more: Any
-) -> Callable[[Command], Command]:
+) -> Callable[[Function], Function]:
     """An option whose values the shell completes, and which the library checks, aliases and all."""
     names = list(map(str, choices))
     return click.option(
@@ -60,8 +70,22 @@ json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print the report as JSON, on standard output."
 )
 quiet_option = click.option("-q", "--quiet", is_flag=True, help="Print only warnings and errors.")
+device_option = named(
+    "-d", "--device", choices=["auto", *MODULES, "cl:gpu"], metavar="NAME",
+    help="Where to compute: {} or cl:N. Default: $QTOOL_DEVICE, or auto.",
+)  # fmt: skip
+bare_option = click.option("--bare", is_flag=True, help="Write a .npy with no parameters after it.")
+force_option = click.option(
+    "--force", is_flag=True, help="Replace an input of this run, or a folder that qtool wrote."
+)
+dry_run_option = click.option(
+    "--dry-run", is_flag=True, help="Check support and show the plan; write nothing."
+)
+follow_external_option = click.option(
+    "--follow-external", is_flag=True, help="Read HDF5 data that lives in other files."
+)
 threads_option = click.option(
-    "--threads", type=int, metavar="N", help="Default: the CPUs that this process may use."
+    "--threads", type=int, metavar="N", help="How many threads. Default: one for each usable CPU."
 )
 word_bits_option = click.option(
     "--word-bits",
@@ -79,9 +103,7 @@ input_options = stack(
         "--shape", callback=_shape, metavar="LIST", help="The shape of a raw or text file."
     ),
     word_bits_option,
-    click.option(
-        "--follow-external", is_flag=True, help="Read HDF5 data that lives in other files."
-    ),
+    follow_external_option,
 )
 
 

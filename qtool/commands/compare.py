@@ -10,7 +10,7 @@ import click
 
 from qtool.checks.compare import compare, open_pair
 from qtool.commands import common
-from qtool.commands.common import FILE, emit
+from qtool.commands.common import FILE, Command, emit
 from qtool.devices import open_device
 from qtool.errors import InputError
 from qtool.report import plot
@@ -20,7 +20,7 @@ from qtool.run.stream import Stream
 from qtool.storage.side_file import check_side_file, write_side_file
 
 
-@click.command("compare", short_help="How two files' tensors differ.")
+@click.command("compare", cls=Command, short_help="Show how two files' tensors differ.")
 @click.argument("a", type=FILE)
 @click.argument("b", type=FILE)
 @click.option("--atol", type=float, metavar="X", help="Values that are this close count as equal.")

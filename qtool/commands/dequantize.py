@@ -7,11 +7,11 @@ from typing import Any
 import click
 
 from qtool.commands import operation
-from qtool.commands.common import FILE
+from qtool.commands.common import FILE, Command
 from qtool.plan.options import DequantizeOptions
 
 
-@click.command("dequantize", short_help="Codes to floats.")
+@click.command("dequantize", cls=Command, short_help="Turn codes back into floats.")
 @click.argument("input", type=FILE)
 @operation.flags(DequantizeOptions)
 @operation.run_options

@@ -7,11 +7,13 @@ import sys
 import click
 
 from qtool.checks.support import survey
-from qtool.commands.common import debug_option, emit, json_option
+from qtool.commands.common import Command, debug_option, emit, json_option
 from qtool.report.check_text import devices_blocks
 
 
-@click.command("devices", short_help="The devices, and the types that each supports.")
+@click.command(
+    "devices", cls=Command, short_help="List the devices, and the types that each supports."
+)
 @json_option
 @debug_option
 def command(as_json: bool) -> None:

@@ -10,14 +10,14 @@ import click
 
 from qtool.checks.inspect import inspect
 from qtool.commands import common
-from qtool.commands.common import FILE, emit
+from qtool.commands.common import FILE, Command, emit
 from qtool.devices import open_device
 from qtool.report.check_text import inspect_blocks
 from qtool.run.files import READING, Files, read_options
 from qtool.run.stream import Stream
 
 
-@click.command("inspect", short_help="A file's tensors, parameters and ranges.")
+@click.command("inspect", cls=Command, short_help="List a file's tensors, parameters and ranges.")
 @click.argument("file", type=FILE)
 @common.input_options
 @common.threads_option

@@ -15,7 +15,6 @@ import click
 from qtool.commands import common
 from qtool.commands.common import FILE, emit, named, stack
 from qtool.conversion import convert
-from qtool.devices import MODULES
 from qtool.errors import CheckError, InputError, Notice
 from qtool.plan.parsing import flag_of
 from qtool.report import terminal, words
@@ -49,15 +48,14 @@ run_options = stack(
         "-o",
         "--output",
         type=FILE,
-        help="Its suffix picks the format; - is standard output. Default: beside the input.",
+        help="Where to write. The suffix picks the format, and - is standard output. "
+        "Default: beside the input.",
     ),
-    click.option("--force", is_flag=True,
-                 help="Replace an input of this run, or a folder that qtool wrote."),
-    click.option("--bare", is_flag=True, help="Write a .npy with no parameters after it."),
+    common.force_option,
+    common.bare_option,
     click.option("--metadata", multiple=True, metavar="KEY=VALUE",
                  help="Set a key of a GGUF or safetensors output; repeatable."),
-    named("-d", "--device", choices=["auto", *MODULES, "cl:gpu"], metavar="NAME",
-          help="{} or cl:N. Default: $QTOOL_DEVICE, or auto."),
+    common.device_option,
     common.threads_option,
     click.option("--tensor", multiple=True, metavar="GLOB",
                  help="Convert these tensors of a container; repeatable."),
@@ -70,7 +68,7 @@ run_options = stack(
         help="Compare the result with this file, and name the runtimes that reproduce it. "
         "A result is written only with -o.",
     ),
-    click.option("--dry-run", is_flag=True, help="Check support and show the plan; write nothing."),
+    common.dry_run_option,
     common.json_option,
     click.option("--report", type=FILE, help="Write the report as JSON to this file."),
     common.quiet_option,

@@ -7,30 +7,32 @@ from typing import Any
 import click
 
 from qtool.commands import operation
-from qtool.commands.common import FILE, named
+from qtool.commands.common import FILE, Command, named
 from qtool.layouts import LAYOUTS
 from qtool.plan.options import QuantizeOptions
 from qtool.plan.planners import SCHEME_NAMES
 
 
-class _WithRuntimes(click.Command):
+class _WithRuntimes(Command):
     """Its help ends with the table of runtimes, which is laid out only when it is asked for."""
 
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         from qtool.report.runtimes import runtime_help
 
-        self.epilog = runtime_help()
+        self.epilog = None if ctx.meta.get("brief") else runtime_help()
         super().format_epilog(ctx, formatter)
 
 
-@click.command("quantize", short_help="Floats, or codes, to codes.", cls=_WithRuntimes)
+@click.command(
+    "quantize", cls=_WithRuntimes, short_help="Turn floats into codes of fewer bits, with scales."
+)
 @click.argument("input", type=FILE)
 @operation.flags(QuantizeOptions)
 @named(
     "--scheme",
     choices=SCHEME_NAMES,
     metavar="NAME",
-    help="{}, in any letter case. It implies its layout; other flags and a recipe refine it.",
+    help="For a checkpoint or a GGUF model: {}. Other flags and a recipe refine it.",
 )
 @named(
     "--layout",
@@ -56,11 +58,12 @@ def command(**values: Any) -> None:
     Examples:
       qtool quantize in.npy --scale 0.5 --offset 1 --device cl
       qtool quantize w.h5 --tensor '*/kernel' --dtype int8 --axis -1
-      qtool quantize Model/ --dtype int4 --layout compressed-tensors
+      qtool quantize Model/ --scheme W4A16
       qtool quantize m-bf16.gguf --scheme Q4_K_M --imatrix im.gguf
 
-    Each code is even(x / scale) + offset, clamped to its type. Without --scale, scale and offset
-    come from the data. They are stored inside the output. Quantized input is requantized.
+    Each code is x / scale, rounded to nearest even, plus offset, and clamped to its type. Without
+    --scale, scale and offset come from the data. They are stored inside the output. Quantized
+    input is requantized.
 
     INPUT is a file, FILE:NAME, a checkpoint folder or -. In a container, every float tensor is
     converted, or with --axis or blocks every one of two or more dimensions.

@@ -7,11 +7,15 @@ from typing import Any
 import click
 
 from qtool.commands import operation
-from qtool.commands.common import FILE
+from qtool.commands.common import FILE, Command
 from qtool.plan.options import GemmOptions
 
 
-@click.command("requantize-gemm", short_help="A quantized product's output stage, or both.")
+@click.command(
+    "requantize-gemm",
+    cls=Command,
+    short_help="Multiply quantized matrices, or apply an output stage.",
+)
 @click.argument("input", type=FILE)
 @click.argument("b", type=FILE, required=False)
 @operation.flags(GemmOptions)

@@ -10,15 +10,16 @@ from typing import Any
 import click
 
 from qtool.commands import common
-from qtool.commands.common import FILE, emit, named
-from qtool.devices import MODULES
+from qtool.commands.common import FILE, Command, emit, named
 from qtool.errors import InputError
 from qtool.ops.runtimes import RUNTIMES
 from qtool.report import terminal
 from qtool.report.layers import layer_blocks
 
 
-@click.command("trace", short_help="Every layer's golden output of a TFLite model.")
+@click.command(
+    "trace", cls=Command, short_help="Compute every layer's exact output of a TFLite model."
+)
 @click.argument("model", type=FILE)
 @click.argument("inputs", metavar="INPUT...", type=FILE, nargs=-1)
 @named(
@@ -33,7 +34,7 @@ from qtool.report.layers import layer_blocks
     choices=["accumulators", "constants"],
     metavar="LIST",
     multiple=True,
-    help="Also write these for layers with weights: {} (weights, biases, multipliers and shifts).",
+    help="For layers with weights, also write: {} (weights, biases, multipliers and shifts).",
 )
 @click.option(
     "-o",
@@ -45,25 +46,19 @@ from qtool.report.layers import layer_blocks
 @click.option(
     "--tensor", multiple=True, metavar="GLOB", help="Write only these tensors; repeatable."
 )
-@click.option("--force", is_flag=True, help="Replace an input of this run, or a folder.")
-@click.option("--bare", is_flag=True, help="Write a .npy with no parameters after it.")
-@named(
-    "-d",
-    "--device",
-    choices=["auto", *MODULES, "cl:gpu"],
-    metavar="NAME",
-    help="{} or cl:N. Default: $QTOOL_DEVICE, or auto.",
-)
+@common.force_option
+@common.bare_option
+@common.device_option
 @common.threads_option
 @common.word_bits_option
-@click.option("--follow-external", is_flag=True, help="Read HDF5 data that lives in other files.")
+@common.follow_external_option
 @click.option(
     "--expect",
     type=FILE,
-    help="Hold each layer against this container or folder of dumps, and say why one differs. "
+    help="Compare each layer with this container or folder of dumps, and say why one differs. "
     "A lone file is the model's output. Layers are written only with -o.",
 )
-@click.option("--dry-run", is_flag=True, help="Check support and show the plan; write nothing.")
+@common.dry_run_option
 @common.json_option
 @common.quiet_option
 @common.debug_option

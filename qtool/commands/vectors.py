@@ -12,6 +12,7 @@ from qtool.checks.operands import operand_files
 from qtool.checks.vectors import Search
 from qtool.commands.common import (
     FILE,
+    Command,
     debug_option,
     emit,
     json_option,
@@ -38,7 +39,13 @@ PER_COLUMN = ("multiplier", "shift", "b_scale", "bias")
 STAGE = (*PER_COLUMN, "dtype", "stage", "a_scale", "scale", "offset", "min", "max")
 
 output_options = stack(
-    click.option("-o", "--output", type=FILE, default="vectors.npy", help="Default: vectors.npy."),
+    click.option(
+        "-o",
+        "--output",
+        type=FILE,
+        default="vectors.npy",
+        help="Where to write. Default: vectors.npy.",
+    ),
     word_bits_option,
     json_option,
     quiet_option,
@@ -46,7 +53,7 @@ output_options = stack(
 )
 
 
-@click.group("vectors", short_help="An input that tells the runtimes' rules apart.")
+@click.group("vectors", short_help="Make an input that tells the runtimes' rules apart.")
 def command() -> None:
     """\b
     Example:
@@ -59,7 +66,7 @@ def command() -> None:
     """
 
 
-@command.command("quantize", short_help="Input for quantize.")
+@command.command("quantize", cls=Command, short_help="Input for quantize.")
 @flags(QuantizeOptions, *PARAMETERS)
 @click.option(
     "--input-dtype",
@@ -84,7 +91,7 @@ def for_quantize(**values: Any) -> None:
         _write(Search(QuantizePlanner(options), dtype, options.axis, channels), files, values)
 
 
-@command.command("requantize-gemm", short_help="Accumulators for requantize-gemm.")
+@command.command("requantize-gemm", cls=Command, short_help="Accumulators for requantize-gemm.")
 @flags(GemmOptions, *STAGE)
 @click.option(
     "--operands",

@@ -9,13 +9,15 @@ from typing import Any
 import click
 
 from qtool import frameworks
-from qtool.commands.common import FILE, debug_option, emit, json_option, quiet_option
+from qtool.commands.common import FILE, Command, debug_option, emit, json_option, quiet_option
 from qtool.errors import InputError
 from qtool.report import terminal
 from qtool.report.verify_text import verify_blocks
 
 
-@click.command("verify", short_help="Run a model and its conversion in transformers.")
+@click.command(
+    "verify", cls=Command, short_help="Run a model beside its conversion, in transformers."
+)
 @click.argument("original", type=FILE)
 @click.argument("converted", type=FILE)
 @click.option("--text", type=FILE, help="A UTF-8 file to run them on. Default: a short sample.")

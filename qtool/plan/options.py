@@ -71,10 +71,11 @@ class QuantizeOptions(Options, kw_only=True):
     """Without `scale`, the scales and offsets are chosen from the data."""
 
     dtype: object = _option(
-        "word", "TYPE", "{}, or Arm's name of one. Default: uint8.",
+        "word", "TYPE", "The codes' type: {}. Default: uint8.",
         choices=[*QUANTIZED_TYPES, *GGML_TYPES])
     scale: Numbers | None = _option(
-        "numbers", "VALUES", "A number (or a fraction, like 1/255), a list or a tensor file.")
+        "numbers", "VALUES",
+        "The step between codes: a number (like 0.5 or 1/255), a list or a tensor file.")
     offset: Numbers | None = _option(
         "numbers", "VALUES", "The code of 0.0. Default: 0.", alias="zero-point")
     axis: int | None = AXIS.option()
@@ -95,10 +96,11 @@ class QuantizeOptions(Options, kw_only=True):
     scale_dtype: object = _option(
         "word", "TYPE", "How scales are stored: {}. Default: float32.", choices=SCALE_TYPES)
     rounding: str | None = _option(
-        "word", "RULE", "{}. Default: half-even, or that of --match.", choices=get_args(Rounding))
+        "word", "RULE", "How to round: {}. Default: half-even, or that of --match.",
+        choices=get_args(Rounding))
     nan: str = _option(
-        "word", "POLICY", "error (the default), or zero for the code of 0.0.", "error",
-        choices=NAN_POLICIES)
+        "word", "POLICY", "NaN is an error (the default), or with zero gets the code of 0.0.",
+        "error", choices=NAN_POLICIES)
     fake: bool = _option("switch", "", "Write the dequantized result, in the input's type.", False)
     stats: bool | None = _option(
         "switch", "", "Measure the error. Default: where qtool chooses the scales.",
@@ -113,12 +115,12 @@ class DequantizeOptions(Options, kw_only=True):
     """Parameters that are given replace the stored ones."""
 
     dtype: object = _option(
-        "word", "TYPE", "{}. Default: float32, or a compressed-tensors model's type.",
+        "word", "TYPE", "The result's type: {}. Default: float32, or a quantized model's own.",
         choices=SCALE_TYPES)
     scale: Numbers | None = _option(
         "numbers", "VALUES", "A number, a list or a tensor file. Default: the stored scale.")
     offset: Numbers | None = _option(
-        "numbers", "VALUES", "Default: the stored offset, or 0.", alias="zero-point")
+        "numbers", "VALUES", "The code of 0.0. Default: the stored one, or 0.", alias="zero-point")
     axis: int | None = AXIS.option()
     block_size: BlockSize | None = BLOCK_SIZE.option()
     block_axis: int | None = BLOCK_AXIS.option()
@@ -128,9 +130,11 @@ class DequantizeOptions(Options, kw_only=True):
 class CastOptions(Options, kw_only=True):
     """Only `dtype` is required."""
 
-    dtype: object = _option("word", "TYPE", "{}.", MISSING, choices=ELEMENT_TYPES)
+    dtype: object = _option(
+        "word", "TYPE", "The result's type: {}.", MISSING, choices=ELEMENT_TYPES)
     overflow: str = _option(
-        "word", "POLICY", "{}. Default: saturate.", "saturate", choices=OVERFLOWS)
+        "word", "POLICY", "For values out of range: {}. Default: saturate.", "saturate",
+        choices=OVERFLOWS)
     rounding: str | None = _option(
         "word", "RULE", "From float to integer: {}. Default: toward-zero.",
         choices=get_args(Rounding))
@@ -144,18 +148,19 @@ class GemmOptions(Options, kw_only=True):
 
     b: Entry[Reader] | None = None
     dtype: object = _option(
-        "word", "TYPE", "{} (the last two: the accumulators of A and B). Default: A's type; "
-        "for accumulators, uint8 from int32 and int16 from int64.",
+        "word", "TYPE", "The result's type: {} (the last two: the accumulators of A and B). "
+        "Default: A's type; for accumulators, uint8 from int32 and int16 from int64.",
         choices=GEMM_TYPES)
     stage: str | None = _option(
-        "word", "FAMILY", "{}. Default: float, or that of --match or --shift.", choices=FAMILIES)
+        "word", "FAMILY", "Its arithmetic: {}. Default: float, or that of --match or --shift.",
+        choices=FAMILIES)
     multiplier: Numbers | None = _option(
         "numbers", "VALUES", "One value or one per column: real, or with --shift an integer.")
     shift: Numbers | None = _option(
         "numbers", "VALUES", "One value or one per column; positive is to the right.")
-    a_scale: Numbers | None = _option("numbers", "NUMBER", "Default: the stored scale of A.")
+    a_scale: Numbers | None = _option("numbers", "NUMBER", "A's scale. Default: the stored one.")
     b_scale: Numbers | None = _option(
-        "numbers", "VALUES", "One value or one per column. Default: the stored scale of B.")
+        "numbers", "VALUES", "B's scale, or one per column. Default: the stored one.")
     scale: Numbers | None = _option(
         "numbers", "NUMBER", "The output's scale: the multiplier is a_scale * b_scale / scale.")
     bias: Numbers | None = _option(
