@@ -29,7 +29,7 @@ class Header:
 
     @property
     def nbytes(self) -> int:
-        return self.dtype.nbytes(self.size)
+        return self.dtype.packing.nbytes(self.size, self.dtype.bits)
 
     @property
     def stored_shape(self) -> Shape:
@@ -178,4 +178,4 @@ class Entry(Generic[Part]):
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.values, *self.parameters.values()))
+        return self.values.nbytes + sum([part.nbytes for part in self.parameters.values()])

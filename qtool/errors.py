@@ -39,15 +39,18 @@ class Notice(RuntimeWarning):
     """A warning of a run, as Python's `warnings` shows it."""
 
 
-@contextmanager
-def about(subject: str | None) -> Iterator[None]:
+class about:  # a class is quicker than a generator, and each tensor enters several
     """Put the file or tensor in front of an error's message, unless one is named there."""
-    try:
-        yield
-    except Error as error:
-        if subject and not error.located:
-            error.args, error.located = (f"{subject}: {error}",), True
-        raise
+
+    def __init__(self, subject: str | None) -> None:
+        self.subject = subject
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Error) and self.subject and not error.located:
+            error.args, error.located = (f"{self.subject}: {error}",), True
 
 
 @contextmanager

@@ -103,8 +103,8 @@ def left_out(output: Output) -> str | None:
     return f"these parts of the input are left out of {label_of(output.target)}: {parts}"
 
 
-def check_output(output: Output) -> None:
-    """Make every refusal that can be made before writing."""
+def check_output(output: Output) -> Output:
+    """Make every refusal that can be made before writing. The result's entries must not change."""
     target, row = output.target, _format(output.target, output.source)
     if row is not table.FOLDER and suffix_of(target) in MODEL_SUFFIXES:
         written = ", ".join(suffix for suffix, known in table.BY_SUFFIX.items() if known.writable)
@@ -120,16 +120,17 @@ def check_output(output: Output) -> None:
     if output.metadata and row not in (table.GGUF, table.SAFETENSORS, table.FOLDER):
         raise InputError(f"--metadata is for GGUF and safetensors, and {target} is neither")
     for entry in output.entries:
-        limits.at_most(len(entry.values.shape), limits.RANK, "dimensions", repr(entry.name))
+        if len(entry.values.shape) > limits.RANK:
+            limits.at_most(len(entry.values.shape), limits.RANK, "dimensions", repr(entry.name))
     check_writable(target, folder=row is table.FOLDER)
     _check_spares_inputs(output)
-    row.module.check(output)
+    return output._replace(placement=output.placement or row.module.check(output))
 
 
 @contextmanager
 def create_output(output: Output) -> Iterator[Writers]:
     """Writers by entry name. A clean exit commits; any other leaves everything as it was."""
-    check_output(output)
+    output = check_output(output)
     if output.target == os.devnull:
         yield {
             entry.name: record.rebuilt(entry, lambda _, part: _Nowhere(part.dtype, part.shape))

@@ -176,6 +176,7 @@ class Output(NamedTuple):
     metadata: Mapping[str, str] = {}  # keys to set, with their values as --metadata takes them
     word_bits: int | None = None  # --word-bits
     notes: Mapping[str, str] = {}  # what text files say of a tensor in a comment, by its name
+    placement: Any = None  # what the format's `check` worked out, if its `write` needs that again
 
     def notes_on(self, name: str) -> list[str]:
         return self.notes.get(name, "").splitlines()
@@ -199,8 +200,8 @@ class Format(Protocol):
     def read(self, file: InputFile, options: ReadOptions) -> Input:
         """Check the headers, and read no data."""
 
-    def check(self, output: Output) -> None:
-        """Refuse what this format cannot hold."""
+    def check(self, output: Output) -> object:
+        """Refuse what this format cannot hold. `write` finds the result in `output.placement`."""
 
     def write(self, output: Output) -> AbstractContextManager[Writers]:
         """Writers by entry name. A clean exit commits the output; any other leaves nothing."""

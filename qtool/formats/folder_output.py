@@ -20,9 +20,10 @@ from qtool.storage.input_file import InputFile
 from qtool.storage.sink import new_file
 
 
-def check(output: Output) -> None:
-    _placements(output)
+def check(output: Output) -> dict[str, Placement]:
+    shards = _placements(output)
     _check_replaceable(output)
+    return shards
 
 
 @contextmanager
@@ -48,12 +49,13 @@ def _placements(output: Output) -> dict[str, Placement]:
         )
         for shard, contents in source.shards.items()
     }
-    record.check_names((name for part in shards.values() for name in part.names), output.target)
+    if len(shards) > 1:
+        record.check_names([name for part in shards.values() for name in part.names], output.target)
     return shards
 
 
 def _begin(output: Output, path: str, files: ExitStack) -> Writers:
-    source, shards = output.carried, _placements(output)
+    source, shards = output.carried, output.placement
     texts, copies = dict(output.files), {}
     if isinstance(source, FolderInput):
         replaced = {*texts, *output.outdated}

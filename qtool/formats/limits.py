@@ -50,9 +50,11 @@ def json_object(text: bytes | str, where: str) -> dict[str, Any]:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    parsed: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in parsed:
-            raise ValueError(f"the key {key!r:.80} occurs twice")
-        parsed[key] = value
+    parsed = dict(pairs)
+    if len(parsed) < len(pairs):
+        seen = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise ValueError(f"the key {key!r:.80} occurs twice")
+            seen.add(key)
     return parsed

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from qtool.arrays import Entry, Header, Memory, Reader
+from qtool.arrays import NO_PARAMETERS, Entry, Header, Memory, Reader
 from qtool.errors import InputError
 from qtool.formats import limits
 from qtool.types.dtype import DType, NDArray, Shape
@@ -40,7 +40,7 @@ def describe(entry: Entry[Header], native: bool) -> str | None:
     """The record, or None if the array says it all. `native`: whether the format has its type."""
     if native and not entry.parameters:
         return None
-    roles = tuple((role, part.dtype.name) for role, part in entry.parameters.items())
+    roles = tuple([(role, part.dtype.name) for role, part in entry.parameters.items()])
     return _text(entry.values.dtype, entry.values.shape, entry.granularity, roles)
 
 
@@ -62,15 +62,17 @@ def is_record(text: object) -> bool:
 
 def parts(entry: Entry[Part]) -> dict[str, Part]:
     """An entry's arrays by their names in a container."""
-    named = {f"{entry.name}.{role}": part for role, part in entry.parameters.items()}
-    return {entry.name: entry.values, **named}
+    named = {entry.name: entry.values}
+    for role, part in entry.parameters.items():
+        named[f"{entry.name}.{role}"] = part
+    return named
 
 
 def rebuilt(entry: Entry[Part], make: Callable[[str, Part], Made]) -> Entry[Made]:
     """The entry with `make(name in a container, array)` in place of each array, in order."""
-    values, *made = [make(name, part) for name, part in parts(entry).items()]
-    parameters = dict(zip(entry.parameters, made, strict=True))
-    return Entry(entry.name, values, entry.granularity, parameters)
+    name, values = entry.name, make(entry.name, entry.values)
+    made = {role: make(f"{name}.{role}", part) for role, part in entry.parameters.items()}
+    return Entry(name, values, entry.granularity, made or NO_PARAMETERS)
 
 
 def check_names(names: Iterable[str], target: str, any_bytes: bool = False) -> None:
@@ -82,7 +84,7 @@ def check_names(names: Iterable[str], target: str, any_bytes: bool = False) -> N
                 f"{target}: two things would be named {name!r}, as parameters are stored beside "
                 "their tensor. Rename the one in the input, or leave that tensor out with --skip"
             )
-        if not any_bytes and name.encode(errors="replace").decode() != name:
+        if not (name.isascii() or any_bytes or name.encode(errors="replace").decode() == name):
             raise InputError(f"{target}: the name {name!r} is not valid Unicode: rename it")
         seen.add(name)
     limits.at_most(len(seen), limits.TENSORS, "arrays", target)

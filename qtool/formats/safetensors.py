@@ -6,6 +6,7 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 from qtool.arrays import Entry, Header, Reader
@@ -14,11 +15,12 @@ from qtool.formats import limits, record
 from qtool.formats.base import FileInput, Input, Opaque, Output, ReadOptions, Writers
 from qtool.storage.disk import File, Region
 from qtool.storage.input_file import InputFile
-from qtool.types.dtype import Shape
+from qtool.types.dtype import DType, Shape
 from qtool.types.table import TYPES
 
 _METADATA = "__metadata__"
 _BY_CODE = {row.safetensors: row for row in TYPES.values() if row.safetensors}
+_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Foreign(NamedTuple):
@@ -137,31 +139,35 @@ class Placement:
     ) -> None:
         self._entries = list(entries)
         self._foreign = foreign
-        arrays: list[tuple[str, str, Shape, int]] = []
+        # A model has many tensors and few shapes, so they share their descriptions.
+        stored = cache(_stored)
+        self.names: list[str] = []
+        arrays: list[_Array] = []
         records = []
         for entry in self._entries:
             for name, part in record.parts(entry).items():
-                code = part.dtype.safetensors or "U8"
-                arrays.append((name, code, part.stored_shape, part.nbytes))
+                self.names.append(name)
+                arrays.append(stored(part.dtype, part.shape))
             if text := record.describe(entry, native=entry.values.dtype.safetensors is not None):
                 records.append((entry.name + record.SUFFIX, text))
-        arrays += [(name, array.code, array.shape, array.nbytes) for name, array in foreign.items()]
-        self.names = [name for name, *_ in arrays]
+        self.names += foreign
+        arrays += [_array(array.code, array.shape, array.nbytes) for array in foreign.values()]
         record.check_names(self.names, label)
         record.check_names([*metadata, *(key for key, _ in records)], label)
         if _METADATA in self.names:
             raise InputError(f"{label} cannot hold a tensor named {_METADATA!r}: rename it")
-        self._offsets, self.data_bytes = {}, 0
-        for name, *_, nbytes in sorted(arrays, key=_alignment, reverse=True):
-            self._offsets[name] = self.data_bytes
-            self.data_bytes += nbytes
-        header: dict[str, object] = {}
+        # Wide types go first, so that every array is aligned for readers that map the file.
+        self._offsets, self.data_bytes = [0] * len(arrays), 0
+        for index in sorted(range(len(arrays)), key=lambda index: -arrays[index].alignment):
+            self._offsets[index] = self.data_bytes
+            self.data_bytes += arrays[index].nbytes
+        members = [
+            f'{_json(name)}:{{{array.fields},"data_offsets":[{at},{at + array.nbytes}]}}'
+            for name, array, at in zip(self.names, arrays, self._offsets, strict=True)
+        ]
         if metadata or records:
-            header[_METADATA] = {**metadata, **dict(records)}
-        for name, code, shape, nbytes in arrays:
-            span = (self._offsets[name], self._offsets[name] + nbytes)
-            header[name] = {"dtype": code, "shape": shape, "data_offsets": span}
-        encoded = json.dumps(header, separators=(",", ":")).encode()
+            members.insert(0, f'"{_METADATA}":{_json({**metadata, **dict(records)})}')
+        encoded = f"{{{','.join(members)}}}".encode()
         encoded += b" " * (-len(encoded) % 8)
         limits.at_most(len(encoded), limits.JSON_BYTES, "bytes of safetensors header", label)
         self._header = len(encoded).to_bytes(8, "little") + encoded
@@ -170,29 +176,45 @@ class Placement:
     def begin(self, file: File) -> Writers:
         """Write the header and the foreign arrays, and give Writers for the entries."""
         file.write(0, self._header)
-        start = len(self._header)
-        for name, array in self._foreign.items():
-            file.copy(start + self._offsets[name], array.file, array.offset, array.nbytes)
+        offsets = (len(self._header) + offset for offset in self._offsets)
 
         def region(name: str, part: Header) -> Region:
-            return Region(part.dtype, part.shape, file, start + self._offsets[name])
+            return Region(part.dtype, part.shape, file, next(offsets))
 
-        return {entry.name: record.rebuilt(entry, region) for entry in self._entries}
+        writers: Writers = {entry.name: record.rebuilt(entry, region) for entry in self._entries}
+        for array, offset in zip(self._foreign.values(), offsets, strict=True):
+            file.copy(offset, array.file, array.offset, array.nbytes)
+        return writers
+
+
+class _Array(NamedTuple):
+    fields: str  # its type and shape, as the header has them
+    nbytes: int
+    alignment: int
+
+
+def _array(code: str, shape: Shape, nbytes: int) -> _Array:
+    alignment = _BY_CODE[code].storage.itemsize if code in _BY_CODE else math.gcd(nbytes, 8)
+    return _Array(f'"dtype":{_json(code)},"shape":{_json(shape)}', nbytes, alignment)
+
+
+def _stored(dtype: DType, shape: Shape) -> _Array:
+    header = Header(dtype, shape)
+    return _array(dtype.safetensors or "U8", header.stored_shape, header.nbytes)
 
 
 def read(file: InputFile, options: ReadOptions) -> Input:
     return SafetensorsInput(file)
 
 
-def check(output: Output) -> None:
-    single_placement(output)
+def check(output: Output) -> Placement:
+    return single_placement(output)
 
 
 @contextmanager
 def write(output: Output) -> Iterator[Writers]:
-    placement = single_placement(output)
-    with output.open(placement.size) as file:
-        yield placement.begin(file)
+    with output.open(output.placement.size) as file:
+        yield output.placement.begin(file)
 
 
 def single_placement(output: Output) -> Placement:
@@ -200,9 +222,3 @@ def single_placement(output: Output) -> Placement:
     source = output.carried
     foreign, kept = (source.foreign, source.metadata) if isinstance(source, Contents) else ({}, {})
     return Placement(output.entries, foreign, {**kept, **output.metadata}, output.target)
-
-
-def _alignment(array: tuple[str, str, Shape, int]) -> int:
-    """Wide types go first, so that every array is aligned for readers that map the file."""
-    _, code, _, nbytes = array
-    return _BY_CODE[code].storage.itemsize if code in _BY_CODE else math.gcd(nbytes, 8)

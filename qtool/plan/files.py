@@ -36,7 +36,7 @@ def plan_files(source: Input, selection: Selection, layout: Layout, output: Outp
     output = output._replace(outdated=outdated_files(source, planners))
     output = layout.arrange(output._replace(entries=[job.result for job in jobs]))
     _check_parameters_survive(plan, output)
-    formats.check_output(output)
+    output = formats.check_output(output)
     warnings += layout.cautions(output)
     return FilePlan(plan, planners, layout, output, tuple(warnings))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from qtool.arrays import NO_PARAMETERS, Entry, Header, Reader
 from qtool.frozen import Frozen
@@ -33,6 +33,13 @@ class Job(Frozen, kw_only=True, eq=False):
     @property
     def is_copy(self) -> bool:
         return self.result is self.source
+
+    def for_tensor(self, source: Entry[Reader], **changes: object) -> Self:
+        """The same work on another tensor. It is `dataclasses.replace`, ten times as quick."""
+        job, result = object.__new__(type(self)), self.result
+        result = Entry(source.name, result.values, result.granularity, result.parameters)
+        vars(job).update(vars(self), source=source, result=result, **changes)
+        return job
 
     def rule(self) -> object:
         """Equal for two jobs on the same tensor and parameters if their arithmetic is the same."""

@@ -50,7 +50,7 @@ class QuantizeJob(Job, kw_only=True):
     feed: Feed
     op: Quantize
     shortcut: Shortcut | None  # a runtime's own way from codes to codes, which replaces `op`
-    peers: tuple[Feed, ...]  # the tensors that share one global scale, if there are several
+    peers: tuple[Feed, ...] = ()  # the tensors that share one global scale, if there are several
     percentile: float | None
     zero_nan: bool
     fake: bool
@@ -103,7 +103,7 @@ class CodesPlanner(Planner):
             raise InputError(
                 f"{source} is neither float nor quantized: qtool cast makes it float32"
             )
-        reason = f"is for quantized input, not {source}"
+        reason = f"is for quantized input, not {source.name}"
         refuse_unused(reason, input_scale=options.input_scale, input_offset=options.input_offset)
         return None
 
@@ -126,7 +126,9 @@ class QuantizePlanner(CodesPlanner):
         self.named_symmetric = dtypes.named_symmetry(options.dtype)
         self.symmetric = self._symmetric()
         self.rule = self._rule()
-        self._by_shape: dict[Shape, Planned] = {}  # a model has many tensors and few shapes
+        # A model has many tensors and few shapes.
+        self._by_shape: dict[Shape, Planned] = {}
+        self._alike: dict[tuple[DType, Shape], QuantizeJob] = {}
         if options.importance is not None:
             raise InputError(f"importance is for ggml's types, such as q4_k, not {dtype}")
         if options.narrow_range and not (dtype.is_integer and dtype.lowest < 0):
@@ -144,7 +146,17 @@ class QuantizePlanner(CodesPlanner):
         return QuantizePlanner(changed)
 
     def plan(self, entry: Entry[Reader], peers: Sequence[Entry[Reader]] = ()) -> QuantizeJob:
-        options, shape, feed = self.options, entry.values.shape, self._feed(entry)
+        feed, key = self._feed(entry), (entry.values.dtype, entry.values.shape)
+        if entry.values.dtype.quantized:  # it brings scales of its own
+            job = self._job(feed)
+        else:
+            job = self._alike.get(key) or self._alike.setdefault(key, self._job(feed))
+        feeds = tuple(map(self._feed, peers)) if self.dtype.has_global_scale else ()
+        return job.for_tensor(entry, feed=feed, peers=feeds)
+
+    def _job(self, feed: Feed) -> QuantizeJob:
+        """What follows from a tensor's type and shape. `plan` adds what follows from its name."""
+        options, entry, shape = self.options, feed.entry, feed.entry.values.shape
         grain = self.granularity.resolve(shape)
         if (scales := grain.scale_shape(shape)) not in self._by_shape:
             self._by_shape[scales] = self._parameters(scales)
@@ -182,7 +194,6 @@ class QuantizePlanner(CodesPlanner):
             feed=feed,
             op=op,
             shortcut=shortcut,
-            peers=tuple(map(self._feed, peers)) if self.dtype.has_global_scale else (),
             percentile=self.percentile,
             zero_nan=self.zero_nan,
             fake=options.fake,

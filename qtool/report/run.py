@@ -6,13 +6,14 @@ import math
 import os
 import threading
 from dataclasses import dataclass
+from functools import lru_cache
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from qtool import formats
-from qtool.arrays import Entry, Header, Reader, Writer, copy
+from qtool.arrays import Entry, Header, Memory, Reader, Writer, copy
 from qtool.formats.base import listed
 from qtool.ops.base import Tally
 from qtool.ops.runtimes import lookup
@@ -20,7 +21,7 @@ from qtool.plan.files import FilePlan
 from qtool.plan.job import Job
 from qtool.report.mix import mix_facts
 from qtool.report.model import model_facts
-from qtool.run.jobs import Outcome
+from qtool.run.jobs import Outcome, not_run
 from qtool.run.stream import Stream
 from qtool.types.dtype import NDArray
 
@@ -56,11 +57,15 @@ class Watched(Writer):
         return {"shape": list(self.shape), "min": low, "max": high} if self.shape else low
 
 
-def summarize(part: Header) -> Any:
+def _noted(part: Header) -> Watched:
     watched = Watched(part)
     if isinstance(part, Reader):
         copy(part, watched)
-    return watched.summary()
+    return watched
+
+
+def summarize(part: Header) -> Any:
+    return _noted(part).summary()
 
 
 @dataclass(eq=False, repr=False)
@@ -78,16 +83,23 @@ class RunReport:
     setup: float = 0.0  # seconds
 
     def __post_init__(self) -> None:
-        self.outcomes = [Outcome(job, Tally()) for job in self.planned.plan.jobs]
+        self.outcomes = not_run(self.planned.plan)
         self._watched: dict[Job, dict[str, Watched]] = {}
+        self._noted = lru_cache(_noted)  # many tensors may share a given parameter
 
     def watch(self, job: Job, out: Entry[Writer] | None) -> Entry[Writer] | None:
-        """The job's writers, with one for each of its parameters that notes their range."""
+        """The job's writers. They note the range of each parameter that is not in memory."""
         if out is None or job.is_copy:
             return out
-        parts = {**job.given, **job.chosen}
-        self._watched[job] = {k: Watched(v, out.parameters.get(k)) for k, v in parts.items()}
-        return Entry(out.name, out.values, out.granularity, self._watched[job])
+        watched = {
+            name: Watched(part, out.parameters.get(name))
+            for name, part in {**job.given, **job.chosen}.items()
+            if not isinstance(part, Memory)
+        }
+        if not watched:
+            return out
+        self._watched[job] = watched
+        return Entry(out.name, out.values, out.granularity, {**out.parameters, **watched})
 
     def as_dict(self) -> dict[str, Any]:
         stream, output, named = self.stream, self.planned.output, self.planned.plan.named
@@ -127,7 +139,7 @@ class RunReport:
     def _tensor(self, outcome: Outcome) -> dict[str, Any]:
         job, tally = outcome.job, outcome.tally
         source, result, watched = job.source, job.result, self._watched.get(job, {})
-        size = result.values.size
+        size, before, after = result.values.size, source.nbytes, result.nbytes
         report: dict[str, Any] = {
             "name": source.name,
             "shape": list(result.values.shape),
@@ -137,19 +149,19 @@ class RunReport:
             "scale": None,
             "offset": None,
             **job.granularity._asdict(),
-            "bytes_before": source.nbytes,
-            "bytes_after": result.nbytes,
-            "bits_per_value": 8 * result.nbytes / size if size else None,
+            "bytes_before": before,
+            "bytes_after": after,
+            "bits_per_value": 8 * after / size if size else None,
         }
         for name, part in {**job.given, **job.chosen}.items():
-            report[name] = watched[name].summary() if watched else summarize(part)
+            report[name] = (watched.get(name) or self._noted(part)).summary()
         if self.dry_run:
             return report
         report |= {"saturated": tally.saturated, "nans": tally.nans}
         if job.measures_error:
             report |= {"sqnr_db": tally.sqnr_db, "max_error": tally.max_error}
         report["seconds"] = _phases(tally, outcome.seconds)
-        report["gb_per_s"] = (source.nbytes + result.nbytes) / outcome.seconds / 1e9
+        report["gb_per_s"] = (before + after) / outcome.seconds / 1e9
         return report
 
 

@@ -28,6 +28,8 @@ Block = str | Table
 
 def printable(text: str) -> str:
     """The text with escapes in place of whatever would move the cursor or change the terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

@@ -25,6 +25,7 @@ RUNNERS = {
     "GgmlJob": "ggml:run_ggml",
     "GemmJob": "gemm:run_gemm",
 }
+TINY_VALUES = 1 << 15
 
 
 class Outcome(NamedTuple):
@@ -38,18 +39,25 @@ class Outcome(NamedTuple):
     @property
     def failure(self) -> str | None:
         """Why the result fails `--min-sqnr`, if it does."""
-        sqnr, least = self.tally.sqnr_db, self.job.min_sqnr
-        if least is None or sqnr is None or sqnr >= least:
+        least = self.job.min_sqnr
+        if least is None or (sqnr := self.tally.sqnr_db) is None or sqnr >= least:
             return None
         return f"SQNR {sqnr:.2f} dB is below --min-sqnr {least:g}"
 
 
+def not_run(plan: Plan) -> list[Outcome]:
+    nothing = Tally()
+    return [Outcome(job, nothing) for job in plan.jobs]
+
+
 def check_support(stream: Stream, plan: Plan) -> None:
     """Have the device refuse what it cannot do, before any output is opened."""
+    first: dict[int, Job] = {}  # tensors of one shape share their ops
     for job in plan.jobs:
-        with about(plan.subject(job.source.name)):
-            for op in job.ops:
-                stream.kernel(op)
+        if first.setdefault(id(job.ops), job) is job:
+            with about(plan.subject(job.source.name)):
+                for op in job.ops:
+                    stream.kernel(op)
 
 
 def rereads(stream: Stream, job: Job) -> bool:
@@ -67,9 +75,10 @@ def run_plan(
 ) -> list[Outcome]:
     """Large tensors take all threads in turn, and small ones a thread each.
 
+    Tiny ones stay on this thread: their work is mostly Python's, which threads only fight over.
     A job that is given no writers is passed over.
     """
-    outcomes = [Outcome(job, Tally()) for job in plan.jobs]
+    outcomes = not_run(plan)
 
     def run(index: int, threads: int) -> None:
         job = plan.jobs[index]
@@ -79,10 +88,12 @@ def run_plan(
 
     sizes = [job.result.values.size for job in plan.jobs]
     share = min(sum(sizes) // (8 * stream.threads), 32 * stream.chunk_values)
-    small = []
+    tiny, small = min(TINY_VALUES, stream.chunk_values // 8), []
     for index, size in enumerate(sizes):
         if size > max(stream.chunk_values, share) or len(sizes) == 1:
             run(index, stream.threads)
+        elif size <= tiny:
+            run(index, 1)
         else:
             small.append(index)
     stream.each(small, lambda index: run(index, 1))

@@ -10,7 +10,6 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from time import perf_counter
@@ -68,7 +67,7 @@ class Stream:
 
     def branch(self, threads: int | None = None) -> Stream:
         branch = object.__new__(Stream)
-        vars(branch).update(vars(self))
+        branch.__dict__ = self.__dict__.copy()
         branch.tally, branch.threads, branch._sharing = Tally(), threads or self.threads, 1
         return branch
 
@@ -105,11 +104,11 @@ class Stream:
     def step(self, reader: Reader, *others: Header) -> int:
         """The chunk size between these arrays: large if none of them needs a buffer."""
         step = self.chunk_values
-        direct = all(isinstance(array, Memory) for array in (reader, *others))
+        direct = isinstance(reader, Memory) and all(isinstance(other, Memory) for other in others)
         if direct and self.device.any_chunk and not self.forced_chunk:
             share = ceil_div(reader.size, 2 * self.threads * step)
             step = max(step, min(share * step, self.device.largest_chunk))
-        return step + -step % math.lcm(reader.group, *(other.dtype.group for other in others))
+        return step + -step % math.lcm(reader.group, *[other.dtype.group for other in others])
 
     def buffer(self, role: object, dtype: DType, count: int) -> NDArray:
         """This thread's scratch space for `role`."""
@@ -133,8 +132,7 @@ class Stream:
                 buffer = self.buffer("out", reader.dtype, count)
             data = self._read(reader, start, count, buffer)
             if data is not buffer or not isinstance(writer, Memory):
-                with self._phase("write", writer, start, count):
-                    writer.write(start, data)
+                self._phase("write", writer, start, count, lambda: writer.write(start, data))
             self.advance(count)
 
         if parts is None:
@@ -206,11 +204,11 @@ class Stream:
             return buffer
         if isinstance(reader, Computed):
             return reader.read(start, count, buffer)
-        with self._phase("read", reader, start, count):
-            return reader.read(start, count, buffer)
+        return self._phase("read", reader, start, count, lambda: reader.read(start, count, buffer))
 
-    @contextmanager
-    def _phase(self, phase: str, array: Reader | Writer, start: int, count: int) -> Iterator[None]:
+    def _phase(
+        self, phase: str, array: Reader | Writer, start: int, count: int, work: Callable[[], Item]
+    ) -> Item:
         """Time a read or a write, which first waits for its turn if the array is sequential."""
         if array.sequential:
             with self._turn:
@@ -221,7 +219,7 @@ class Stream:
                 raise _Cancelled
         started = perf_counter()
         try:
-            yield
+            result = work()
         except Error as error:
             error.located = True  # only files fail here, and their errors name them
             raise
@@ -230,6 +228,7 @@ class Stream:
             with self._turn:
                 self._positions[array] = start + count
                 self._turn.notify_all()
+        return result
 
     def _spend(self, phase: str, started: float) -> None:
         with self._lock:

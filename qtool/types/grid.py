@@ -42,6 +42,8 @@ class Grid(NamedTuple):
 
     def window(self, start: int, count: int) -> range:
         """A run of blocks that includes all that these values touch; exact for whole blocks."""
+        if count == math.prod(self.shape):
+            return range(math.prod(self.blocks))
         first, last = self._position(start), self._position(start + count - 1)
         low = high = 0
         apart = split = False
