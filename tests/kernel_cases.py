@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -264,6 +265,24 @@ def _fit(rng, small):
                 )
 
 
+def _weights(rng, count):
+    """Periods from one value to the whole chunk, of weights that span all their bits."""
+    period = pick(rng, [1, 3, 32, 100, 576, 2100, count])
+    return (rng.integers(1, 2**26, period) >> rng.integers(0, 26, period)).astype(np.uint32)
+
+
+def _signed_and_weighted(rng, small):
+    """The cases of `fit` and `costs` again, with weights and, where they can be, signed scales."""
+    for _, op, chunk in itertools.chain(_fit(rng, small), _costs(rng, small)):
+        can_sign = op.encoding.dtype.is_integer and op.encoding.offset is not None
+        if isinstance(op, Quantize) and can_sign and not op.encoding.narrow:
+            dividing = Rule(rounding=op.rule.rounding)
+            op = replace(op, rule=dividing, fit=op.fit._replace(signed=True))
+        elif isinstance(op, Quantize) and not op.fit.searches:
+            continue
+        yield op, op, chunk._replace(weights=_weights(rng, chunk.count))
+
+
 def _dequantize(rng, small):
     for i, (_, dtype, layouts, switches) in enumerate(_variants(small)):
         pool, target = values_of(rng, dtype), dtypes.SCALE_TYPES[i // 2 % 3]
@@ -495,4 +514,5 @@ GROUPS = {
     "ggml": _ggml,
     "convolution": _convolution,
     "wide": _wide,
+    "signed and weighted": _signed_and_weighted,
 }

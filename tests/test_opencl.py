@@ -101,6 +101,11 @@ def test_each_type_and_switch(cl, group):
         """A fit launches five kernels, so it leaves most switches to the other groups."""
         if group == "fit":
             return {each for each in launch.switches() if each[:2] == ("quantize_blocks", "SCALE")}
+        if group == "signed and weighted":
+            defines = dict(launch.defines)
+            if defines.get("WEIGHTED"):
+                return {("WIDTH", defines["WIDTH"] == 1)}
+            return {(launch.kernel, defines["SCALE"])} if defines.get("SIGNED_SCALES") else set()
         return {each for each in launch.switches() if each[1] != "SOURCE" or group != "quantize"}
 
     check_all(cl, covering(cl, cases(group), features))

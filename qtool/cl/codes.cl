@@ -61,7 +61,7 @@ QT_INLINE Vector quantize_vector(const Vector *in, const Parameters *parameters,
         if (BY_RECIPROCAL) {
             r = k && ALONG_VECTOR == SAME_BLOCK ? r : reciprocal(scale[k]);
             scaled[k] = corrected_quotient(x[k], scale[k], r);
-            if (!k || ALONG_VECTOR != SAME_BLOCK) size += scale[k] + r;
+            if (!k || ALONG_VECTOR != SAME_BLOCK) size += fabs(scale[k] + r);
         } else {
             scaled[k] = DIVIDES ? qt_divide(x[k], scale[k]) : x[k];
         }

@@ -26,7 +26,7 @@ QT_INLINE float get_offset(const Parameters *parameters, int k, Encoding encodin
 }
 
 QT_INLINE qt_fit choose(float low, float high, float ratio, Encoding encoding) {
-    return qt_choose(low, high, ratio, CODES, SCALE, ASYMMETRIC, encoding.offset,
+    return qt_choose(low, high, ratio, CODES, SCALE, ASYMMETRIC, SIGNED_SCALES, encoding.offset,
                      encoding.global_scale);
 }
 

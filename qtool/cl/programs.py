@@ -87,6 +87,7 @@ def source(name: str, defines: Defines, traits: Traits) -> str:
         "DIMENSIONS": 0,
         "ALONG_VECTOR": "SAME_BLOCK",
         "WIDE_INDEX": False,
+        "SIGNED_SCALES": False,
     }
     lines = [f"#define {key} {_literal(value)}\n" for key, value in {**defaults, **defines}.items()]
     return "".join([*lines, *map(_text, (*COMMON, *NEEDS[name], f"{name}.cl"))])

@@ -36,6 +36,7 @@ def quantize(op: Quantize, queue: Queue, chunk: Chunk) -> Tally:
         name, team = "quantize_blocks", min(length // TEAM_WIDTH, traits.group_size)
         shift = (team - 1).bit_length()
         defines = geometry.vector_defines(traits, chunk.count, TEAM_WIDTH)
+        defines = {**defines, "SIGNED_SCALES": bool(op.fit and op.fit.signed)}
         groups, layout = ceil_div(stored.scale.size << shift, traits.group_size), (length, shift)
     else:
         if op.fit:
@@ -97,7 +98,7 @@ def _defines(op: Quantize) -> Defines:
 def _team_block(op: Quantize, queue: Queue) -> int | None:
     """The length of a block, if the kernel that finds ranges and codes in one pass can serve."""
     length = geometry.block_length(op.encoding.grid)
-    if not (op.fit and len(op.fit.ratios) == 1 and queue.traits.denormals and length):
+    if not (op.fit and not op.fit.searches and queue.traits.denormals and length):
         return None
     return length if length % TEAM_WIDTH == 0 and length <= LONGEST_TEAM_BLOCK else None
 
@@ -109,7 +110,8 @@ def _choose(
     assert chunk.chosen
     blocks, candidates = chunk.chosen.scale.size, len(fit.ratios)
     groups = ceil_div(blocks, queue.traits.group_size)
-    defines, struct = operands.encoding_defines(op.encoding), operands.encoding_struct(op.encoding)
+    defines = {**operands.encoding_defines(op.encoding), "SIGNED_SCALES": fit.signed}
+    struct = operands.encoding_struct(op.encoding)
     ranges = reductions.enqueue_ranges(Ranges(op.source, op.encoding), queue, chunk, data, blocks)
     inputs = ranges, blocks, queue.upload("ratios", np.array(fit.ratios, np.float32))
     costs = None

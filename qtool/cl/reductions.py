@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from qtool.cl import geometry, operands
 from qtool.cl.programs import Defines
 from qtool.cl.queues import Buffer, Queue
@@ -48,7 +50,13 @@ def enqueue_costs(
     """Sum each candidate's errors, and leave them on the device in the buffer "costs"."""
     out = queue.zeros("costs", 8 * blocks * op.candidates)
     defines: Defines = {"CODES": operands.encoding_defines(op.encoding)["CODES"], "RULE": op.rule}
-    _reduce("costs", defines, op, queue, chunk, data, scale, offset, out)
+    weights, period = None, 0
+    if chunk.weights is not None:  # a vector may run past the end of their period
+        period = chunk.weights.size
+        longer = np.resize(chunk.weights, period + geometry.vector_width(op.source.dtype))
+        weights = queue.upload("weights", longer)
+    defines = {**defines, "WEIGHTED": period > 0}
+    _reduce("costs", defines, op, queue, chunk, data, scale, offset, weights, period, out)
     return out
 
 

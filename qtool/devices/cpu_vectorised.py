@@ -53,7 +53,11 @@ class Vectorised(Device):
 
         def kernel(chunk: Chunk) -> Tally:
             parameters = chunk.given or chunk.chosen or chunk.candidates or (None, None)
-            return _tally(core.execute(routine, qt_op, *chunk[:4], *parameters, table))
+            own, weights = qt_op, chunk.weights
+            if weights is not None:
+                own = QtOp.from_buffer_copy(qt_op)
+                own.columns = weights.size
+            return _tally(core.execute(routine, own, *chunk[:4], *parameters, table, weights))
 
         return kernel
 
@@ -154,6 +158,7 @@ def _describe(op: Op) -> tuple[int, Fields, NDArray | None]:
             fields = _source(op.source) | _encoding(op.encoding, "target") | _rule(op.rule)
             ratios = np.array(op.fit.ratios, np.float32) if op.fit else None
             fields.update(stats=op.stats, candidates=len(op.fit.ratios) if op.fit else 0)
+            fields.update(signed_scales=bool(op.fit and op.fit.signed))
             return Routine.QUANTIZE, fields, ratios
         case Dequantize():
             fields = {"target": kernel_type(op.target), "distribute": op.distribute}

@@ -36,7 +36,8 @@ class QtOp(ctypes.Structure):
     _fields_ = [
         *_fields(Type, "source target scale_type offset_type"),
         *_fields(ctypes.c_int32, "reciprocal offset_rule rounding wrap as_onnx distribute stats"),
-        *_fields(ctypes.c_int32, "candidates variant stage_offset lowest highest shift"),
+        *_fields(ctypes.c_int32, "candidates signed_scales"),
+        *_fields(ctypes.c_int32, "variant stage_offset lowest highest shift"),
         *_fields(ctypes.c_uint32 * 2, "prefixes"),
         *_fields(ctypes.c_int32, "a_offset b_transposed"),
         *_fields(ctypes.c_int64 * 3, "shape block"),

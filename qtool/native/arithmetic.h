@@ -354,10 +354,11 @@ QT_INLINE qt_limits qt_limits_of(qt_type t) {
 }
 
 /* Parameters for the range [low, high], which includes 0, times `ratio`. A symmetric fit keeps
- * `offset`. ops/calibrate.py explains each method. */
+ * `offset`, and may be signed. ops/calibrate.py explains each method. */
 QT_INLINE qt_fit qt_choose_within(float low, float high, float ratio, qt_type codes, qt_limits t,
-                                  qt_type scale_type, i32 asymmetric, float offset,
+                                  qt_type scale_type, i32 asymmetric, i32 is_signed, float offset,
                                   float global_scale) {
+    i32 negative = is_signed & (high > 0.0f - low);
     qt_fit fit = {0, 0.0f, offset, 0, (low < -QT_FLOAT_MAX) | (high > QT_FLOAT_MAX)};
     low = qt_max(low * ratio, -QT_FLOAT_MAX);
     high = qt_min(high * ratio, QT_FLOAT_MAX);
@@ -372,7 +373,7 @@ QT_INLINE qt_fit qt_choose_within(float low, float high, float ratio, qt_type co
                                                           : code;
     } else {
         float width = asymmetric ? high - low : largest;
-        float steps = t.highest - (asymmetric ? t.lowest : offset);
+        float steps = is_signed ? offset - t.lowest : t.highest - (asymmetric ? t.lowest : offset);
         float wanted = qt_divide(width, steps);
         if (asymmetric && width > QT_FLOAT_MAX)
             wanted = qt_divide(high, steps) - qt_divide(low, steps);
@@ -381,6 +382,7 @@ QT_INLINE qt_fit qt_choose_within(float low, float high, float ratio, qt_type co
         code += (u32)(fit.subnormal & (qt_widen(code, scale_type) * steps < width));
         fit.unfit |= code > highest;
         fit.stored = width > 0.0f && code <= highest ? code : qt_narrow_magnitude(1.0f, scale_type);
+        fit.stored |= (u32)negative << (scale_type.bits - 1);
     }
     fit.scale = qt_scale(fit.stored, codes, scale_type, global_scale);
     if (asymmetric) {
@@ -391,9 +393,9 @@ QT_INLINE qt_fit qt_choose_within(float low, float high, float ratio, qt_type co
 }
 
 QT_INLINE qt_fit qt_choose(float low, float high, float ratio, qt_type t, qt_type scale_type,
-                           i32 asymmetric, float offset, float global_scale) {
-    return qt_choose_within(low, high, ratio, t, qt_limits_of(t), scale_type, asymmetric, offset,
-                            global_scale);
+                           i32 asymmetric, i32 is_signed, float offset, float global_scale) {
+    return qt_choose_within(low, high, ratio, t, qt_limits_of(t), scale_type, asymmetric, is_signed,
+                            offset, global_scale);
 }
 
 /* Errors are measured in this many parts of a scale: 128 to the widest step between codes. */

@@ -32,7 +32,7 @@ enum { QT_PACKED_DEPTH = 4, QT_PACKED_SPARE = 256 };
 typedef struct {
     qt_type source, target, scale_type, offset_type;
     qt_rule rule;
-    i32 wrap, as_onnx, distribute, stats, candidates;
+    i32 wrap, as_onnx, distribute, stats, candidates, signed_scales;
     i32 variant, stage_offset, lowest, highest;
     i32 shift; /* a histogram's; for a stage, the least of its shifts */
     u32 prefixes[2];

@@ -15,25 +15,46 @@ QT_INLINE void cost_strip(u32 *costs, const i32 *codes, qt_type t, Operands in, 
     }
 }
 
-QT_INLINE u64 sum_costs(const u32 *costs, i64 n) {
+/* The weights of the walk's current strip: in `strip`, unless they already lie side by side. */
+static const any_u32 *load_weights(u32 *strip, const qt_op *op, const qt_call *call,
+                                   const Walk *w) {
+    const any_u32 *weights = call->packed;
+    i64 column = w->index % op->columns;
+    if (column + w->n <= op->columns) return weights + column;
+    for (i64 at = 0, n; at < w->n; at += n, column = 0) {
+        n = MIN(op->columns - column, w->n - at);
+        memcpy(strip + at, weights + column, n * sizeof(u32));
+    }
+    return strip;
+}
+
+typedef struct {
+    const u32 *costs;
+    const any_u32 *weights;
+    bool weighted; /* a constant */
+} Terms;
+
+QT_INLINE u64 term(Terms t, i64 at) { return (u64)t.costs[at] * (t.weighted ? t.weights[at] : 1); }
+
+QT_INLINE u64 sum_terms(Terms t, i64 from, i64 n) {
     u64 sum = 0;
-    EACH(n) sum += costs[i];
+    EACH(n) sum += term(t, from + i);
     return sum;
 }
 
-static void add_costs(any_u64 *sums, const u32 *costs, const Walk *w) {
-    i64 width = w->block[2];
+QT_INLINE void add_costs(any_u64 *sums, Terms t, const Walk *w) {
+    i64 width = w->block[2], at = 0;
     for (const Piece *piece = w->pieces; piece < w->pieces + w->piece_count;
-         costs += piece++->length) {
+         at += piece++->length) {
         any_u64 *sum = sums + piece->block;
         if (width == 1) {
-            EACH(piece->length) sum[i] += costs[i];
+            EACH(piece->length) sum[i] += term(t, at + i);
             continue;
         }
         for (i64 from = 0, room = width - piece->phase, n; from < piece->length;
              from += n, room = width) {
             n = MIN(room, piece->length - from);
-            *sum++ += n == 32 ? sum_costs(costs + from, 32) : sum_costs(costs + from, n);
+            *sum++ += n == 32 ? sum_terms(t, at + from, 32) : sum_terms(t, at + from, n);
         }
     }
 }
@@ -42,7 +63,7 @@ void find_costs(any_u64 *sums, const qt_op *op, const qt_call *call, Walk *walk,
                 const void *offset, const void *first_scale, bool is_first) {
     float strip[STRIP] ALIGNED, parts = qt_error_parts(op->target);
     i32 codes[STRIP] ALIGNED;
-    u32 costs[STRIP] ALIGNED;
+    u32 costs[STRIP] ALIGNED, weights[STRIP] ALIGNED;
     qt_call unused = {0};
     Parameters p;
     Parameter first;
@@ -55,7 +76,9 @@ void find_costs(any_u64 *sums, const qt_op *op, const qt_call *call, Walk *walk,
         quantize_strip(codes, &in, op->target, op->rule, stay_at(strip), &unused);
         WITH_CODES(op->target, WITH_OPERANDS(&in, cost_strip(costs, codes, T, in, X, SHIFTED,
                                                              firsts, parts, is_first)))
-        add_costs(sums, costs, walk);
+        if (call->packed)
+            add_costs(sums, (Terms){costs, load_weights(weights, op, call, walk), true}, walk);
+        else add_costs(sums, (Terms){costs, NULL, false}, walk);
     }
 }
 

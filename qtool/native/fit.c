@@ -37,7 +37,7 @@ static bool reserve(Scratch *s, i64 blocks) {
 }
 
 QT_INLINE i64 choose_as(Candidate c, const Scratch *s, i64 n, float ratio, const qt_op *op,
-                        i32 method, qt_type scale_type, i32 asymmetric) {
+                        i32 method, qt_type scale_type, i32 asymmetric, i32 is_signed) {
     const float *low = s->low, *high = s->high;
     qt_type codes = {.method = method}; /* the rest of it is in `limits` */
     qt_limits limits = qt_limits_of(op->target);
@@ -45,7 +45,7 @@ QT_INLINE i64 choose_as(Candidate c, const Scratch *s, i64 n, float ratio, const
     i32 unfit[LANES] = {0};
     EACH_PADDED(n) {
         qt_fit fit = qt_choose_within(low[i], high[i], ratio, codes, limits, scale_type, asymmetric,
-                                      offset, global_scale);
+                                      is_signed, offset, global_scale);
         c.stored[i] = (i32)fit.stored;
         c.subnormal[i] = fit.subnormal;
         c.scale[i] = fit.unfit ? INFINITY : fit.scale;
@@ -59,12 +59,13 @@ QT_INLINE i64 choose_as(Candidate c, const Scratch *s, i64 n, float ratio, const
 static i64 choose(Candidate c, const Scratch *s, i64 n, float ratio, const qt_op *op,
                   bool asymmetric) {
     if (op->target.method == QT_POWER_OF_TWO)
-        return choose_as(c, s, n, ratio, op, QT_POWER_OF_TWO, E8M0, 0);
+        return choose_as(c, s, n, ratio, op, QT_POWER_OF_TWO, E8M0, 0, 0);
     if (op->target.method == QT_TWO_LEVEL)
-        return choose_as(c, s, n, ratio, op, QT_TWO_LEVEL, E4M3, 0);
+        return choose_as(c, s, n, ratio, op, QT_TWO_LEVEL, E4M3, 0, 0);
     WITH_WIDE_FLOAT(op->scale_type, T,
-                    return asymmetric ? choose_as(c, s, n, ratio, op, QT_RANGE, T, 1)
-                                      : choose_as(c, s, n, ratio, op, QT_RANGE, T, 0))
+                    return asymmetric          ? choose_as(c, s, n, ratio, op, QT_RANGE, T, 1, 0)
+                           : op->signed_scales ? choose_as(c, s, n, ratio, op, QT_RANGE, T, 0, 1)
+                                               : choose_as(c, s, n, ratio, op, QT_RANGE, T, 0, 0))
 }
 
 static void keep_cheaper(Candidate best, Candidate next, i64 n) {
@@ -105,7 +106,7 @@ i32 fit_chunk(const qt_op *op, qt_call *call) {
         walk_start(&walk, op, call->start, index, count);
         i64 n = walk.window;
         if (!reserve(&s, n)) return -1;
-        find_ranges(s.low, s.high, op, call, &walk, !asymmetric);
+        find_ranges(s.low, s.high, op, call, &walk, !asymmetric && !op->signed_scales);
         for (i64 i = n; i % LANES; i++) s.low[i] = s.high[i] = 0;
         call->unfit += choose(s.best, &s, n, ratios[0], op, asymmetric);
         if (call->unfit) continue;

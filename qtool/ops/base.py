@@ -28,7 +28,7 @@ class Chunk(NamedTuple):
     """One call's work: `count` values, at least one, from the flat index `start` on.
 
     Arrays are flat, contiguous and of their stored type. An op with an `Encoding` also takes one
-    of the last three, which covers the blocks `grid.window(start, count)`.
+    of the three `Parameters`, which covers the blocks `grid.window(start, count)`.
     """
 
     start: int
@@ -38,6 +38,8 @@ class Chunk(NamedTuple):
     given: Parameters | None = None  # read by Quantize and Dequantize
     chosen: Parameters | None = None  # written by Quantize with a Fit
     candidates: Parameters | None = None  # tried by Costs
+    # How much each value's cost counts, as uint32. They repeat: value i has `weights[i % size]`.
+    weights: NDArray | None = None
 
 
 @dataclass

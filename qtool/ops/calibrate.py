@@ -18,6 +18,7 @@ from qtool.types.dtype import DType, NDArray
 FLOAT32_MAX = np.finfo(np.float32).max
 STEP_PARTS = 128  # errors are measured in this many parts of min-max's widest step
 COST_LIMIT = 2.0**31 - 128  # one value's cost; only a result that overflowed reaches it
+WEIGHT_TOTAL = 2**31  # what the weights of one block share, so that its cost fits 64 bits
 HISTOGRAM_BITS = 11
 
 
@@ -44,15 +45,26 @@ class Fit(NamedTuple):
     """Choose each block's parameters from its range: asymmetric if it has an offset of its own.
 
     Each of `ratios` (float32 values, the first 1) scales the range to make one candidate.
+
+    Symmetric integers have one code more below the offset than above it. A `signed` fit gives that
+    code to the value of largest size, so the scale is negative where this value is positive. It
+    needs a rule that divides: only a positive scale's reciprocal is kept finite.
     """
 
     ratios: tuple[float, ...] = (1.0,)
+    signed: bool = False
+
+    @property
+    def searches(self) -> bool:
+        return len(self.ratios) > 1
 
     def candidates(self, encoding: Encoding, low: NDArray, high: NDArray) -> Candidates:
         ratios = np.array(self.ratios, np.float32)[:, None]
         infinite = np.isinf(low) | np.isinf(high)
+        negative = self.signed & (high > -low)
         low, high = np.maximum(low * ratios, -FLOAT32_MAX), np.minimum(high * ratios, FLOAT32_MAX)
-        scale, subnormal = _scale(encoding, low, high)
+        scale, subnormal = _scale(encoding, low, high, self.signed)
+        scale = np.where(negative & np.isfinite(scale), -scale, scale)
         if encoding.offset is None:
             lowest, highest = encoding.lowest, encoding.dtype.highest
             offset = np.clip(np.rint(np.float32(lowest) - low / scale), lowest, highest)
@@ -61,8 +73,8 @@ class Fit(NamedTuple):
         return Candidates(np.where(infinite, np.float32(np.inf), scale), offset, subnormal)
 
 
-def least_squares_fit(encoding: Encoding) -> Fit:
-    """What `mse` multiplies a block's range by. Every ratio is exact in float32."""
+def least_squares_fit(encoding: Encoding, signed: bool = False) -> Fit:
+    """What `mse` multiplies a block's range by."""
     dtype = encoding.dtype
     few = math.prod(encoding.grid.block) <= 256  # few values leave little to gain from clipping
     if dtype.scaling and dtype.scaling.method == "power-of-two":
@@ -71,13 +83,17 @@ def least_squares_fit(encoding: Encoding) -> Fit:
         ratios = [1 + k / 16 for k in (*range(13), -1, -2, -3)]
     elif dtype.bits > 8:
         ratios = [1 - k / 8192 for k in range(16)]
+    elif (
+        signed and few and dtype.bits in (4, 8)
+    ):  # above 1, the other end of the range is clamped less
+        ratios = [1 + k / (3 * 2**dtype.bits) for k in (*range(6), *range(-1, -11, -1))]
     elif dtype.bits == 8:
         ratios = [1 - k / 512 for k in range(16)] if few else [1 - (k / 32) ** 2 for k in range(32)]
     elif few:
         ratios = [1 - k / (16 * dtype.bits) for k in range(24)]
     else:
         ratios = [(1 - k / 64) ** 2 for k in range(64)]
-    return Fit(tuple(ratios))
+    return Fit(tuple(np.array(ratios, np.float32).tolist()), signed)
 
 
 def global_scale(largest: float, encoding: Encoding) -> float:
@@ -87,8 +103,10 @@ def global_scale(largest: float, encoding: Encoding) -> float:
         return float(min(top / np.float32(largest), FLOAT32_MAX)) if largest else 1.0
 
 
-def _scale(encoding: Encoding, low: NDArray, high: NDArray) -> tuple[NDArray, NDArray]:
-    """The scale to store for each range, and whether it is subnormal in its type."""
+def _scale(
+    encoding: Encoding, low: NDArray, high: NDArray, signed: bool
+) -> tuple[NDArray, NDArray]:
+    """The size of the scale to store for each range, and whether it is subnormal in its type."""
     dtype, stored = encoding.dtype, encoding.scale_dtype
     largest, never = np.maximum(high, 0 - low), np.zeros(low.shape, bool)
     method = dtype.scaling and dtype.scaling.method
@@ -106,7 +124,8 @@ def _scale(encoding: Encoding, low: NDArray, high: NDArray) -> tuple[NDArray, ND
         width, steps = high - low, np.float32(dtype.highest - encoding.lowest)
         wanted = np.where(np.isinf(width), high / steps - low / steps, width / steps)
     else:
-        width, steps = largest, np.float32(dtype.highest - encoding.offset)
+        end = encoding.lowest if signed else dtype.highest
+        width, steps = largest, np.float32(abs(end - encoding.offset))
         wanted = width / steps
     scale = stored.as_float.round(wanted)
     # A subnormal has few digits: where it cannot span the range, take the next one up.
@@ -131,6 +150,17 @@ def widest_step(dtype: DType) -> float:
     return 2.0**octaves
 
 
+def column_weights(importance: NDArray, blocks: NDArray, repeats: int) -> NDArray:
+    """Each column's share of its block's importance, as a uint32 of at least 1.
+
+    A block has `repeats` values in each of its columns. Where its importances are all equal, or all
+    zero, so are its weights, and they change no choice.
+    """
+    totals = np.bincount(blocks, importance)[blocks]  # in float64, and in order
+    shares = importance / np.where(totals > 0, totals, 1)
+    return (shares * (WEIGHT_TOTAL // repeats)).astype(np.uint32) + np.uint32(1)
+
+
 def block_costs(
     rule: Rule,
     encoding: Encoding,
@@ -138,20 +168,23 @@ def block_costs(
     blocks: NDArray,
     scale: NDArray,
     offset: NDArray,
+    weights: NDArray | None = None,
 ) -> NDArray:
-    """The squared error of each [candidate, block], as a sum of integers.
+    """The squared error of each [candidate, block], as a sum of integers times their `weights`.
 
     Min-max's terms are rounded down and the others' up, by more than float32 can have erred, so a
     candidate that costs less is better in exact arithmetic too.
     """
     costs, parts = np.zeros(scale.shape, np.uint64), STEP_PARTS / widest_step(encoding.dtype)
     values = np.where(np.isnan(values), 0, values)
+    weights = None if weights is None else np.resize(weights, values.size)
     for k in range(len(scale)):
         s, z = scale[k][blocks], offset[k][blocks]
         restored = (rule.codes(values, s, z, encoding)[0].astype(np.float32) - z) * s
         error = (values - restored) / scale[0][blocks] * np.float32(parts)
         cost = np.fmin(error * error, np.float32(COST_LIMIT)).astype(np.uint64)
-        np.add.at(costs[k], blocks, cost + (cost >> 19) + 2 if k else cost)
+        cost = cost + (cost >> 19) + 2 if k else cost
+        np.add.at(costs[k], blocks, cost if weights is None else cost * weights)
     return costs
 
 
@@ -183,7 +216,8 @@ class Costs(Op):
         assert chunk.candidates
         values, blocks = self.source.load(chunk), self.encoding.blocks(chunk)
         scale, offset = np.reshape(np.array(chunk.candidates), (2, self.candidates, -1))
-        chunk.out[:] = block_costs(self.rule, self.encoding, values, blocks, scale, offset).flat
+        costs = block_costs(self.rule, self.encoding, values, blocks, scale, offset, chunk.weights)
+        chunk.out[:] = costs.flat
         return Tally()
 
 

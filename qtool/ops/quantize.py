@@ -48,7 +48,7 @@ class Quantize(Op):
             self.encoding, *block_ranges(values, blocks, chunk.chosen.scale.size)
         )
         costs = None
-        if len(fit.ratios) > 1:
-            scale = self.encoding.effective(candidates.scale)
-            costs = block_costs(self.rule, self.encoding, values, blocks, scale, candidates.offset)
+        if fit.searches:
+            tried = self.encoding.effective(candidates.scale), candidates.offset
+            costs = block_costs(self.rule, self.encoding, values, blocks, *tried, chunk.weights)
         return candidates.store_best(costs, self.encoding, chunk.chosen)

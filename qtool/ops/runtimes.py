@@ -27,6 +27,7 @@ class Runtime(NamedTuple):
     per_axis: Rule | None = None
     types: tuple[DType, ...] = BYTES  # of quantize
     blocks: bool = False
+    negative_scales: bool = False  # whether its quantize and dequantize take them
     requantize: rq.Requantize | None = None
     distribute: bool = False  # see Dequantize
     stages: tuple[Variant, ...] = ()  # the first is its default
@@ -63,7 +64,7 @@ RUNTIMES = {row.name: row for row in [
             types=(*BYTES, UINT16), requantize=rq.ACL_20_08, stages=("double", "integer"),
             lanes=16, not_copied="scalar tails; its zero for M < 1e-5"),
     Runtime("onnxruntime", "ONNX Runtime 1.32.0; float4 by ONNX's node tests", EVEN, EVEN,
-            ONNX_TYPES, blocks=True, requantize=rq.THROUGH_FLOAT,
+            ONNX_TYPES, blocks=True, negative_scales=True, requantize=rq.THROUGH_FLOAT,
             stages=("float-even",), stage_types=BYTES, onnx_cast=True,
             not_copied="its product's 16-bit saturation on CPUs without VNNI"),
     Runtime("tflite", "LiteRT 2.4.1 reference kernels; TFLite Micro 90b983c2", AWAY, AWAY,

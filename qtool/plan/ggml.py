@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import fields
 
 from qtool.arrays import Entry, Header, Reader
@@ -12,10 +11,9 @@ from qtool.ops.ggml import DecodeBlocks, EncodeBlocks
 from qtool.plan.dequantize import QUANTIZED_AGAIN
 from qtool.plan.job import Job
 from qtool.plan.options import QuantizeOptions
-from qtool.plan.parsing import as_reader, flag_of
+from qtool.plan.parsing import flag_of
 from qtool.plan.quantize import WIDEN, CodesPlanner, Feed
 from qtool.types import table as dtypes
-from qtool.types.dtype import Shape
 from qtool.types.ggml import GGML_TYPES, Q8_0, GgmlType
 from qtool.types.table import FLOAT32, FLOAT64
 
@@ -49,6 +47,7 @@ class GgmlPlanner(CodesPlanner):
             value = getattr(options, option.name)
             if option.name not in APPLICABLE and value is not option.default:
                 name = "asymmetric" if option.name == "symmetric" and not value else option.name
+                name = f"no_{name}" if name == "signed_scales" and not value else name
                 raise InputError(
                     f"{flag_of(name)} does not apply to {dtype}, which chooses its own scales for "
                     f"every {dtype.group} values of a row, as llama-quantize does"
@@ -68,10 +67,7 @@ class GgmlPlanner(CodesPlanner):
         decoder = self.decoder_of(entry)
         feed = Feed(entry, Loading(FLOAT32 if decoder else source), decoder)
         self.dtype.check_rows(shape)
-        if importance is None and options.importance is not None:
-            importance = as_reader(options.importance, "importance")
-        if importance:
-            _check_importance(importance.shape, shape)
+        importance = self.importance_for(shape, importance)
         if self.dtype is Q8_0:  # it has no search to weigh
             importance = None
         op = EncodeBlocks(feed.loading.dtype, self.dtype, bool(importance), self.stats)
@@ -94,14 +90,4 @@ class GgmlPlanner(CodesPlanner):
             restore=restore,
             importance=importance,
             zero_nan=self.zero_nan,
-        )
-
-
-def _check_importance(given: Shape, shape: Shape) -> None:
-    width, experts = shape[-1], math.prod(shape[:-2])
-    if given[-1:] != (width,) or math.prod(given[:-1]) not in (1, experts):
-        each = f", or {[experts, width]} with a row for each expert" if experts > 1 else ""
-        raise InputError(
-            f"the importance has the shape {list(given)}, and a tensor of {list(shape)} needs "
-            f"[{width}]{each}: was it measured on another model?"
         )

@@ -89,6 +89,10 @@ class QuantizeOptions(Options, kw_only=True):
         opposite="asymmetric")
     narrow_range: bool = _option(
         "switch", "", "Leave out the lowest signed code: int8 runs from -127 to 127.", False)
+    signed_scales: bool | None = _option(
+        "switch", "", "Let symmetric integers' scales be negative, so that the value of largest "
+        "size gets the lowest code. Default: only with both --activations and a layout.",
+        opposite="no-signed-scales")
     calibrate: str | None = _option(
         "word", "METHOD", "How scales come from the data: {}. Default: minmax.",
         choices=CALIBRATIONS)
@@ -108,7 +112,7 @@ class QuantizeOptions(Options, kw_only=True):
     min_sqnr: float | None = _option(
         "real", "DB", "Exit 1, and keep no output, if a tensor is below this.")
     match: str | None = MATCH.option()
-    importance: Numbers | None = None  # of each column, for ggml's types; it has no flag
+    importance: Numbers | None = None  # of each column, for mse and ggml's types; it has no flag
 
 
 class DequantizeOptions(Options, kw_only=True):

@@ -22,7 +22,7 @@ from qtool.plan import parameters
 from qtool.plan.dequantize import DequantizeJob, DequantizePlanner
 from qtool.plan.job import Job, Planner
 from qtool.plan.options import CALIBRATIONS, NAN_POLICIES, DequantizeOptions, QuantizeOptions
-from qtool.plan.parsing import choice, granularity, refuse_unused
+from qtool.plan.parsing import as_reader, choice, granularity, refuse_unused
 from qtool.types import table as dtypes
 from qtool.types.dtype import DType, Shape
 from qtool.types.ggml import GGML_TYPES
@@ -52,6 +52,7 @@ class QuantizeJob(Job, kw_only=True):
     shortcut: Shortcut | None  # a runtime's own way from codes to codes, which replaces `op`
     peers: tuple[Feed, ...] = ()  # the tensors that share one global scale, if there are several
     percentile: float | None
+    importance: Reader | None = None  # of each column, or each expert's; it weighs a search
     zero_nan: bool
     fake: bool
 
@@ -94,6 +95,23 @@ class CodesPlanner(Planner):
     def is_readable(self, entry: Entry[Reader]) -> bool:
         return entry.values.dtype.is_wide_float or self.decoder.accepts(entry)
 
+    def importance_for(self, shape: Shape, importance: Reader | None) -> Reader | None:
+        """The tensor's own importance or else that of the options, if it fits the shape."""
+        if importance is None and self.options.importance is not None:
+            importance = as_reader(self.options.importance, "importance")
+        if importance is None:
+            return None
+        if not shape:
+            raise InputError("importance is for the columns of a tensor, and a scalar has none")
+        given, width, experts = importance.shape, shape[-1], math.prod(shape[:-2])
+        if given[-1:] != (width,) or math.prod(given[:-1]) not in (1, experts):
+            each = f", or {[experts, width]} with a row for each expert" if experts > 1 else ""
+            raise InputError(
+                f"the importance has the shape {list(given)}, and a tensor of {list(shape)} needs "
+                f"[{width}]{each}: was it measured on another model?"
+            )
+        return importance
+
     def decoder_of(self, entry: Entry[Reader]) -> DequantizeJob | None:
         """The job that turns its codes into float32, or None if it holds floats."""
         options, source = self.options, entry.values.dtype
@@ -129,10 +147,23 @@ class QuantizePlanner(CodesPlanner):
         # A model has many tensors and few shapes.
         self._by_shape: dict[Shape, Planned] = {}
         self._alike: dict[tuple[DType, Shape], QuantizeJob] = {}
-        if options.importance is not None:
-            raise InputError(f"importance is for ggml's types, such as q4_k, not {dtype}")
+        if options.importance is not None and self.calibrate != "mse":
+            raise InputError(
+                f"importance weighs a search for scales: {dtype} needs --calibrate mse"
+            )
         if options.narrow_range and not (dtype.is_integer and dtype.lowest < 0):
             raise InputError(f"--narrow-range is for signed integers, such as int8, not {dtype}")
+        if options.signed_scales:
+            self._check_signed_scales()
+
+    @property
+    def takes_signed_scales(self) -> bool:
+        """Whether the other options would go with `signed_scales`."""
+        try:
+            self._check_signed_scales()
+        except InputError:
+            return False
+        return True
 
     def by_default(self, entry: Entry[Reader]) -> bool:
         rank = len(entry.values.shape)
@@ -145,14 +176,21 @@ class QuantizePlanner(CodesPlanner):
         changed = replace(self.options, match=runtime, rounding=None, stats=False, min_sqnr=None)
         return QuantizePlanner(changed)
 
-    def plan(self, entry: Entry[Reader], peers: Sequence[Entry[Reader]] = ()) -> QuantizeJob:
+    def plan(
+        self,
+        entry: Entry[Reader],
+        peers: Sequence[Entry[Reader]] = (),
+        importance: Reader | None = None,
+    ) -> QuantizeJob:
+        """`importance` takes the place of that in the options. Only a search makes use of it."""
         feed, key = self._feed(entry), (entry.values.dtype, entry.values.shape)
         if entry.values.dtype.quantized:  # it brings scales of its own
             job = self._job(feed)
         else:
             job = self._alike.get(key) or self._alike.setdefault(key, self._job(feed))
         feeds = tuple(map(self._feed, peers)) if self.dtype.has_global_scale else ()
-        return job.for_tensor(entry, feed=feed, peers=feeds)
+        importance = self.importance_for(entry.values.shape, importance)
+        return job.for_tensor(entry, feed=feed, peers=feeds, importance=importance)
 
     def _job(self, feed: Feed) -> QuantizeJob:
         """What follows from a tensor's type and shape. `plan` adds what follows from its name."""
@@ -165,7 +203,8 @@ class QuantizePlanner(CodesPlanner):
             self.dtype, grain.grid(shape), self.scale_dtype, offset, narrow=options.narrow_range
         )
         calibrate = self.calibrate if chosen else None
-        op, *ops = _ops(feed.loading, encoding, self.rule, calibrate, self.stats)
+        signed = bool(options.signed_scales)
+        op, *ops = _ops(feed.loading, encoding, self.rule, calibrate, signed, self.stats)
         assert isinstance(op, Quantize)
         requantize, shortcut = self.runtime.requantize, None
         if entry.values.dtype.quantized and requantize and requantize.shortcut:
@@ -284,6 +323,21 @@ class QuantizePlanner(CodesPlanner):
                 return answer
         return dtype.lowest < 0
 
+    def _check_signed_scales(self) -> None:
+        options, dtype = self.options, self.dtype
+        if options.scale is not None:
+            problem = "chooses scales from the data, so it excludes --scale"
+        elif dtype.is_float:
+            problem = f"is for integers: {dtype} reaches equally far on both sides of zero"
+        elif not self.symmetric:
+            way_out = "leave out --asymmetric" if options.symmetric is False else "add --symmetric"
+            problem = f"is for symmetric scales, as an offset already uses every code: {way_out}"
+        elif options.narrow_range:
+            problem = "uses the lowest code, which --narrow-range leaves out"
+        else:
+            return runtimes.require(self.runtime, "negative scales", lambda r: r.negative_scales)
+        raise InputError(f"--signed-scales {problem}")
+
     def _rule(self) -> Rule:
         runtime, dtype, grain = self.runtime, self.dtype, self.granularity
         runtimes.require(runtime, "quantize", lambda r: r.quantize)
@@ -306,13 +360,18 @@ class QuantizePlanner(CodesPlanner):
 
 @lru_cache  # a model has many tensors and few shapes, so their jobs share ops
 def _ops(
-    loading: Loading, encoding: Encoding, rule: Rule, calibrate: str | None, stats: bool
+    loading: Loading,
+    encoding: Encoding,
+    rule: Rule,
+    calibrate: str | None,
+    signed: bool,
+    stats: bool,
 ) -> tuple[Op, ...]:
     """The main op, and those that share its work where a block is larger than a chunk."""
     given = Quantize(loading, encoding, rule, None, stats)
     if calibrate is None:
         return (given,)
-    fit = least_squares_fit(encoding) if calibrate == "mse" else Fit()
+    fit = least_squares_fit(encoding, signed) if calibrate == "mse" else Fit(signed=signed)
     ops = [replace(given, fit=fit), given, Ranges(loading, encoding)]
     if calibrate == "mse":
         ops.append(Costs(loading, encoding, rule, len(fit.ratios)))

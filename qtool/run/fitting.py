@@ -26,6 +26,7 @@ from qtool.plan.quantize import Feed, QuantizeJob
 from qtool.run.quantize import Coder, values_of
 from qtool.run.reductions import Locator, Reductions, finite_values
 from qtool.run.stream import Stream, cut
+from qtool.run.weights import Weights
 from qtool.storage.disk import Region, Spool
 from qtool.types.dtype import NDArray
 from qtool.types.grid import PER_TENSOR, Granularity
@@ -58,6 +59,9 @@ class Fitting:
         self.op = self.job.op
         self.names = [name for name in Parameters._fields if name in self.job.chosen]
         self._in_hand: dict[int, Parameters] = {}  # by the start of their chunk
+        self._weights: Weights | None = None
+        if self.job.importance and self.op.fit and self.op.fit.searches and coder.values.size:
+            self._weights = Weights(self.job.importance, coder.values.shape, self.job.granularity)
 
     def run(self) -> None:
         if "global_scale" in self.job.chosen:
@@ -90,7 +94,8 @@ class Fitting:
         views = [w.view(window.start, len(window)) for w in writers if isinstance(w, Memory)]
         in_place = len(views) == len(writers)
         chosen = Parameters(*views) if in_place else self._room(len(window))
-        tally = self._fit(self.op, chunk._replace(chosen=chosen), window.start)
+        weights = self._weigh(self.coder.values, chunk.start, chunk.count)
+        tally = self._fit(self.op, chunk._replace(chosen=chosen, weights=weights), window.start)
         if not in_place:
             self._store(window.start, chosen)
         if self.job.fake:
@@ -141,7 +146,8 @@ class Fitting:
                 data = stream.fetch(slab, 0, slab.size, "slab")
                 unused = stream.buffer("codes", op.encoding.dtype, slab.size)
                 chosen = self._room(math.prod(own.blocks))
-                chunk = Chunk(0, slab.size, data, unused, chosen=chosen)
+                weights = self._weigh(slab, 0, slab.size)
+                chunk = Chunk(0, slab.size, data, unused, chosen=chosen, weights=weights)
                 stream.count(Tally(subnormal=self._fit(op, chunk, first, slab.origin).subnormal))
             else:
                 chosen = self._reduce(slab, op, range(slab.size), first, slab.origin)
@@ -178,8 +184,19 @@ class Fitting:
         if self.job.percentile:
             low, high = reductions.percentiles(self.job.percentile)
         candidates = self._candidates(first, low, high)
-        costs = reductions.costs(candidates) if len(candidates.scale) > 1 else None
+        costs = None
+        if len(candidates.scale) > 1:
+            costs = reductions.costs(candidates, partial(self._weigh, values))
         return self._best(candidates, costs)
+
+    def _weigh(self, values: Reader, start: int, count: int) -> NDArray | None:
+        """The weights of a chunk of `values`, which is the tensor or a slab of it."""
+        if self._weights is None:
+            return None
+        if values is self.coder.values:
+            return self._weights.of(start, count)
+        assert isinstance(values, Slab)
+        return self._weights.of_slab(values, start, count)
 
     def _candidates(self, first: int, low: NDArray, high: NDArray) -> Candidates:
         """The candidates of the blocks from `first` on, unless a scale is too large to store."""

@@ -87,7 +87,8 @@ class Coder:
         encoding, warnings = job.op.encoding, []
         if tally.subnormal:
             warnings.append(f"{tally.subnormal} scales are subnormal as {encoding.scale_dtype}")
-        clamps_on_purpose = encoding.dtype.block_size or (job.op.fit and len(job.op.fit.ratios) > 1)
+        fit = job.op.fit
+        clamps_on_purpose = encoding.dtype.block_size or (fit and (fit.searches or fit.signed))
         if tally.saturated * 100 > self.values.size and not clamps_on_purpose:
             warnings.append(f"over 1% of the values were clamped to the range of {encoding.dtype}")
         return warnings + overflow_warnings(sum(self._overflows), self.out.dtype)

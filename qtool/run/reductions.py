@@ -19,6 +19,8 @@ from qtool.types.dtype import NDArray
 # Gives the coordinates, for a message, of the value with this flat index.
 Locator = Callable[[int], list[int]]
 Merge = Callable[[NDArray, NDArray, Chunk], None]
+# Gives the weights of a chunk, if it has any, from its start and its count.
+Weigh = Callable[[int, int], NDArray | None]
 
 
 class Reductions:
@@ -42,11 +44,11 @@ class Reductions:
 
         return self._reduce(op, total, widen)
 
-    def costs(self, candidates: Candidates) -> NDArray:
+    def costs(self, candidates: Candidates, weigh: Weigh) -> NDArray:
         """The error of each [candidate, block]."""
         tried = self.op.encoding.effective(candidates.scale), candidates.offset
         op = Costs(self.op.source, self.op.encoding, self.op.rule, len(candidates.scale))
-        return self._reduce(op, np.zeros(candidates.scale.shape, np.uint64), _add, tried)
+        return self._reduce(op, np.zeros(candidates.scale.shape, np.uint64), _add, tried, weigh)
 
     def percentiles(self, percentile: float) -> NDArray:
         """The range that `percentile` leaves, by nearest rank from each end, widened to 0."""
@@ -72,7 +74,12 @@ class Reductions:
         return np.array([[min(0, low)], [max(0, high)]], np.float32)
 
     def _reduce(
-        self, op: Op, total: NDArray, merge: Merge, tried: tuple[NDArray, ...] = ()
+        self,
+        op: Op,
+        total: NDArray,
+        merge: Merge,
+        tried: tuple[NDArray, ...] = (),
+        weigh: Weigh | None = None,
     ) -> NDArray:
         """Merge `op`'s result for each chunk into `total`, which has a column for each block."""
 
@@ -84,7 +91,8 @@ class Reductions:
             data = self.stream.fetch(self.reader, part.start, len(part))
             candidates = Parameters(*(a[:, blocks].ravel() for a in tried)) if tried else None
             chunk = Chunk(part.start, len(part), data, found.reshape(-1), candidates=candidates)
-            self.stream.call(op, chunk)
+            weights = weigh(part.start, len(part)) if weigh else None
+            self.stream.call(op, chunk._replace(weights=weights))
             with self._lock:
                 merge(total[:, blocks], found, chunk)
 
