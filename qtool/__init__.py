@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from qtool.tensor import Tensor
     from qtool.tracing import trace
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CheckError",
