@@ -206,6 +206,17 @@ def test_no_table_breaks_a_word_at_80_columns(report, at_80_columns, length):
     assert all(len(line) <= 80 for line in text.splitlines() if "\x1b" not in line)
 
 
+def test_only_a_name_that_is_too_long_gets_a_line_of_its_own(at_80_columns):
+    rows = [("short", "4x4", "1"), ("n" * 70, "4096x11008", "-2.5"), ("層", "8", "3")]
+    table = terminal.Table(("tensor", "shape", "min "), rows)
+    assert at_80_columns(table).splitlines()[2:] == [
+        "short   4x4            1",
+        "n" * 70,
+        "        4096x11008  -2.5",
+        "層      8              3",
+    ]
+
+
 @pytest.mark.parametrize("length", [10, 70])
 def test_a_narrow_terminal_goes_without_spare_columns(at_80_columns, length):
     table = terminal.Table(("tensor", "shape"), [("n" * length, "4096x11008")], ["shape"])

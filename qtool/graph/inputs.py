@@ -46,7 +46,7 @@ class Feed(NamedTuple):
             return None
         return (
             f"{self.entry.name} stores another scale or offset than the model's input "
-            f"({value.scale:.9g} and {value.offset}); its codes are taken as they are"
+            f"({np.float32(value.scale)!s} and {value.offset}); its codes are taken as they are"
         )
 
 
@@ -107,5 +107,5 @@ def _way_out(value: Value) -> str:
         return "See qtool cast"
     return (
         f"Make codes from real values with qtool quantize --dtype {value.dtype} --scale "
-        f"{value.scale:.9g} --offset {value.offset} --match tflite"
+        f"{np.float32(value.scale)!s} --offset {value.offset} --match tflite"
     )

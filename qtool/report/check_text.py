@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Iterator
 from typing import Any
 
 from qtool.report import words
@@ -23,14 +24,22 @@ def devices_blocks(report: Report) -> list[Block]:
             blocks += [f"{name}: not available: {device['reason']}", ""]
             continue
         blocks.append(f"{name}: {device['description']}")
-        for op, types in device["types"].items():
-            blocks += textwrap.wrap(
-                ", ".join(types), 79, initial_indent=f"  {op:<17}", subsequent_indent=" " * 19
-            )
+        first = next(other for other in report["devices"] if other.get("types") == device["types"])
+        if first is device:
+            blocks += _type_lines(device["types"])
+        else:
+            blocks.append(f"  the same types as {first['selector']}")
         for op, reasons in device["missing"].items():
             blocks += [f"  no {op} {label}: {reason}" for label, reason in reasons.items()]
         blocks.append("")
     return blocks[:-1]
+
+
+def _type_lines(by_operation: dict[str, list[str]]) -> Iterator[str]:
+    for op, types in by_operation.items():
+        yield from textwrap.wrap(
+            ", ".join(types), 79, initial_indent=f"  {op:<17}", subsequent_indent=" " * 19
+        )
 
 
 def inspect_blocks(report: Report) -> list[Block]:
@@ -48,9 +57,9 @@ def inspect_blocks(report: Report) -> list[Block]:
         )
         for t in tensors
     ]
-    blocks: list[Block] = [
-        Table(("tensor", "shape", "type", "parameters", "min ", "max ", "NaN ", "inf "), rows)
-    ] * bool(rows)
+    titles = ("tensor", "shape", "type", "parameters", "min ", "max ", "NaN ", "inf ")
+    spare = [] if any(t["nans"] for t in tensors) else ["NaN "]
+    blocks: list[Block] = [Table(titles, rows, spare)] if rows else []
     if len(tensors) == 1 and "histogram" in tensors[0]:
         edges, counts = tensors[0]["histogram"]["edges"], tensors[0]["histogram"]["counts"]
         bars = [
@@ -77,6 +86,7 @@ def _model_blocks(model: Report) -> list[Block]:
     def row(name: str, value: Report, options: Report) -> tuple[str, ...]:
         scales = words.parameters(value | PER_TENSOR._asdict())
         shown = ", ".join(f"{k} {v}" for k, v in options.items() if _is_telling(k, v))
+        shown = shown.replace("fused_activation_function", "activation")
         return name, words.shape(value["shape"]), value["dtype"], scales, shown, value["name"]
 
     rows = [row("input", value, {}) for value in model["inputs"]]
@@ -84,7 +94,7 @@ def _model_blocks(model: Report) -> list[Block]:
         options = {"code": layer["operator"]} if layer["name"].endswith("custom") else {}
         rows += [row(layer["name"], v, options or layer["options"]) for v in layer["outputs"]]
     blocks: list[Block] = [
-        Table(("layer", "shape", "type", "parameters", "options", "tensor"), rows)
+        Table(("layer", "shape", "type", "parameters", "options", "tensor"), rows, ["tensor"])
     ]
     blocks.append(f"outputs: {', '.join(model['outputs'])}")
     if model["other_graphs"]:
@@ -123,9 +133,9 @@ def compare_blocks(report: Report) -> list[Block]:
         )
         for t in shown[: words.SHOWN]
     ]
-    blocks: list[Block] = [
-        Table(("tensor", "differing ", "first", "largest ", "SQNR ", "problem"), rows)
-    ] * bool(rows)
+    titles = ("tensor", "differing ", "first", "largest ", "SQNR ", "problem")
+    spare = [] if report["min_sqnr"] is None else ["first", "differing "]
+    blocks: list[Block] = [Table(titles, rows, spare)] if rows else []
     kinds = [group for group in report.get("by_module", ()) if group["worst"]]
     if kinds and len(shown) > len(rows):
         blocks = [*module_table(kinds), "", *blocks]

@@ -84,7 +84,8 @@ def _map(stacks: dict[str, Stack], report: dict[str, Any], min_sqnr: float | Non
 
 
 def _label(name: str) -> str:
-    return printable(name)[-60:]
+    text = printable(name)
+    return text if len(text) <= 60 else f"...{text[-57:]}"
 
 
 def _bars(report: dict[str, Any], min_sqnr: float | None) -> Any:

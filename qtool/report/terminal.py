@@ -49,16 +49,12 @@ def show(blocks: Sequence[Block], file: TextIO) -> None:
             for column in zip(block.titles, *block.rows, strict=True)
             if any(column[1:])
         ]
-        for title in block.spare:
-            if width and sum(max(map(len, column)) + 2 for column in columns) > width + 2:
-                columns = [column for column in columns if column[0] != title]
-        if not width:
+        if width:
+            from qtool.report.fitted_table import show_table
+
+            show_table(columns, block.spare, file)
+        else:
             print(*_plain_rows(columns), sep="\n", file=file)
-        elif widths := _fitted(columns, width):
-            _rich_table(columns, widths, file)
-        else:  # each name gets a line of its own
-            for name, rest in zip(columns[0], _plain_rows(columns[1:]), strict=True):
-                print(name, _wrapped(f"  {rest}", width), sep="\n", file=file)
 
 
 def as_json(report: object) -> str:
@@ -121,25 +117,6 @@ def _wrapped(text: str, width: int | None) -> str:
     )
 
 
-def _fitted(columns: list[list[str]], width: int) -> list[int] | None:
-    """Widths that fit the terminal, if wrapping text between its words can make them fit."""
-    from rich.cells import cell_len
-
-    widths = [max(cell_len(cell.strip()) for cell in column) for column in columns]
-    slack = [0] * len(columns)
-    for i, column in enumerate(columns):
-        if i and not column[0].endswith(" "):  # names and figures stay whole
-            longest_word = max(map(cell_len, " ".join(column).split()))
-            slack[i] = widths[i] - max(longest_word, widths[i] // 3)  # about three lines at most
-    for _ in range(sum(widths) + 2 * (len(widths) - 1) - width):
-        if not any(slack):
-            return None
-        loosest = slack.index(max(slack))
-        widths[loosest] -= 1
-        slack[loosest] -= 1
-    return widths
-
-
 def _plain_rows(columns: list[list[str]]) -> list[str]:
     padded = []
     for column in columns:
@@ -149,20 +126,3 @@ def _plain_rows(columns: list[list[str]]) -> list[str]:
             [cell.strip().rjust(width) if right else cell.ljust(width) for cell in column]
         )
     return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
-
-
-def _rich_table(columns: list[list[str]], widths: list[int], file: TextIO) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table as RichTable
-    from rich.text import Text
-
-    table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
-    for (title, *_), width in zip(columns, widths, strict=True):
-        number = title.endswith(" ")
-        table.add_column(
-            title.strip(), justify="right" if number else "left", overflow="fold", width=width
-        )
-    for row in zip(*(column[1:] for column in columns), strict=True):
-        table.add_row(*map(Text, row))  # Text, since rich reads brackets in a str as markup
-    Console(file=file).print(table)

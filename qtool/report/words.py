@@ -54,7 +54,9 @@ def parameters(tensor: dict[str, Any]) -> str:
     parts = []
     for name in ("scale", "offset", "global_scale"):
         value = tensor.get(name)
-        if isinstance(value, dict) and value["min"] is not None:
+        if isinstance(value, dict) and value["min"] == value["max"]:
+            value = value["min"]
+        if isinstance(value, dict):
             parts.append(f"{name} {number(value['min'], 3)} to {number(value['max'], 3)}")
         elif isinstance(value, int | float):
             parts.append(f"{name} {number(value)}")
