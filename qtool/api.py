@@ -141,5 +141,6 @@ def save(path: FilePath, tensors: Values | Mapping[str, Values], *, bare: bool =
 @contextmanager
 def _opened(path: FilePath, options: ReadOptions) -> Iterator[Input]:
     with file_errors(), closing(layouts.open_input(os.fspath(path), options)) as source:
+        formats.check_word_bits(options.word_bits, [source])
         yield source
         source.finish()

@@ -13,8 +13,9 @@ import click
 
 from qtool import __version__
 from qtool.commands.common import debug_option
-from qtool.errors import Error, describe
+from qtool.errors import Error, InputError, describe
 from qtool.report.terminal import as_json, say
+from qtool.storage import standard
 
 COMMANDS = (
     "quantize",
@@ -37,6 +38,13 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return _load(cmd_name) if cmd_name in COMMANDS else None
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in COMMANDS and not ctx.resilient_parsing:
+            raise InputError(f"there is no command {args[0]!r}: choose from {', '.join(COMMANDS)}")
+        return super().resolve_command(ctx, args)
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         from qtool.commands.help import write_commands, write_options
 
@@ -54,6 +62,8 @@ class Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         with _explained(ctx):
+            if ctx.meta["json"]:
+                standard.check_output()
             return super().invoke(ctx)
 
 
@@ -71,10 +81,7 @@ def _explained(ctx: click.Context) -> Iterator[None]:
             yield
         finally:
             sys.stdout.flush()
-    except click.exceptions.Exit:
-        raise
-    except click.ClickException as error:
-        _print_json(ctx, error.format_message())
+    except (click.exceptions.Exit, click.exceptions.NoArgsIsHelpError):
         raise
     except SystemExit:
         _print_json(ctx, "interrupted by a signal")
@@ -98,6 +105,8 @@ def _print_json(ctx: click.Context, message: str) -> None:
 
 
 def _message(error: Exception) -> str:
+    if isinstance(error, click.UsageError):
+        return _usage_message(error)
     if isinstance(error, Error):
         return str(error)
     if isinstance(error, OSError):
@@ -105,6 +114,17 @@ def _message(error: Exception) -> str:
     if isinstance(error, MemoryError):
         return f"out of memory. {error}"
     return f"a fault in qtool: {error!r}; --debug shows where"
+
+
+def _usage_message(error: click.UsageError) -> str:
+    message = error.format_message()
+    message += "" if message.endswith((".", "?", "?)")) else "."
+    if error.ctx is None:
+        return message
+    takes_output = any(parameter.name == "output" for parameter in error.ctx.command.params)
+    if takes_output and "extra argument" in message:
+        return f"{message} Name the output with -o."
+    return f"{message} See `{error.ctx.command_path} -h`."
 
 
 EPILOG = """

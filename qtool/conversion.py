@@ -127,6 +127,9 @@ def _write(
         from qtool.checks.expect import Expectation
 
         expectation = Expectation(files, expect, [j for j in planned.plan.jobs if not j.is_copy])
+    formats.check_word_bits(
+        files.options.word_bits, files.inputs, planned.output.target, stage_file
+    )
     stage: AbstractContextManager[None] = nullcontext()
     if stage_file is not None:
         from qtool.run.stage_file import saving_stage

@@ -93,6 +93,7 @@ def trace_files(
         traced = Trace(steps, open_feeds(files, graph, inputs), kept)
         check = None if expect is None else LayerCheck(files, expect, graph, traced.feeds, runtime)
         output = output or (_default_output(files) if writes else "")
+        formats.check_word_bits(word_bits, files.inputs, output)
         entries = _selected(traced, tensor)
         if not (tensor or kept or formats.is_container(output, None)):
             last = {step.layer.name for step in steps if step.layer.output in graph.outputs}

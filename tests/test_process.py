@@ -32,6 +32,24 @@ def test_standard_output_that_takes_nothing(folder, line, redirection):
     assert len(done.stderr.splitlines()) == 1
 
 
+@pytest.mark.parametrize("redirection", [">&-", pytest.param(">/dev/full", marks=FULL)])
+def test_a_run_whose_json_has_nowhere_to_go_writes_nothing(folder, redirection):
+    assert shell(f"quantize x.npy --json {redirection}").returncode == 2
+    assert os.listdir() == ["x.npy"]
+
+
+def test_json_that_is_cut_short_says_that_the_output_was_kept(folder):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (300, 300))
+
+    np.save("x.npy", floats(4))
+    with open("report.json", "w") as file:
+        command = [COMMAND, "cast", "x.npy", "--dtype", "f64", "--json"]
+        done = subprocess.run(command, stdout=file, stderr=subprocess.PIPE, preexec_fn=limit)
+    assert done.returncode == 2 and b"x.cast.npy was written all the same" in done.stderr
+    same(np.load("x.cast.npy"), floats(4).astype("f8"))
+
+
 @pytest.mark.parametrize("redirection", ["<&- >&- 2>&-", pytest.param("2>/dev/full", marks=FULL)])
 def test_streams_that_a_run_does_not_need_leave_its_status_alone(folder, redirection):
     assert shell(f"cast x.npy --dtype f64 {redirection}").returncode == 0
@@ -60,6 +78,7 @@ def test_help_for_a_reader_that_has_left():
         ("quantize gone.npy --report=-", 2, "gone.npy"),
         ("quantize x.npy --axis one --json", 2, "--axis"),
         ("quantize --json", 2, "Missing argument"),
+        ("quantize x.npy y.npy --json", 2, "Name the output with -o"),
         ("quantise x.npy --json", 2, "quantise"),
         ("--json quantize x.npy", 2, "--json"),
         ("quantize x.npy --shape a --json", 2, "--shape"),
@@ -69,6 +88,7 @@ def test_a_failed_run_prints_json(run, line, status, words):
     result = run(line, status=status)
     assert list(json.loads(result.stdout)) == ["error"]
     assert words in json.loads(result.stdout)["error"] and words in result.stderr
+    assert result.stderr.startswith("error: ") and result.stderr.count("\n") == 1
 
 
 @pytest.mark.parametrize("line", ["inspect gone.npy", "inspect -- --json"])

@@ -173,6 +173,42 @@ def test_words_narrower_than_the_type(run):
     run("compare a.npy bytes.hex")
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "quantize x.npy",
+        "quantize x.npy -o x.csv",
+        "inspect x.npy",
+        "compare x.npy x.npy",
+        "vectors quantize --scale 1",
+        f"trace '{Path(__file__).parent}/data/small.tflite' image.npy",
+    ],
+)
+def test_word_bits_are_refused_in_a_run_without_hex(line, run, folder):
+    np.save("x.npy", np.float32([1, 2]))
+    np.save("image.npy", np.zeros(192, np.int8))
+    assert "this run has none" in run(line, "--word-bits 32", status=2).stderr
+    assert len(list(folder.iterdir())) == 2
+
+
+def test_word_bits_are_refused_if_the_words_have_another_width(run):
+    qtool.save("a.hex", GOLDEN)
+    with pytest.raises(qtool.InputError, match="has words of 8 bits, and --word-bits is 32"):
+        qtool.load("a.hex", word_bits=32)
+    run("cast a.hex --dtype i8 --word-bits 32 -o b.hex")
+    run("cast a.hex --dtype i8 --word-bits 32 --expect b.hex")
+    run("compare a.hex b.hex --word-bits 32")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "txt", "hex", "h"])
+def test_empty_text_is_read_only_where_no_values_are_expected(suffix, run):
+    np.save("none.npy", np.zeros((0, 3), np.int8))
+    run(f"cast none.npy --dtype i8 -o none.{suffix}")
+    run(f"compare none.npy none.{suffix}")
+    Path(f"empty.{suffix}").touch()
+    assert "is empty" in run(f"inspect empty.{suffix} --input-dtype i8", status=2).stderr
+
+
 def test_a_line_that_is_passed_over_is_named_if_it_has_a_number(run):
     Path("a.txt").write_text("Results\n1 2\n3 4\ntook 12 ms\n")
     assert "line 4 ('took 12 ms')" in run("cast a.txt --dtype i8 -o a.npy").stderr

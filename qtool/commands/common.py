@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TextIO, TypeVar
 
 import click
@@ -108,13 +108,18 @@ input_options = stack(
 
 
 def emit(
-    report: object,
+    report: Mapping[str, Any],
     as_json: bool,
     blocks: Callable[[], Sequence[terminal.Block]],
     file: TextIO | None,
 ) -> None:
     """JSON goes to standard output, and text to `file` if there is one."""
     if as_json:
-        print(terminal.as_json(report))
+        try:
+            print(terminal.as_json(report), flush=True)
+        except OSError as error:
+            if report.get("output") and not report.get("dry_run"):
+                error.strerror = f"{error.strerror}. {report['output']} was written all the same"
+            raise
     elif file:
         terminal.show(blocks(), file)

@@ -13,6 +13,7 @@ from qtool.commands import common
 from qtool.commands.common import FILE, Command, emit
 from qtool.devices import open_device
 from qtool.errors import InputError
+from qtool.formats import check_word_bits
 from qtool.report import plot
 from qtool.report.check_text import compare_blocks
 from qtool.run.files import READING, Files, read_options
@@ -51,6 +52,7 @@ def command(**values: Any) -> None:
     options = read_options(**{key: values[key] for key in READING})
     with closing(Files(options._replace(needs_tensors=False))) as files:
         pair = open_pair(files, [values["a"], values["b"]])
+        check_word_bits(options.word_bits, files.inputs)
         if chart:
             plot.check_plot(chart)
             check_side_file(chart, "--plot", files.paths())

@@ -12,6 +12,7 @@ from qtool.checks.inspect import inspect
 from qtool.commands import common
 from qtool.commands.common import FILE, Command, emit
 from qtool.devices import open_device
+from qtool.formats import check_word_bits
 from qtool.report.check_text import inspect_blocks
 from qtool.run.files import READING, Files, read_options
 from qtool.run.stream import Stream
@@ -35,6 +36,7 @@ def command(**values: Any) -> None:
     options = read_options(**{key: values[key] for key in READING})
     with closing(Files(options)) as files:
         source = files.open(values["file"])
+        check_word_bits(options.word_bits, files.inputs)
         source.spool()
         report = inspect(source, Stream(open_device("cpu-ref")[0], values["threads"]))
         source.finish()

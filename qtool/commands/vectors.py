@@ -22,6 +22,7 @@ from qtool.commands.common import (
 )
 from qtool.commands.operation import flags
 from qtool.errors import InputError
+from qtool.formats import check_word_bits
 from qtool.formats.base import Output
 from qtool.plan.gemm import GemmPlanner
 from qtool.plan.options import GemmOptions, QuantizeOptions
@@ -118,6 +119,7 @@ def for_gemm(**values: Any) -> None:
 def _write(search: Search, files: Files, values: dict[str, Any]) -> None:
     if values["as_json"] and values["output"] == "-":
         raise InputError("--json and the vectors cannot share standard output")
+    check_word_bits(files.options.word_bits, files.inputs, values["output"], values.get("operands"))
     entry, report = search.run()
     contents = {values["output"]: [entry]}
     if (path := values.get("operands")) is not None:

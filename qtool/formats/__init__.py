@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from qtool.arrays import Writer
@@ -125,6 +125,18 @@ def check_output(output: Output) -> Output:
     check_writable(target, folder=row is table.FOLDER)
     _check_spares_inputs(output)
     return output._replace(placement=output.placement or row.module.check(output))
+
+
+def check_word_bits(bits: int | None, inputs: Iterable[Input], *targets: str | None) -> None:
+    """Refuse a `--word-bits` that none of a run's inputs and outputs follows."""
+    if bits is None or any(suffix_of(target or "") in table.HEX.suffixes for target in targets):
+        return
+    widths = {source.word_bits: source.label for source in inputs if source.word_bits}
+    if not widths:
+        raise InputError("--word-bits is for .hex and .mem files, and this run has none")
+    if bits not in widths:
+        found, label = widths.popitem()
+        raise InputError(f"{label} has words of {found} bits, and --word-bits is {bits}")
 
 
 @contextmanager

@@ -73,6 +73,7 @@ class Input:
     unpicked: Sequence[str] = ()
     vendor: Vendor | None = None
     untyped: bool = False  # whether it holds plain numbers, whose type says nothing
+    word_bits: int | None = None  # of a file of hex words: the width at which they are read
 
     def paths(self) -> list[str]:
         """The files or the folder that it is read from."""

@@ -57,7 +57,9 @@ def identify(file: InputFile, options: ReadOptions) -> Row:
     for row in FORMATS:
         if row.signature and re.match(row.signature, head):
             return row
-    if head and is_text(file.label) and not is_binary(file):
+    if is_text(file.label) and not is_binary(file):
+        if not head and 0 not in (options.shape or options.likely_shape or ()):
+            raise InputError(f"{file.label} is empty")
         return named or DECIMAL
     told_raw = bool(options.dtype) and named in (None, RAW, *TEXT_FORMATS)
     kind = kind_of(file, told_raw)

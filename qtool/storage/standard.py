@@ -22,6 +22,13 @@ class _Output(io.FileIO):
             raise
 
 
+def check_output() -> None:
+    """Raise OSError if standard output is closed, or is a device that takes nothing."""
+    raw = getattr(getattr(sys.stdout, "buffer", None), "raw", None)
+    if isinstance(raw, _Output):
+        raw.write(b"")
+
+
 def prepare() -> None:
     # The next file to be opened would take a closed stream's number. The stand-in is open in the
     # wrong direction, so that using it fails as using the closed stream would.

@@ -60,7 +60,9 @@ def read(file: InputFile, options: ReadOptions) -> Input:
     shape = spooled.shape_for(found, options, file.label)
     values = spooled.shaped(codes, dtype, (found,) if shape is None else shape)
     suffix = ".mem" if suffix_of(file.label) == ".mem" else ".hex"
-    return spooled.TextInput(file, suffix, values, passed_over)
+    opened = spooled.TextInput(file, suffix, values, passed_over)
+    opened.word_bits = dtype.bits if options.word_bits == dtype.bits and not joins else bits
+    return opened
 
 
 def check(output: Output) -> None:

@@ -111,7 +111,7 @@ class _Rows:
 def read(file: InputFile, options: ReadOptions) -> Input:
     rows = _Rows(file, options)
     dtype, codes = numbers.read_numbers(file, rows.blocks, options)
-    if not codes.size and 0 not in (options.shape or ()):
+    if not codes.size and 0 not in (options.shape or options.likely_shape or ()):
         start = next((block for block in lines.blocks(file) if block.words), None)
         if start is None:
             raise InputError(f"{file.label} holds no numbers")
