@@ -16,7 +16,7 @@ from qtool.formats.base import Output
 from qtool.plan.files import plan_files
 from qtool.plan.likely import input_types
 from qtool.plan.operations import OPERATIONS
-from qtool.plan.parsing import choice, key_values
+from qtool.plan.parsing import as_list, choice, key_values
 from qtool.plan.planners import choose_planners
 from qtool.report.run import RunReport
 from qtool.report.terminal import as_json
@@ -80,7 +80,7 @@ def convert(
             activations=None if activations is None else files.activations(activations),
             numbers=files.numbers,
         )
-        selection = selection._replace(tensors=_globs(tensor), skips=_globs(skip))
+        selection = selection._replace(tensors=as_list(tensor), skips=as_list(skip))
         if report:
             used = [output, expect, recipe, save_stage, *files.paths()]
             check_side_file(report, "--report", map(str, filter(None, used)))
@@ -160,10 +160,6 @@ def _write(
             save(_encoded(run.as_dict()))
         if any(outcome.failure for outcome in run.outcomes):
             raise CheckError
-
-
-def _globs(given: str | Iterable[str]) -> list[str]:
-    return [given] if isinstance(given, str) else list(given)
 
 
 def _encoded(report: dict[str, Any]) -> bytes:

@@ -21,10 +21,10 @@ from qtool.errors import InputError, Notice, about, file_errors
 from qtool.formats.base import Output, listed
 from qtool.formats.tflite import TfliteInput
 from qtool.formats.tflite_model import Model, Value
-from qtool.graph.inputs import Feed, feeds_of, needed_inputs
+from qtool.graph.inputs import ModelInput, feeds_of, needed_inputs
 from qtool.graph.operators import runtime_for
 from qtool.graph.trace import KEEPS, Trace, prepare_all
-from qtool.plan.parsing import choice, refuse_unused
+from qtool.plan.parsing import as_list, choice, refuse_unused
 from qtool.report.trace import SHIFTS, trace_report
 from qtool.run.files import FilePath, Files, read_options
 from qtool.run.stream import Stream
@@ -137,7 +137,7 @@ def open_model(files: Files, path: FilePath) -> Model:
     return source.model
 
 
-def open_feeds(files: Files, model: Model, inputs: Sequence[Given]) -> list[Feed]:
+def open_feeds(files: Files, model: Model, inputs: Sequence[Given]) -> list[ModelInput]:
     values = needed_inputs(model, len(inputs))
     entries = [
         _read_input(files, os.fspath(given), value)
@@ -167,12 +167,12 @@ def _default_output(files: Files) -> str:
 
 
 def _kept(keep: str | Iterable[str]) -> list[str]:
-    lists = [keep] if isinstance(keep, str) else keep
-    return [choice(word.strip(), KEEPS, "--keep") for text in lists for word in text.split(",")]
+    words = (word.strip() for text in as_list(keep) for word in text.split(","))
+    return [choice(word, KEEPS, "--keep") for word in words]
 
 
 def _selected(traced: Trace, tensor: str | Iterable[str]) -> list[Entry[Header]]:
-    entries, globs = list(traced.entries()), [tensor] if isinstance(tensor, str) else list(tensor)
+    entries, globs = list(traced.entries()), as_list(tensor)
     for glob in globs:
         if not any(fnmatchcase(entry.name, glob) for entry in entries):
             names = listed(entry.name for entry in entries)

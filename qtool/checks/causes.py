@@ -12,13 +12,12 @@ from qtool.arrays import Reader
 from qtool.checks.difference import unequal
 from qtool.checks.mistakes import Change, Mistake, mistakes_for
 from qtool.checks.pattern import Pattern
+from qtool.checks.spans import gather, read_span
 from qtool.checks.subject import (
     Number,
     Subject,
     Trial,
-    gather,
     other_signedness,
-    read_span,
     wrapped,
 )
 from qtool.run.stream import cut
@@ -36,13 +35,13 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(subject: Subject, dump: Reader) -> Diagnosis:
-    """`dump` has as many values as the result, and differs from it."""
+    """Say why `dump` differs from the subject's result. Both have equally many values."""
     causes: dict[str, str] = {}
     only_stored = False
     with np.errstate(all="ignore"):
         pattern = Pattern(subject.result, dump, subject.channel_axis)
         if pattern.constant is None:  # many mistakes give a constant, and so does no run at all
-            search = _Search(subject, dump, pattern.first)
+            search = _MistakeSearch(subject, dump, pattern.first)
             for mistake in mistakes_for(subject.result):
                 if mistake.kind not in causes and (text := search.attempt(mistake)):
                     causes[mistake.kind] = text
@@ -53,7 +52,7 @@ def diagnose(subject: Subject, dump: Reader) -> Diagnosis:
     return Diagnosis({"causes": listed, **pattern.report()}, only_stored)
 
 
-class _Search:
+class _MistakeSearch:
     def __init__(self, subject: Subject, dump: Reader, first: int) -> None:
         self.subject, self.dump, result = subject, dump, subject.result
         start = first - first % subject.step
@@ -116,7 +115,7 @@ class _Search:
         )
 
     def _values(self, trial: Trial, change: Change, span: range) -> NDArray | None:
-        """What the dump would hold."""
+        """What the dump would hold in `span` under this change; None if the change cannot apply."""
         result = self.subject.result
         if "added_offset" in change:  # to codes that were clamped already
             moved = change["added_offset"] - self.numbers["added_offset"].right

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qtool.arrays import Entry, Header, Reader, Shifted, position
-from qtool.checks.difference import Difference, fetch_values
+from qtool.checks.difference import Difference
 from qtool.checks.dump import open_dump
+from qtool.checks.spans import read_span
 from qtool.errors import InputError, about
 from qtool.formats.base import Input, Opaque
 from qtool.formats.table import RAW
@@ -111,7 +112,10 @@ def _in_file_order(names: set[str], a: Input, b: Input) -> list[str]:
 
 
 def _saved_order(source: Input) -> list[str]:
-    """No names if the writer sorted them: HDF5 does, and safetensors does within each type."""
+    """The names in the order of saving; none if the writer sorted them.
+
+    HDF5 sorts them, and safetensors does within each type.
+    """
     groups = defaultdict(list)
     for name, entry in source.entries.items():
         groups[source.suffix == ".safetensors" and entry.values.dtype].append(name)
@@ -123,7 +127,7 @@ def _saved_order(source: Input) -> list[str]:
 
 
 def _shaped_as(a: Entry[Reader], b: Entry[Reader]) -> Entry[Reader]:
-    """To ggml, leading lengths of 1 make no difference, and llama-quantize drops them."""
+    """`b` in the shape of `a`, if they differ only in the leading 1s that llama-quantize drops."""
     from qtool.layouts.llama_cpp.model import trimmed
 
     shape, other = a.values.shape, b.values.shape
@@ -168,13 +172,13 @@ def _compare(
         problem = _parameter_problem(a, b, stream)
     difference = _difference(x, y, stream, Difference(tolerance=atol or 0.0, measure=True))
     sqnr, first = difference.sqnr_db, difference.first
-    loud = min_sqnr is not None and sqnr is not None and not sqnr >= min_sqnr
+    noisy = min_sqnr is not None and sqnr is not None and not sqnr >= min_sqnr
     # With only --min-sqnr, differing values are expected.
     apart = difference.differing and (atol is not None or min_sqnr is None)
     if misfit:
         found["values_equal"] = not difference.differing
     return found | {
-        "equal": not (problem or loud or apart),
+        "equal": not (problem or noisy or apart),
         "problem": problem,
         "differing": difference.differing,
         "first_index": position(first[0][0], shape) if first else None,
@@ -189,13 +193,12 @@ def _dequantized(entry: Entry[Reader], stream: Stream) -> Reader:
 
 
 def _difference(a: Reader, b: Reader, stream: Stream, difference: Difference) -> Difference:
-    """A 0-d `b` stands for every value."""
+    """Add all values of both to `difference`. A 0-d `b` is compared with every value of `a`."""
 
     def visit(part: range) -> None:
-        left = fetch_values(stream, a, part.start, len(part), "a")
-        start, count = (part.start, len(part)) if b.size == a.size else (0, 1)
-        right = np.broadcast_to(fetch_values(stream, b, start, count, "b"), left.shape)
-        difference.add(part.start, left, right)
+        left = read_span(a, part, stream, "a")
+        right = read_span(b, part if b.size == a.size else range(1), stream, "b")
+        difference.add(part.start, left, np.broadcast_to(right, left.shape))
 
     stream.each(cut(range(a.size), stream.chunk_values), visit)
     return difference

@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from qtool.arrays import Reader
 from qtool.ops.base import decibels
-from qtool.run.stream import Stream
 from qtool.types.dtype import NDArray
 
 EXAMPLES = 5
@@ -51,14 +49,6 @@ class Difference:
             self.first_column = min(self.first_column, int(column))
             self._signal += signal
             self._noise += noise
-
-
-def fetch_values(stream: Stream, reader: Reader, start: int, count: int, role: str) -> NDArray:
-    """Any run of values: it may begin and end inside a byte or a block."""
-    first, stop = start - start % reader.group, start + count
-    whole = min(stop + -stop % reader.group, reader.size) - first
-    values = reader.dtype.decode(stream.fetch(reader, first, whole, role), whole)
-    return values[start - first : stop - first]
 
 
 def unequal(a: NDArray, b: NDArray) -> NDArray:

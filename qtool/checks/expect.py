@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from qtool.arrays import Entry, Header, Reader, Writer, position
-from qtool.checks.difference import EXAMPLES, Difference, fetch_values
+from qtool.checks.difference import EXAMPLES, Difference
 from qtool.checks.dump import open_dump
+from qtool.checks.spans import read_span
 from qtool.errors import DeviceError, InputError
 from qtool.formats.base import listed
 from qtool.ops.base import Chunk
@@ -38,7 +39,7 @@ class _Comparing(Writer):
 
     def write(self, start: int, data: NDArray) -> None:
         count = self.count_in(start, data)
-        expected = fetch_values(self.stream, self.expected, start, count, "expected")
+        expected = read_span(self.expected, range(start, start + count), self.stream, "expected")
         self.difference.add(start, self.dtype.decode(data, count), expected)
 
 
@@ -150,7 +151,7 @@ class Expectation:
         return not any(found.differing for found in self._differences(self.jobs, stream))
 
     def _jobs_under(self, runtime: str, planners: Mapping[str, Planner]) -> list[Job]:
-        """No jobs if the runtime lacks this operation, type or granularity."""
+        """The jobs under that runtime; none if it lacks this operation, type or granularity."""
         try:
             return [planners[j.source.name].matching(runtime).plan(j.source) for j in self.jobs]
         except InputError:
@@ -184,8 +185,10 @@ def _rules(jobs: list[Job]) -> str:
 
 
 def _is_ordinary(job: Job) -> bool:
-    """Whether `vectors` has a probe for this job, and the input is none: a probe is short, and
-    rises along one axis until it starts again."""
+    """Whether the input is ordinary data, though `vectors` could make a probe for this job.
+
+    A probe is short, and rises along one axis until it starts again.
+    """
     values = job.source.values
     if (
         not isinstance(job, GemmJob | QuantizeJob)
@@ -219,6 +222,4 @@ def _input(job: Job, index: int) -> Any:
         bare = replace(op, b=job.batches.b_matrix(matrix), stage=None)
         bare.reference(Chunk(0, sums.size, source.chunk(row * op.depth, op.depth), sums))
         return int(sums[column])
-    start = index - index % source.group
-    count = min(source.group, source.size - start)
-    return source.dtype.decode(source.chunk(start, count), count)[index - start].item()
+    return read_span(source, range(index, index + 1)).item()

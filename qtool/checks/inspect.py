@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qtool.arrays import Entry, Reader
-from qtool.checks.difference import fetch_values
+from qtool.checks.spans import read_span
 from qtool.formats.base import Input
 from qtool.ops.base import count
 from qtool.report.run import summarize
@@ -43,7 +43,7 @@ def _describe(entry: Entry[Reader], stream: Stream) -> dict[str, Any]:
     counts = [(0, 0)]
 
     def visit(part: range) -> None:
-        values = fetch_values(stream, reader, part.start, len(part), "in")
+        values = read_span(reader, part, stream)
         finite = _finite(values)
         if finite.size:
             ends.extend((finite.min().item(), finite.max().item()))
@@ -80,7 +80,7 @@ def _histogram(reader: Reader, low: float, high: float, stream: Stream) -> dict[
     parts = []
 
     def visit(part: range) -> None:
-        values = _finite(fetch_values(stream, reader, part.start, len(part), "in"))
+        values = _finite(read_span(reader, part, stream))
         parts.append([values.size, *(count(values >= bound) for bound in bounds), 0])
 
     stream.each(cut(range(reader.size), stream.chunk_values), visit)

@@ -10,6 +10,7 @@ import numpy as np
 
 from qtool.arrays import Entry, Reader, Writer
 from qtool.checks.mistakes import Change
+from qtool.checks.spans import gather, read_span, within
 from qtool.checks.subject import (
     STAGE_CHANGES,
     STEP,
@@ -18,12 +19,9 @@ from qtool.checks.subject import (
     Sums,
     Trial,
     finished,
-    gather,
     other_signedness,
-    read_span,
     staged,
     truncated,
-    within,
     wrapped,
 )
 from qtool.formats.record import Retyped
@@ -44,7 +42,7 @@ from qtool.types.table import INT32
 
 
 def subject_of(stream: Stream, job: Job, spool: Spool) -> Subject:
-    """Runs the job again, into `spool`."""
+    """Run the job again, into `spool`, and say how to compute its result under each mistake."""
     result, *chosen = (
         Region(part.dtype, part.shape, *spool.reserve(part.nbytes))
         for part in (job.result.values, *job.chosen.values())
@@ -80,7 +78,7 @@ def _stage(sums: Reader, stage: Stage, plain: Subject) -> Subject:
 
 
 def _requantize(job: QuantizeJob, stage: Stage, plain: Subject) -> Subject:
-    """A runtime's stage on `q - zi`, whose bias is no bias of the user's."""
+    """For a runtime that requantizes with an output stage, whose bias holds the input's offset."""
     right, stage = -int(stage.bias[0]), replace(stage, bias=np.zeros_like(stage.bias))
 
     def run(change: Change, span: range) -> NDArray | None:
@@ -223,7 +221,7 @@ def _cast(job: CastJob, plain: Subject) -> Subject:
 
 
 def _cut(x: NDArray, target: DType, rounding: str) -> NDArray | None:
-    """Floats in the precision of `target`, without their lower bits."""
+    """Floats cut to the precision of `target`: their lower bits are dropped, and not rounded."""
     step: NDArray | float = 1.0
     if target.is_float and target.lowest < 0:
         element = target.as_float

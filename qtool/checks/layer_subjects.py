@@ -9,6 +9,7 @@ import numpy as np
 
 from qtool.arrays import Reader
 from qtool.checks.mistakes import Change
+from qtool.checks.spans import within
 from qtool.checks.subject import (
     STAGE_CHANGES,
     Number,
@@ -18,7 +19,6 @@ from qtool.checks.subject import (
     finished,
     staged,
     truncated,
-    within,
 )
 from qtool.errors import InputError
 from qtool.formats.tflite_model import Layer, Value
@@ -37,7 +37,7 @@ TWO_INPUTS = ("add", "sub", "mul")
 
 
 def subject_of(stream: Stream, step: Step, rule: str, inputs: Inputs, result: Reader) -> Subject:
-    """A part is one example. `rule` is the name of the step's rule."""
+    """Say how to compute the layer under each mistake, one example at a time."""
     layer, output = step.layer, step.layer.output
     plain = Subject(result, step=output.size, source=step.reads[0].dtype if step.reads else None)
 

@@ -18,10 +18,11 @@ from qtool.checks.causes import diagnose
 from qtool.checks.difference import Difference
 from qtool.checks.layer_dumps import Dump, Dumps
 from qtool.checks.layer_subjects import subject_of
-from qtool.checks.subject import STEP, read_span
+from qtool.checks.spans import read_span
+from qtool.checks.subject import STEP
 from qtool.errors import InputError
 from qtool.formats.tflite_model import Layer, Model, Value
-from qtool.graph.inputs import Feed
+from qtool.graph.inputs import ModelInput
 from qtool.graph.kernels import choose
 from qtool.graph.operators import check_model, prepare, rule_of
 from qtool.graph.step import Step
@@ -38,24 +39,24 @@ IN_MEMORY = 1 << 22  # bytes of a layer's output, for all examples
 
 @dataclass(frozen=True, eq=False)
 class Known:
-    """A tensor's values for all examples."""
+    """A tensor's values for all examples, from an input, a dump or an earlier layer."""
 
     read: Callable[[range], NDArray]
     undumped: frozenset[str] = frozenset()  # the layers that made it since the last dumps
     restored: Known | None = None  # its values if a dump was only stored in another form
 
 
-class _Computed(NamedTuple):
+class _LayerResult(NamedTuple):
     step: Step
     inputs: Mapping[Value, Known]
     values: Reader
 
 
 class LayerCheck:
-    """Making it refuses what cannot be checked, before any work."""
+    """Compares layers with their dumps. It refuses what it cannot check, before any work."""
 
     def __init__(
-        self, files: Files, spec: str, model: Model, feeds: Sequence[Feed], runtime: Runtime
+        self, files: Files, spec: str, model: Model, feeds: Sequence[ModelInput], runtime: Runtime
     ) -> None:
         check_model(model)
         self.spec, self.feeds, self.runtime = spec, feeds, runtime
@@ -108,7 +109,7 @@ class LayerCheck:
         dump = self.dumps.get(value)
         return dump is not None and not _problem(dump, value.size * self.examples)
 
-    def _fed(self, feed: Feed) -> Known:
+    def _fed(self, feed: ModelInput) -> Known:
         return Known(lambda part: feed.read(part if feed.examples > 1 else range(1)))
 
     def _known(
@@ -131,10 +132,10 @@ class LayerCheck:
         layer: Layer,
         runtimes: list[Runtime],
         known: Mapping[str, Mapping[Value, Known]],
-    ) -> dict[str, _Computed]:
+    ) -> dict[str, _LayerResult]:
         """The layer under each runtime that has it. Equal rules on equal inputs run once."""
-        results: dict[str, _Computed] = {}
-        done: dict[object, _Computed] = {}
+        results: dict[str, _LayerResult] = {}
+        done: dict[object, _LayerResult] = {}
         for runtime in runtimes if layer not in self.lacking else ():
             own = known[runtime.name]
             try:
@@ -151,7 +152,7 @@ class LayerCheck:
                 results[runtime.name] = done[key]
         return results
 
-    def _compute(self, stream: Stream, step: Step, inputs: Mapping[Value, Known]) -> _Computed:
+    def _compute(self, stream: Stream, step: Step, inputs: Mapping[Value, Known]) -> _LayerResult:
         output = step.layer.output
         shape, nbytes = traced_shape(output, self.examples), output.dtype.nbytes(output.size)
         values: Memory | Region
@@ -170,12 +171,12 @@ class LayerCheck:
 
         largest = max(value.size for value in (output, *inputs))
         stream.each(cut(range(self.examples), max(1, stream.chunk_values // largest)), work)
-        return _Computed(step, inputs, values)
+        return _LayerResult(step, inputs, values)
 
     def _check(
-        self, stream: Stream, layer: Layer, dump: Dump, results: Mapping[str, _Computed]
+        self, stream: Stream, layer: Layer, dump: Dump, results: Mapping[str, _LayerResult]
     ) -> tuple[Report, Reader | None]:
-        """The layer's row; and its right output, if the dump is that in another form."""
+        """The layer's row, and its right output if the dump was only stored wrongly."""
         own = results[self.runtime.name]
         if problem := _problem(dump, own.values.size):
             return _row(layer, dump) | {"equal": False, "problem": problem}, None
@@ -193,7 +194,7 @@ class LayerCheck:
         return row, restored
 
     def _compare(
-        self, stream: Stream, layer: Layer, dump: Dump, results: Mapping[str, _Computed]
+        self, stream: Stream, layer: Layer, dump: Dump, results: Mapping[str, _LayerResult]
     ) -> tuple[Report, Reader | None]:
         own = results[self.runtime.name]
         distinct = {found.values for found in results.values()}
@@ -226,7 +227,7 @@ class LayerCheck:
     def _pass_on(
         self,
         layer: Layer,
-        results: Mapping[str, _Computed],
+        results: Mapping[str, _LayerResult],
         restored: Reader | None,
         known: Mapping[str, dict[Value, Known]],
     ) -> None:
@@ -300,13 +301,13 @@ def _difference(result: Reader, dump: Reader) -> Difference:
     return difference
 
 
-def _restored(result: _Computed) -> dict[Value, Known]:
-    """Its inputs in their right form, or nothing if no dump before it had another."""
+def _restored(result: _LayerResult) -> dict[Value, Known]:
+    """The layer's inputs with wrongly stored dumps put right; empty if there were none."""
     inputs = {value: known.restored or known for value, known in result.inputs.items()}
     return inputs if inputs != result.inputs else {}
 
 
-def _undumped(result: _Computed) -> frozenset[str]:
+def _undumped(result: _LayerResult) -> frozenset[str]:
     return frozenset().union(*(known.undumped for known in result.inputs.values()))
 
 

@@ -14,7 +14,7 @@ Change = Mapping[str, Any]
 
 
 class Mistake(NamedTuple):
-    """It is tried on a subject that knows all the keys of its `change`, and its `sought`."""
+    """One row of the table. It is tried on a subject that knows its `change` and its `sought`."""
 
     kind: str
     text: str

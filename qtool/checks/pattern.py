@@ -9,7 +9,8 @@ import numpy as np
 
 from qtool.arrays import Reader
 from qtool.checks.difference import unequal
-from qtool.checks.subject import STEP, read_span
+from qtool.checks.spans import read_span
+from qtool.checks.subject import STEP
 from qtool.run.stream import cut
 from qtool.types.dtype import NDArray
 
@@ -22,7 +23,7 @@ CHANCE, SPARSE_CHANCE = 1e-2, 1e-9
 
 
 class Pattern:
-    """One pass over both. A difference is the dump less the result."""
+    """Gathers the differences, each the dump less the result, in one pass over both."""
 
     def __init__(self, result: Reader, dump: Reader, channel_axis: int) -> None:
         self.shape, self.first, self.differing = result.shape or (1,), -1, 0

@@ -42,24 +42,6 @@ class Subject(NamedTuple):
     channel_axis: int = -1
 
 
-def read_span(reader: Reader, span: range) -> NDArray:
-    """Any run of values: it may begin and end inside a byte or a block."""
-    first = span.start - span.start % reader.group
-    count = min(span.stop + -span.stop % reader.group, reader.size) - first
-    values = reader.dtype.decode(reader.chunk(first, count), count)
-    return values[span.start - first : span.stop - first]
-
-
-def gather(reader: Reader, indices: NDArray) -> NDArray:
-    """The values at these flat indices. Those that lie close together are read at once."""
-    order = np.argsort(indices, kind="stable")
-    wanted, values = indices[order], np.empty(indices.size, reader.dtype.widened)
-    breaks = np.flatnonzero((np.diff(wanted) > 4096) | (np.diff(wanted >> 20) > 0)) + 1
-    for places, run in zip(np.split(order, breaks), np.split(wanted, breaks), strict=True):
-        values[places] = read_span(reader, range(run[0], run[-1] + 1))[run - run[0]]
-    return values
-
-
 def other_signedness(dtype: DType) -> DType:
     """uint8 for int8, and so on. A type that is no integer stays."""
     if not dtype.is_integer:
@@ -171,7 +153,3 @@ class Sums:
         """For each accumulator, the sum of the weights that meet these inputs."""
         sign = 1 if self._offset < np.iinfo(self._x.dtype).max else -1
         return sign * self.of((self._offset + sign * where).astype(self._x.dtype))
-
-
-def within(span: range, part: range) -> slice:
-    return slice(span.start - part.start, span.stop - part.start)

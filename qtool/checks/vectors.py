@@ -27,7 +27,7 @@ PER_PAIR = 4  # inputs that separate each pair of rules
 LANES = 16  # the length is a multiple of this, so that no value falls in a scalar tail
 
 
-class Search:
+class ProbeSearch:
     """Inputs are held as keys, integers that sort as the values do, in [probe, channel] arrays."""
 
     def __init__(self, planner: Planner, dtype: DType, axis: int | None, channels: int) -> None:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TextIO, TypeVar
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 import click
 
 from qtool.devices import MODULES
 from qtool.errors import InputError
-from qtool.report import terminal
+from qtool.report import terminal, words
+
+if TYPE_CHECKING:
+    from qtool.conversion import Progress
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -123,3 +127,26 @@ def emit(
             raise
     elif file:
         terminal.show(blocks(), file)
+
+
+def say_all(kind: str, messages: Sequence[str]) -> None:
+    """Print the first few warnings or failures, and count the rest."""
+    for message in messages[: words.SHOWN]:
+        terminal.say(kind, message)
+    if len(messages) > words.SHOWN:
+        terminal.say(kind, f"and {len(messages) - words.SHOWN:,} more, which --json lists")
+
+
+def progress_bar(label: str, quiet: bool, as_json: bool, way_out: str = "use -o FILE") -> Progress:
+    """The library's `progress`. It learns the target first, so it refuses one that JSON needs."""
+
+    def progress(target: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
+        refuse_shared_output(as_json, target, way_out)
+        return terminal.progress(total, label, quiet)
+
+    return progress
+
+
+def refuse_shared_output(as_json: bool, target: str, way_out: str = "use -o FILE") -> None:
+    if as_json and target == "-":
+        raise InputError(f"--json and the result cannot share standard output: {way_out}")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import MISSING, fields
 from functools import partial
 from typing import Any
@@ -15,9 +14,9 @@ import click
 from qtool.commands import common
 from qtool.commands.common import FILE, emit, named, stack
 from qtool.conversion import convert
-from qtool.errors import CheckError, InputError, Notice
+from qtool.errors import CheckError, Notice
 from qtool.plan.parsing import flag_of
-from qtool.report import terminal, words
+from qtool.report import terminal
 from qtool.report.run_text import expect_lines, run_blocks
 
 Values = dict[str, Any]
@@ -82,31 +81,17 @@ def run(op: str, values: Values) -> None:
     silent, as_json = values.pop("quiet"), values.pop("as_json")
     if values["report"] == "-":
         as_json, values["report"] = True, None
-
-    def progress(target: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
-        if as_json and target == "-":
-            raise InputError(
-                "--json and the result cannot share standard output: use --report FILE"
-            )
-        return terminal.progress(total, op, silent)
-
+    progress = common.progress_bar(op, silent, as_json, "use --report FILE")
     try:
         with warnings.catch_warnings(action="ignore", category=Notice):
             report = convert(op, progress=progress, **values)
     except CheckError as error:
         report = error.report or {}
     emit(report, as_json, partial(run_blocks, report), None if silent else sys.stderr)
-    _say_all("warning", report["warnings"])
-    _say_all("failed", report["failures"])
+    common.say_all("warning", report["warnings"])
+    common.say_all("failed", report["failures"])
     mismatch = "expect" in report and not report["expect"]["equal"]
     if mismatch or ("expect" in report and not (silent or as_json)):
         terminal.show(expect_lines(report["expect"]), sys.stderr)
     if report["failures"] or mismatch:
         click.get_current_context().exit(1)
-
-
-def _say_all(kind: str, messages: list[str]) -> None:
-    for message in messages[: words.SHOWN]:
-        terminal.say(kind, message)
-    if len(messages) > words.SHOWN:
-        terminal.say(kind, f"and {len(messages) - words.SHOWN:,} more, which --json lists")

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import click
 
 from qtool.commands import common
 from qtool.commands.common import FILE, Command, emit, named
-from qtool.errors import InputError
 from qtool.ops.runtimes import RUNTIMES
 from qtool.report import terminal
 from qtool.report.layers import layer_blocks
@@ -76,15 +73,9 @@ def command(quiet: bool, as_json: bool, **values: Any) -> None:
     from qtool.report.trace import trace_blocks  # `qtool --help` loads this module, but no schema
     from qtool.tracing import trace_files
 
-    def progress(target: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
-        if as_json and target == "-":
-            raise InputError("--json and the result cannot share standard output")
-        return terminal.progress(total, "trace", quiet)
-
-    report = trace_files(progress=progress, **values)
+    report = trace_files(progress=common.progress_bar("trace", quiet, as_json), **values)
     emit(report, as_json, lambda: trace_blocks(report), None if quiet else sys.stderr)
-    for warning in report["warnings"]:
-        terminal.say("warning", warning)
+    common.say_all("warning", report["warnings"])
     if expect := report.get("expect"):
         if not (expect["equal"] and (quiet or as_json)):
             terminal.show(layer_blocks(expect, report["match"]), sys.stderr)

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from qtool.checks.operands import operand_files
-from qtool.checks.vectors import Search
+from qtool.checks.vectors import ProbeSearch
 from qtool.commands.common import (
     FILE,
     Command,
@@ -17,6 +17,7 @@ from qtool.commands.common import (
     emit,
     json_option,
     quiet_option,
+    refuse_shared_output,
     stack,
     word_bits_option,
 )
@@ -89,7 +90,7 @@ def for_quantize(**values: Any) -> None:
         default = "float32" if options.input_scale is None else "uint8"
         dtype = dtypes.parse(values["input_dtype"] or default, INPUT_TYPES, "--input-dtype")
         channels = 1 if options.axis is None else as_reader(options.scale, "--scale").size
-        _write(Search(QuantizePlanner(options), dtype, options.axis, channels), files, values)
+        _write(ProbeSearch(QuantizePlanner(options), dtype, options.axis, channels), files, values)
 
 
 @command.command("requantize-gemm", cls=Command, short_help="Accumulators for requantize-gemm.")
@@ -113,12 +114,11 @@ def for_gemm(**values: Any) -> None:
         given = [getattr(options, name) for name in PER_COLUMN]
         columns = max(as_reader(1 if value is None else value, "").size for value in given)
         axis = -1 if columns > 1 or options.bias is not None else None
-        _write(Search(GemmPlanner(options), dtypes.INT32, axis, columns), files, values)
+        _write(ProbeSearch(GemmPlanner(options), dtypes.INT32, axis, columns), files, values)
 
 
-def _write(search: Search, files: Files, values: dict[str, Any]) -> None:
-    if values["as_json"] and values["output"] == "-":
-        raise InputError("--json and the vectors cannot share standard output")
+def _write(search: ProbeSearch, files: Files, values: dict[str, Any]) -> None:
+    refuse_shared_output(values["as_json"], values["output"])
     check_word_bits(files.options.word_bits, files.inputs, values["output"], values.get("operands"))
     entry, report = search.run()
     contents = {values["output"]: [entry]}

@@ -9,9 +9,16 @@ from typing import Any
 import click
 
 from qtool import frameworks
-from qtool.commands.common import FILE, Command, debug_option, emit, json_option, quiet_option
+from qtool.commands.common import (
+    FILE,
+    Command,
+    debug_option,
+    emit,
+    json_option,
+    quiet_option,
+    say_all,
+)
 from qtool.errors import InputError
-from qtool.report import terminal
 from qtool.report.verify_text import verify_blocks
 
 
@@ -53,7 +60,6 @@ def command(**values: Any) -> None:
     shown = None if values["quiet"] else sys.stdout
     emit(report, values["as_json"], lambda: verify_blocks(report), shown)
     sys.stdout.flush()
-    for kind, key in (("warning", "warnings"), ("failed", "failures")):
-        for message in report[key]:
-            terminal.say(kind, message)
+    say_all("warning", report["warnings"])
+    say_all("failed", report["failures"])
     click.get_current_context().exit(0 if report["passed"] else 1)

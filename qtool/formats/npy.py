@@ -57,7 +57,7 @@ class _Arrays:
 
 
 class _NpyInput(FileInput):
-    """Whatever follows the tensor and its parameters, such as a second array, is in `others`."""
+    """A `.npy` file. Whatever follows its tensor and parameters is listed in `others`."""
 
     def __init__(self, file: InputFile, entry: Entry[Reader], end: int) -> None:
         super().__init__(file, ".npy", container=False)

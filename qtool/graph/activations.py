@@ -27,7 +27,7 @@ from qtool.types.table import INT16
 
 
 def relu(layer: Layer, rule: str) -> Step:
-    """Also relu6. Under the rule "clamp", the output's parameters are taken as the input's."""
+    """Relu and relu6. The rule "clamp" does not rescale, whatever the output's parameters are."""
     x, output = layer.input(0), layer.output
     require_type(layer, x)
     if rule == "clamp":

@@ -29,7 +29,7 @@ Formula = Callable[[NDArray, NDArray], NDArray]
 
 
 def add(layer: Layer, rule: str) -> Step:
-    """Also sub."""
+    """Add and sub, which differ only in the sign of the second input."""
     method = {"one-shift": _one_shift, "shift": _shifted}.get(rule, _at_common_scale)
     return _pairwise(layer, rule, method(layer, rule, -1 if layer.operator == "sub" else 1))
 

@@ -15,7 +15,7 @@ from qtool.formats.tflite_model import Model, Value
 from qtool.types.dtype import NDArray, Shape
 
 
-class Feed(NamedTuple):
+class ModelInput(NamedTuple):
     """The array that holds `examples` values for one input of the model."""
 
     value: Value
@@ -64,8 +64,8 @@ def needed_inputs(model: Model, given: int) -> list[Value]:
     )
 
 
-def feeds_of(values: Sequence[Value], entries: Sequence[Entry[Reader]]) -> list[Feed]:
-    """Inputs hold equally many examples, except that a single one serves all."""
+def feeds_of(values: Sequence[Value], entries: Sequence[Entry[Reader]]) -> list[ModelInput]:
+    """Pair the arrays with the inputs. Each holds equally many examples, or one that serves all."""
     feeds = [_feed(value, entry) for value, entry in zip(values, entries, strict=True)]
     if len({feed.examples for feed in feeds} - {1}) > 1:
         found = ", ".join(f"{feed.entry.name} has {feed.examples}" for feed in feeds)
@@ -73,7 +73,7 @@ def feeds_of(values: Sequence[Value], entries: Sequence[Entry[Reader]]) -> list[
     return feeds
 
 
-def _feed(value: Value, entry: Entry[Reader]) -> Feed:
+def _feed(value: Value, entry: Entry[Reader]) -> ModelInput:
     given, wanted = entry.values, f"{value.dtype} {list(value.shape)}"
     if value.dtype.is_float and (entry.quantized or not given.dtype.is_float):
         raise InputError(
@@ -89,11 +89,13 @@ def _feed(value: Value, entry: Entry[Reader]) -> Feed:
             f"{entry.name} is {list(given.shape)}, and the model takes {list(value.shape)}, or "
             f"several of those along the first axis"
         )
-    return Feed(value, entry, given.size // value.size)
+    return ModelInput(value, entry, given.size // value.size)
 
 
 def _fits(shape: Shape, value: Value) -> bool:
-    """Axes of length 1 do not count. Values may be flat, or in rows, as text files hold them."""
+    """Whether an array has the wanted shape, apart from axes of length 1; or is that shape, flat
+    or in rows, as a text file holds it.
+    """
     given, wanted = ([n for n in lengths if n != 1] for lengths in (shape, value.shape))
     if len(given) <= 1 or wanted in (given, given[1:]):
         return True

@@ -14,7 +14,7 @@ from qtool.types.dtype import NDArray
 
 
 def reshape(layer: Layer, rule: str) -> Step:
-    """Also squeeze and expand_dims. The model states the new shape, so nothing else is read."""
+    """Reshape, squeeze and expand_dims. The new shape is the one that the model states."""
     if layer.input(0).size != layer.output.size:
         require_shape(layer, layer.input(0).shape)
     return _moved(layer, [layer.input(0)], lambda x: x.reshape(len(x), *layer.output.shape))
@@ -27,7 +27,7 @@ def transpose(layer: Layer, rule: str) -> Step:
 
 
 def pad(layer: Layer, rule: str) -> Step:
-    """With padv2's third input, or else with the code of zero."""
+    """Pad and padv2. The padding holds the third input if there is one, and else the code of 0."""
     x, given, output = layer.input(0), layer.optional(2), layer.output
     widths = integers(layer.input(1)).reshape(len(x.shape), 2)
     require_shape(layer, tuple((x.shape + widths.sum(1)).tolist()))
@@ -44,7 +44,7 @@ def pad(layer: Layer, rule: str) -> Step:
 
 
 def concatenation(layer: Layer, rule: str) -> Step:
-    """Also pack, which joins along a new axis."""
+    """Concatenation, and pack, which joins its inputs along a new axis."""
     parts, output = [layer.input(i) for i in range(len(layer.inputs))], layer.output
     axis = 1 + normalize_axis_index(layer.options.get("axis", 0), len(output.shape))
     if layer.options.get("fused_activation_function", "none") != "none":
@@ -69,7 +69,7 @@ def plain_slice(layer: Layer, rule: str) -> Step:
 
 
 def strided_slice(layer: Layer, rule: str) -> Step:
-    """Its masks say what Python's indices say, with a bit for each."""
+    """A slice as Python has it. Each mask has one bit for each index."""
     index: list[object] = []
     bounds = zip(*(integers(layer.input(i)).tolist() for i in (1, 2, 3)), strict=True)
     for bit, (first, stop, stride) in enumerate(bounds):

@@ -139,7 +139,7 @@ def rescaled(values: NDArray, multiplier: tuple[int, int], rule: str) -> NDArray
 
 
 def by_ratio(layer: Layer, values: NDArray, rule: str, slope: float = 1.0) -> NDArray:
-    """Steps of the layer's input, times `slope`, as steps of its output."""
+    """Rescale integers from the input's scale to the output's, and multiply them by `slope`."""
     scales = layer.input(0).scale, layer.output.scale
     if rule == "256ths":
         multiplier = round(float(scales[0] / scales[1] * np.float32(slope)) * 256)

@@ -12,7 +12,7 @@ from qtool.arrays import Entry, Header, Reader, Writer, copy
 from qtool.errors import InputError
 from qtool.formats.base import listed
 from qtool.formats.tflite_model import Model, Value
-from qtool.graph.inputs import Feed
+from qtool.graph.inputs import ModelInput
 from qtool.graph.operators import check_model, prepare
 from qtool.graph.step import Step
 from qtool.graph.weighted import WeightedStep
@@ -55,7 +55,7 @@ class Trace:
     """A model's steps, with its inputs."""
 
     steps: Sequence[Step]
-    feeds: Sequence[Feed]
+    feeds: Sequence[ModelInput]
     keep: Sequence[str] = ()
 
     def __post_init__(self) -> None:
@@ -71,7 +71,7 @@ class Trace:
         return max((feed.examples for feed in self.feeds), default=1)
 
     def entries(self) -> Iterator[Entry[Header]]:
-        """All that it gives, in order. The parameters, and the constants' values, are Readers."""
+        """All tensors that it can write, in order. Parameters and constants are Readers."""
         for step in self.steps:
             name, output = step.layer.name, step.layer.output
             shape = traced_shape(output, self.examples)

@@ -32,7 +32,7 @@ from qtool.types.table import INT4, INT8, INT16, INT32, INT64
 
 @dataclass(frozen=True, eq=False)
 class WeightedStep(Step):
-    """To try a mistake, `replace` a field of `op`, or of its stage."""
+    """A layer with weights, as the convolution `op` that the device runs."""
 
     op: Convolution
 

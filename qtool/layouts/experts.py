@@ -27,8 +27,8 @@ _STACK = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
 _WEIGHT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
-class Place(NamedTuple):
-    """Where an N x K weight lies, turned, in its stack."""
+class PlaceInStack(NamedTuple):
+    """Where an N x K weight lies, transposed, in its stack of experts."""
 
     shape: Shape
     corner: int  # the index of its first value
@@ -73,14 +73,19 @@ def split_experts(source: Input, turned: bool) -> dict[str, str]:
     return origins
 
 
-def _places(parent: str, kind: str, shape: Shape, turned: bool) -> Iterator[tuple[str, Place]]:
+def _places(
+    parent: str, kind: str, shape: Shape, turned: bool
+) -> Iterator[tuple[str, PlaceInStack]]:
     experts, rows, columns = shape
     outputs, width = (columns, rows) if turned else (rows, columns)
     outputs //= len(PROJECTIONS[kind])
     for expert in range(experts):
         for index, projection in enumerate(PROJECTIONS[kind]):
             corner = expert * rows * columns + index * outputs * (1 if turned else width)
-            yield f"{parent}.{expert}.{projection}.weight", Place((outputs, width), corner, columns)
+            yield (
+                f"{parent}.{expert}.{projection}.weight",
+                PlaceInStack((outputs, width), corner, columns),
+            )
 
 
 class _Bands:
@@ -88,18 +93,18 @@ class _Bands:
         self._lock = threading.Lock()
         self._cached = lru_cache(maxsize=3)(self._turned)
 
-    def get(self, stack: Reader, place: Place, band: range) -> NDArray:
+    def get(self, stack: Reader, place: PlaceInStack, band: range) -> NDArray:
         with self._lock:
             return self._cached(stack, place, band)
 
     @staticmethod
-    def _turned(stack: Reader, place: Place, band: range) -> NDArray:
+    def _turned(stack: Reader, place: PlaceInStack, band: range) -> NDArray:
         columns = [stack.chunk(start, len(band)) for start in place.column_starts(band)]
         return np.array(columns).T.ravel()
 
 
 class _TurnedReader(Reader):
-    def __init__(self, stack: Reader, place: Place, bands: _Bands) -> None:
+    def __init__(self, stack: Reader, place: PlaceInStack, bands: _Bands) -> None:
         super().__init__(stack.dtype, place.shape)
         self.stack, self.place, self.bands = stack, place, bands
 
@@ -110,9 +115,9 @@ class _TurnedReader(Reader):
 
 
 class _TurnedWriter(Writer):
-    """Keeps a band until all of it has come."""
+    """Writes a weight transposed into its stack. It holds a band of rows until that is complete."""
 
-    def __init__(self, stack: Writer, place: Place) -> None:
+    def __init__(self, stack: Writer, place: PlaceInStack) -> None:
         super().__init__(stack.dtype, place.shape)
         self.stack, self.place = stack, place
         self._partial: dict[range, tuple[NDArray, int]] = {}
@@ -137,7 +142,7 @@ class RestackedModel(PlainModel):
 
     def __init__(self, source: Input) -> None:
         super().__init__(source)
-        self._places: dict[str, tuple[str, Place]] = {}
+        self._places: dict[str, tuple[str, PlaceInStack]] = {}
 
     def arrange(self, output: Output) -> Output:
         output = super().arrange(output)

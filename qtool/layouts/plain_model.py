@@ -22,7 +22,7 @@ COMFY_MARKS = (".comfy_quant", "_quantization_metadata")
 
 
 class PlainFile(Layout):
-    """The weights of another program that are not converted stay as it stored them."""
+    """An output without a layout. Another program's weights stay as stored, unless converted."""
 
     def __init__(self, source: Input) -> None:
         self.source = source
@@ -67,7 +67,7 @@ class PlainFile(Layout):
 
 
 class PlainModel(PlainFile):
-    """If its weights were read as another program's, the output's config no longer says so."""
+    """A checkpoint without a layout. Converting quantized weights drops their config."""
 
     def __init__(self, source: Input) -> None:
         super().__init__(source)

@@ -72,14 +72,17 @@ def granularity(axis: int | None, block_size: BlockSize | None, along: int | Non
     return Granularity(axis, size, along)
 
 
+def as_list(given: str | Iterable[str]) -> list[str]:
+    """The values of a repeatable option, which Python may also give as one text."""
+    return [given] if isinstance(given, str) else list(given)
+
+
 def key_values(given: Mapping[str, str] | Iterable[str]) -> dict[str, str]:
     """`--metadata`, from a mapping or from texts of the form KEY=VALUE."""
     if isinstance(given, Mapping):
         pairs = [tuple(pair) for pair in given.items()]
     else:
-        pairs = [
-            tuple(text.split("=", 1)) for text in ([given] if isinstance(given, str) else given)
-        ]
+        pairs = [tuple(text.split("=", 1)) for text in as_list(given)]
     for pair in pairs:
         texts = all(
             isinstance(part, str) and not re.search("[\ud800-\udfff]", part) for part in pair

@@ -40,7 +40,7 @@ def plot_errors(report: dict[str, Any], path: str, min_sqnr: float | None) -> by
 
 
 def _stacks(tensors: list[dict[str, Any]]) -> dict[str, Stack]:
-    """Those of several layers. Where a layer has many experts, its cell has their worst."""
+    """The stacks of several layers. A layer with many experts shows the worst of them."""
     stacks: dict[str, Stack] = {}
     for tensor in in_natural_order(tensors):
         stack, layer, part = place(tensor["name"])

@@ -83,7 +83,7 @@ def _check_version(version: int, label: str) -> None:
 
 
 def _record(cursor: Cursor) -> Stored:
-    """Its offset counts from the start of the data."""
+    """Read one tensor's record. Its offset counts from the start of the data."""
     name, rank = cursor.name(), cursor.number("I")
     where = f"{cursor.file.label}: {name!r:.80}"
     limits.at_most(rank, limits.RANK, "dimensions", where)

@@ -20,7 +20,7 @@ from qtool.storage.disk import Region, identity
 from qtool.storage.sink import status_of
 
 
-class Placement(NamedTuple):
+class GgufPlacement(NamedTuple):
     keys: list[Key]
     tensors: list[Entry[Header] | Stored]
     records: bytes
@@ -83,7 +83,7 @@ def _check_type(entry: Entry[Header], target: str) -> None:
         )
 
 
-def _placement(output: Output) -> Placement:
+def _placement(output: Output) -> GgufPlacement:
     source, label = output.carried, output.target
     keys: dict[str, Key] = {}
     tensors: list[Entry[Header] | Stored] = list(output.entries)
@@ -114,4 +114,4 @@ def _placement(output: Output) -> Placement:
     limits.at_most(len(keys), limits.GGUF_KEYS, "keys", label)
     start = padded(header_bytes, step)
     offsets = [start + offset for offset in offsets]
-    return Placement(list(keys.values()), tensors, bytes(records), offsets, start + data_bytes)
+    return GgufPlacement(list(keys.values()), tensors, bytes(records), offsets, start + data_bytes)

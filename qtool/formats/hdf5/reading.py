@@ -10,13 +10,13 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import h5py
-from h5py import h5a, h5d, h5g, h5l, h5o, h5p, h5r, h5t
+from h5py import h5a, h5d, h5g, h5l, h5o, h5r, h5t
 
 from qtool.arrays import Entry, Header, Memory, Reader
 from qtool.errors import InputError
 from qtool.formats import limits, record
 from qtool.formats.base import FileInput, Input, Opaque, ReadOptions, listed
-from qtool.formats.hdf5 import conventions, objects, others, tiles
+from qtool.formats.hdf5 import conventions, external, objects, others, tiles
 from qtool.formats.hdf5.objects import Handle, decoded, encoded
 from qtool.storage import staging
 from qtool.storage.disk import Region, identity
@@ -328,20 +328,11 @@ class Hdf5Input(FileInput):
 
     def _check_storage(self, name: str, dataset: Handle, storage: Handle) -> bool:
         """Whether the data is in the dataset's own file. If not, it must be allowed, and there."""
-        files = [decoded(storage.get_external(i)[0]) for i in range(storage.get_external_count())]
-        virtual = storage.get_layout() == h5d.VIRTUAL
-        if virtual:
-            files = [storage.get_virtual_filename(i) for i in range(storage.get_virtual_count())]
+        files = external.file_names(storage)
         if files and not self._options.follow_external:
             self._refuse_external(name, files[0])
             return False
-        for i, file in enumerate(files):
-            own = os.fsdecode(h5py.h5f.get_name(dataset))
-            places = [own] if file == "." else [os.path.join(os.path.dirname(own), file), file]
-            found = next(filter(os.path.isfile, places), None)
-            if found and virtual:
-                with h5py.File(found, "r") as other:
-                    found = found if storage.get_virtual_dsetname(i) in other else None
+        for file, found in external.find_files(dataset, storage) if files else ():
             if found:
                 self._watch(found)
             else:  # HDF5 would give fill values for a virtual dataset, without a word
@@ -358,7 +349,9 @@ class Hdf5Input(FileInput):
                 if problem := objects.missing_filter(dataset.get_create_plist()):
                     raise InputError(f"{self.label}: {name!r} {problem}")
                 del dataset  # so that it can be opened with other settings
-                yield from others.pieces(self._open_data(name), locate, self.input_file.scratch)
+                yield from others.pieces(
+                    external.open_dataset(self.file.id, name), locate, self.input_file.scratch
+                )
 
     def _decode(self, name: str, dtype: DType, box: staging.Box) -> NDArray:
         return self.worker.submit(self._read_box, name, dtype, box).result()
@@ -366,24 +359,11 @@ class Hdf5Input(FileInput):
     def _read_box(self, name: str, dtype: DType, box: staging.Box) -> NDArray:
         data = staging.empty_box(dtype, box)
         with objects.explained(f"{self.label}: {name!r}", "is damaged"):
-            dataset = self._open_data(name)
+            dataset = external.open_dataset(self.file.id, name)
             kind = dataset.get_type()
             in_memory = kind if kind.get_class() == h5t.OPAQUE else None
             dataset.read(*tiles.selection(dataset, box), data, in_memory)
         return data
-
-    def _open_data(self, name: str) -> Handle:
-        dataset = self.open(name)
-        storage = dataset.get_create_plist()
-        if storage.get_external_count():
-            # HDF5 looks for external storage in the current folder, not beside the file.
-            folder = os.path.dirname(os.path.abspath(h5py.h5f.get_name(dataset)))
-            if os.path.exists(os.path.join(folder, storage.get_external(0)[0])):
-                dataset.close()
-                access = h5p.create(h5p.DATASET_ACCESS)
-                access.set_efile_prefix(folder)
-                return h5d.open(self.file.id, encoded(name), access)
-        return dataset
 
 
 def read(file: InputFile, options: ReadOptions) -> Input:

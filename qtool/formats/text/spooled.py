@@ -32,7 +32,7 @@ class TextInput(FileInput):
         return self._passed_over
 
 
-class _Packing(Reader):
+class _Unpacked(Reader):
     """Codes of a packed type that lie one to a byte."""
 
     def __init__(self, dtype: DType, shape: Shape, codes: Reader) -> None:
@@ -58,7 +58,7 @@ def collected(file: InputFile, dtype: DType, pieces: Iterable[NDArray]) -> Regio
 
 def shaped(codes: Region, dtype: DType, shape: Shape) -> Reader:
     if dtype.packed:
-        return _Packing(dtype, shape, codes)
+        return _Unpacked(dtype, shape, codes)
     return Region(dtype, shape, codes.file, codes.offset)
 
 

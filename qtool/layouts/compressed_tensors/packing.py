@@ -75,7 +75,7 @@ class PackedReader(Reader):
 
 
 class PackedWriter(Writer):
-    """Keeps a cycle that a chunk only begins or ends until the rest of it comes."""
+    """Packs codes into words. It holds an incomplete cycle until the rest of it arrives."""
 
     def __init__(self, packing: WordPacking, shape: Shape, stored: Writer) -> None:
         super().__init__(packing.dtype, shape)

@@ -57,7 +57,7 @@ class Patterns:
             yield from (module, renamed(module, self.family))
 
     def _ending(self, name: str) -> Ending:
-        """The first that is the group's own: for all layers, for one layer, or for one module."""
+        """The most general ending of this name that matches no module of another group."""
         for numbers in range(name.count(".") + 2):
             owners = self._owners_with(numbers)
             for ending in _endings(name, numbers):

@@ -22,7 +22,7 @@ from qtool.types.dtype import DType, NDArray
 from qtool.types.table import E4M3, E8M0, FLOAT32, INT8, INT64, MXFP8, UINT8
 
 
-class Stored(NamedTuple):
+class StoredPart(NamedTuple):
     """One tensor of the checkpoint, and how a part of a weight (or its shape) is written to it."""
 
     suffix: str
@@ -40,22 +40,24 @@ class _SameBytes(Writer):
         self.stored.write(self.dtype.length(start), data)
 
 
-def stored_tensors(entry: Entry[Header], activations: bool) -> Iterator[Stored]:
+def stored_tensors(entry: Entry[Header], activations: bool) -> Iterator[StoredPart]:
     """Integers are packed, unless the layer's `activations` are quantized too."""
     values, scale, dtype = entry.values, entry.parameters["scale"], entry.values.dtype
     rows, columns = values.shape
 
-    def same_bytes(suffix: str, role: str, header: Header) -> Stored:
-        return Stored(suffix, header, role, partial(_SameBytes, entry.parameters.get(role, values)))
+    def same_bytes(suffix: str, role: str, header: Header) -> StoredPart:
+        return StoredPart(
+            suffix, header, role, partial(_SameBytes, entry.parameters.get(role, values))
+        )
 
-    def packed(suffix: str, role: str, part: Header) -> Stored:
+    def packed(suffix: str, role: str, part: Header) -> StoredPart:
         shape = (rows, part.size // rows)
         packing = WordPacking(part.dtype, dtype.bits, shape, down_columns=role == "offset")
-        return Stored(suffix, packing.stored, role, partial(PackedWriter, packing, shape))
+        return StoredPart(suffix, packing.stored, role, partial(PackedWriter, packing, shape))
 
     if dtype.is_integer and not activations:
         yield packed("_packed", "values", values)
-        yield Stored("_shape", Header(INT64, (2,)), "shape", lambda writer: writer)
+        yield StoredPart("_shape", Header(INT64, (2,)), "shape", lambda writer: writer)
         if entry.parameters["offset"].shape:
             yield packed("_zero_point", "offset", entry.parameters["offset"])
     elif dtype.packed:
@@ -150,5 +152,5 @@ class CompressedTensors(Layout):
             parts.pop("shape").write(0, np.array(entry.values.shape, np.int64))
         return Entry(name, parts.pop("values"), entry.granularity, parts)
 
-    def _stored(self, entry: Entry[Header]) -> Iterator[Stored]:
+    def _stored(self, entry: Entry[Header]) -> Iterator[StoredPart]:
         return stored_tensors(entry, entry.values.dtype is self.activations)

@@ -69,7 +69,7 @@ FALLBACKS: dict[DType, DType] = {
 }
 
 
-class Rule(NamedTuple):
+class MixRule(NamedTuple):
     mixes: str  # globs, separated by spaces
     facts: str  # all of these must hold for the tensor; `Model.facts` says what each one means
     dtype: DType | None  # None is the mix's own type
@@ -78,55 +78,55 @@ class Rule(NamedTuple):
 # For each role that a tensor can have, the first rule that fits gives its type.
 RULES = {
     "head": [
-        Rule("*", "falcon", Q8_0),
-        Rule("Q8_0", "", Q8_0),
-        Rule("*", "", Q6_K),
+        MixRule("*", "falcon", Q8_0),
+        MixRule("Q8_0", "", Q8_0),
+        MixRule("*", "", Q6_K),
     ],
     "value": [
-        Rule("*", "eight-experts", Q8_0),
-        Rule("Q4_K_M Q5_K_M", "more-bits", Q6_K),
-        Rule("Q2_K Q3_K_* Q4_K_*", "70b", Q5_K),
-        Rule("Q2_K_S", "70b grouped", Q5_K),
-        Rule("Q2_K Q2_K_S", "grouped", Q4_K),
-        Rule("Q2_K", "", Q3_K),
-        Rule("Q3_K_M", "first-two", Q5_K),
-        Rule("Q3_K_M", "", Q4_K),
-        Rule("Q3_K_L", "", Q5_K),
-        Rule("Q4_K_S", "first-four", Q5_K),
-        Rule("IQ4_*", "grouped", Q5_K),
+        MixRule("*", "eight-experts", Q8_0),
+        MixRule("Q4_K_M Q5_K_M", "more-bits", Q6_K),
+        MixRule("Q2_K Q3_K_* Q4_K_*", "70b", Q5_K),
+        MixRule("Q2_K_S", "70b grouped", Q5_K),
+        MixRule("Q2_K Q2_K_S", "grouped", Q4_K),
+        MixRule("Q2_K", "", Q3_K),
+        MixRule("Q3_K_M", "first-two", Q5_K),
+        MixRule("Q3_K_M", "", Q4_K),
+        MixRule("Q3_K_L", "", Q5_K),
+        MixRule("Q4_K_S", "first-four", Q5_K),
+        MixRule("IQ4_*", "grouped", Q5_K),
     ],
     "key": [
-        Rule("*", "eight-experts", Q8_0),
+        MixRule("*", "eight-experts", Q8_0),
     ],
     "attention-output": [
-        Rule("Q3_K_L", "falcon", Q4_K),
-        Rule("*", "falcon", None),
-        Rule("Q2_K Q3_K_S Q3_K_M Q4_K_* IQ4_*", "eight-experts", Q5_K),
-        Rule("*", "eight-experts", None),
-        Rule("Q2_K", "", Q3_K),
-        Rule("Q3_K_M", "", Q4_K),
-        Rule("Q3_K_L", "", Q5_K),
+        MixRule("Q3_K_L", "falcon", Q4_K),
+        MixRule("*", "falcon", None),
+        MixRule("Q2_K Q3_K_S Q3_K_M Q4_K_* IQ4_*", "eight-experts", Q5_K),
+        MixRule("*", "eight-experts", None),
+        MixRule("Q2_K", "", Q3_K),
+        MixRule("Q3_K_M", "", Q4_K),
+        MixRule("Q3_K_L", "", Q5_K),
     ],
     "down": [
-        Rule("Q2_K", "", Q3_K),
-        Rule("Q2_K_S", "first-eighth", Q4_K),
-        Rule("Q3_K_M", "first-sixteenth", Q5_K),
-        Rule("Q3_K_M", "more-bits", Q4_K),
-        Rule("Q3_K_M", "falcon", None),
-        Rule("Q3_K_M", "", Q4_K),
-        Rule("Q3_K_L", "falcon", Q4_K),
-        Rule("Q3_K_L", "", Q5_K),
-        Rule("Q4_K_S", "falcon", None),
-        Rule("Q4_K_S", "first-eighth", Q5_K),
-        Rule("Q4_K_M", "first-sixteenth", Q6_K),
-        Rule("Q4_K_M", "falcon more-bits", Q5_K),
-        Rule("Q4_K_M Q5_K_M", "more-bits", Q6_K),
-        Rule("IQ4_*", "first-eighth no-importance", Q5_K),
-        Rule("Q4_0", "first-eighth importance", Q4_1),
-        Rule("Q5_0", "first-eighth importance", Q5_1),
+        MixRule("Q2_K", "", Q3_K),
+        MixRule("Q2_K_S", "first-eighth", Q4_K),
+        MixRule("Q3_K_M", "first-sixteenth", Q5_K),
+        MixRule("Q3_K_M", "more-bits", Q4_K),
+        MixRule("Q3_K_M", "falcon", None),
+        MixRule("Q3_K_M", "", Q4_K),
+        MixRule("Q3_K_L", "falcon", Q4_K),
+        MixRule("Q3_K_L", "", Q5_K),
+        MixRule("Q4_K_S", "falcon", None),
+        MixRule("Q4_K_S", "first-eighth", Q5_K),
+        MixRule("Q4_K_M", "first-sixteenth", Q6_K),
+        MixRule("Q4_K_M", "falcon more-bits", Q5_K),
+        MixRule("Q4_K_M Q5_K_M", "more-bits", Q6_K),
+        MixRule("IQ4_*", "first-eighth no-importance", Q5_K),
+        MixRule("Q4_0", "first-eighth importance", Q4_1),
+        MixRule("Q5_0", "first-eighth importance", Q5_1),
     ],
     "sensitive": [
-        Rule("*", "", Q8_0),
+        MixRule("*", "", Q8_0),
     ],
 }
 

@@ -34,7 +34,7 @@ def trimmed(shape: Shape) -> Shape:
 
 
 class Model:
-    """It covers all tensors of the input, so a tensor's type never depends on what is selected."""
+    """All tensors of the input, so that a tensor's type never depends on which are selected."""
 
     def __init__(self, source: Input) -> None:
         self.shapes = {name: entry.values.shape for name, entry in source.entries.items()}
@@ -53,7 +53,7 @@ class Model:
         self._left_alone = re.compile("|".join([*names.LEFT_ALONE, *filter(None, [own])]))
 
     def converts(self, name: str) -> bool:
-        """Whether llama-quantize would. Bare tensors need not be named as weights."""
+        """Whether llama-quantize would convert this tensor. Outside a model, any name will do."""
         named = name.endswith("weight") or not (self.architecture or self._has_weights)
         return named and len(trimmed(self.shapes[name])) > 1 and not self._left_alone.search(name)
 

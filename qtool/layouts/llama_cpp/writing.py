@@ -71,7 +71,7 @@ class LlamaCpp(Layout):
         ]
 
     def _file_type(self, output: Output) -> int | None:
-        """That of the mix if most tensors follow it, or else of a new most common type."""
+        """`general.file_type`: the mix if most tensors follow it, or else a new commonest type."""
         results = {entry.name: entry.values for entry in output.entries}
         if self.intent:
             following = sum(

@@ -13,7 +13,7 @@ import numpy as np
 
 from qtool.ops.base import round_to_integer
 from qtool.ops.ggml import fits
-from qtool.ops.ggml.fits import F32, NEGLIGIBLE, Fit, Sweep, nearest, peak, ratio, total
+from qtool.ops.ggml.fits import F32, NEGLIGIBLE, BlockFit, Sweep, nearest, peak, ratio, total
 from qtool.types import ggml
 from qtool.types.dtype import NDArray
 from qtool.types.ggml import Blocks, GgmlType
@@ -126,11 +126,13 @@ def _recoded(dtype: GgmlType, x: NDArray, step: NDArray, searched: NDArray) -> N
 def _k_with_min(dtype: GgmlType, x: NDArray, w: NDArray | None) -> Blocks:
     top, sub_top = int(dtype.highest), int(dtype.sub_element.highest)
 
-    def shared(numbers: NDArray) -> Fit:
+    def shared(numbers: NDArray) -> BlockFit:
         if w is not None:
             return fits.fit_unsigned(numbers, total(w), sub_top)
         largest = fits.highest(numbers)
-        return Fit(largest / sub_top, fits.low_byte(nearest(ratio(sub_top, largest) * numbers)))
+        return BlockFit(
+            largest / sub_top, fits.low_byte(nearest(ratio(sub_top, largest) * numbers))
+        )
 
     if w is None:
         sweep = METHODS[dtype].sweep
@@ -169,7 +171,7 @@ def _three_bits(dtype: GgmlType, x: NDArray, w: NDArray | None) -> Blocks:
         fit = fits.fit_refined(x, x * x, 4)
         scale, level = _by_peak(fit.scale, 32)
         used = peak(fit.scale) != 0
-        shared = Fit(np.where(used, scale, F32(0)), np.where(used, level + 32, F32(0)))
+        shared = BlockFit(np.where(used, scale, F32(0)), np.where(used, level + 32, F32(0)))
     else:
         fit = fits.fit_centred(x, w, 4)
         shared = fits.fit_centred(fit.scale, total(w), 32)

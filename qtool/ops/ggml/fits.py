@@ -21,7 +21,7 @@ F32 = np.float32
 NEGLIGIBLE = F32(1e-15)  # values that all lie below this get the scale 0, with no search
 
 
-class Fit(NamedTuple):
+class BlockFit(NamedTuple):
     scale: NDArray
     codes: NDArray  # whole numbers from 0 up, as float32
     min: NDArray | None = None
@@ -94,12 +94,12 @@ def _best_scale(
     return scale, winner
 
 
-def _unless_negligible(largest: NDArray, scale: NDArray, codes: NDArray) -> Fit:
+def _unless_negligible(largest: NDArray, scale: NDArray, codes: NDArray) -> BlockFit:
     negligible = np.abs(largest) < NEGLIGIBLE
-    return Fit(np.where(negligible, F32(0), scale), np.where(negligible, F32(0), codes))
+    return BlockFit(np.where(negligible, F32(0), scale), np.where(negligible, F32(0), codes))
 
 
-def fit_centred(x: NDArray, w: NDArray, half: int) -> Fit:
+def fit_centred(x: NDArray, w: NDArray, half: int) -> BlockFit:
     """Integers from -half to half - 1. The peak goes to -half, or up to 0.9 to either side."""
     largest = peak(x)
 
@@ -145,7 +145,7 @@ def _refine(x: NDArray, w: NDArray, level: NDArray, lowest: float, top: int) -> 
     return np.where(ll > 0, xl / ll, F32(0))
 
 
-def fit_refined(x: NDArray, w: NDArray, half: int) -> Fit:
+def fit_refined(x: NDArray, w: NDArray, half: int) -> BlockFit:
     """Integers from -half to half - 1. The peak goes to -half, and then each integer is refined."""
     largest = peak(x)
     level = nearest(-half / largest * x, -half, half - 1)
@@ -153,7 +153,7 @@ def fit_refined(x: NDArray, w: NDArray, half: int) -> Fit:
     return _unless_negligible(largest, scale, level + half)
 
 
-def fit_unsigned(x: NDArray, w: NDArray, top: int) -> Fit:
+def fit_unsigned(x: NDArray, w: NDArray, top: int) -> BlockFit:
     """Integers from 0 to `top`. The largest value goes to `top`, or up to 0.4 to either side.
 
     A negative value, which only rounding errors bring here, wraps around to a code above `top`.
@@ -185,7 +185,7 @@ class Sweep(NamedTuple):
     absolute: bool = False  # whether the magnitudes of the errors count, and not their squares
 
 
-def fit_with_min(x: NDArray, w: NDArray, top: int, sweep: Sweep) -> Fit:
+def fit_with_min(x: NDArray, w: NDArray, top: int, sweep: Sweep) -> BlockFit:
     """Integers from 0 to `top`, and a min of at most 0. It starts from the plain range."""
     low, high = pick(x, x.argmin(axis=0)), x.max(axis=0)
     low = np.where(low > 0, F32(0), low)
@@ -214,6 +214,6 @@ def fit_with_min(x: NDArray, w: NDArray, top: int, sweep: Sweep) -> Fit:
         better = (determinant > 0) & (found < least)
         scale, low = np.where(better, new_scale, scale), np.where(better, new_low, low)
         least, codes = np.where(better, found, least), np.where(better, level, codes)
-    return Fit(
+    return BlockFit(
         np.where(flat, F32(0), scale), np.where(flat, F32(0), codes), np.where(flat, flat_low, low)
     )
