@@ -46,6 +46,12 @@ def test_the_small_types():
         assert values(tensor).tolist() == [[-1, -0.5, 0, 0.5], [-8, -4, 0, 4]]
 
 
+def test_negative_scales():
+    tensor = qtool.load(STORED / "signed-scales.npz")
+    assert tensor.scale.tolist() == [0.5, -2]
+    assert values(tensor).tolist() == [[-4, -0.5, 0, 3.5], [16, 2, 0, -14]]
+
+
 @pytest.mark.parametrize("suffix", ["tsv", "txt", "mem"])
 def test_text(suffix):
     assert qtool.load(STORED / f"codes.{suffix}").data.tolist() == [[-128, -1, 0], [1, 2, 127]]

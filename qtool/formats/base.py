@@ -89,7 +89,8 @@ class Input:
             raise InputError(f"{self.label}: {name!r} is {self.others[name]}, not real numbers")
         entry = self.entries.get(self.aliases.get(name, name))
         if entry is None:
-            raise InputError(f"{self.label} has no tensor {name!r}: it has {listed(self.entries)}")
+            near = [other for other in self.entries if name in other] or self.entries
+            raise InputError(f"{self.label} has no tensor {name!r}: it has {listed(near)}")
         beside = [*self.entries, *self.others, *self.refusals]
         self.unpicked = [other for other in beside if other != entry.name]
         self.entries = {name: Entry(name, entry.values, entry.granularity, entry.parameters)}

@@ -23,9 +23,9 @@ def size(nbytes: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    return (
-        f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.{2 if seconds < 0.01 else 0}f} ms"
-    )
+    if round(seconds, 3) >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.{2 if seconds < 0.01 else 0}f} ms"
 
 
 def shape(lengths: Sequence[int]) -> str:
