@@ -42,6 +42,8 @@ def check(kernel, op, chunk):
         )
     for name in ("saturated", "nans", "subnormal", "max_error"):
         assert getattr(tally, name) == getattr(expected, name), f"{tally} is not {expected}"
-    for name in ("signal", "noise"):
-        close = pytest.approx(getattr(expected, name), rel=1e-4, abs=0)
+    # Weighed by an importance, a subnormal value keeps few of its bits.
+    slack = {"signal": 0, "noise": 0, "output_signal": 1e-70, "output_noise": 1e-70}
+    for name in slack:
+        close = pytest.approx(getattr(expected, name), rel=1e-4, abs=slack[name])
         assert getattr(tally, name) == close, f"{tally} is not {expected}"

@@ -39,11 +39,11 @@ def encode(op: EncodeBlocks, queue: Queue, chunk: Chunk) -> Tally:
         queue.launch("ggml_row_means", defines, (ceil_div(rows, size),), data, rows, columns, means)
 
     blocks = chunk.count // dtype.group
-    partials = np.zeros((ceil_div(blocks, size), 2, 2), np.float32)
+    partials = np.zeros((2, ceil_div(blocks, size), 2, 2), np.float32)  # weights, then outputs
     queue.launch(
         "ggml_encode",
         {**defines, "METHOD": KINDS.index(method.kind)},
-        (len(partials),),
+        (ceil_div(blocks, size),),
         data,
         blocks,
         queue.upload("type", ggml_type(dtype)),
@@ -60,7 +60,9 @@ def encode(op: EncodeBlocks, queue: Queue, chunk: Chunk) -> Tally:
         queue.download("partials", partials)
     tally = queue.finish()
     if op.stats:
-        tally_errors(tally, partials)
+        tally_errors(tally, partials[1])
+        tally.output_signal, tally.output_noise = tally.signal, tally.noise
+        tally_errors(tally, partials[0])
     return tally
 
 

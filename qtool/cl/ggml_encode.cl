@@ -13,16 +13,29 @@ QT_INLINE void load_block(global const uchar *data, uint start, int size, Input 
     }
 }
 
-QT_INLINE void measure(constant GgmlType *t, const Input *in, const Block *block, Errors *errors) {
+QT_INLINE void add_sub_block(Errors *errors, const float *x, const float *misses) {
+    EACH_VALUE(v, SUB_BLOCK / WIDTH) {
+        add_vector(&errors->signal, x + v * WIDTH);
+        add_vector(&errors->noise, misses + v * WIDTH);
+    }
+}
+
+/* In `output`, each square counts as much as its column's importance. */
+QT_INLINE void measure(constant GgmlType *t, const Input *in, const Block *block, Errors *errors,
+                       Errors *output) {
     for (int s = 0; s * SUB_BLOCK < t->size; s++) {
         const float *x = in->x + s * SUB_BLOCK;
         float misses[SUB_BLOCK];
         restore(t, block, s, SUB_BLOCK, misses);
         EACH_VALUE(i, SUB_BLOCK) misses[i] -= x[i];
-        EACH_VALUE(v, SUB_BLOCK / WIDTH) {
-            add_vector(&errors->signal, x + v * WIDTH);
-            add_vector(&errors->noise, misses + v * WIDTH);
+        add_sub_block(errors, x, misses);
+        if (!in->weighted) continue;
+        float weighted[SUB_BLOCK];
+        EACH_VALUE(i, SUB_BLOCK) {
+            float weight = sqrt(in->importance[s * SUB_BLOCK + i]);
+            weighted[i] = weight * x[i], misses[i] *= weight;
         }
+        add_sub_block(output, weighted, misses);
     }
 }
 
@@ -30,9 +43,9 @@ KERNEL ggml_encode(global const uchar *data, uint blocks, constant GgmlType *t, 
                    global const float *importance, global const float *row_means, uint stats,
                    global ushort *out, global uint *totals, global Errors *partials) {
     local uint sums[COUNTERS];
-    local Errors of_group[GROUP_SIZE];
+    local Errors of_group[2][GROUP_SIZE];
     uint counts[COUNTERS] = {0}, index = get_global_id(0), start = index * t->size;
-    Errors errors = {{0.0f, 0.0f}, {0.0f, 0.0f}};
+    Errors errors = {{0.0f, 0.0f}, {0.0f, 0.0f}}, output = errors;
     if (index < blocks) {
         Input in;
         load_block(data, start, t->size, &in, counts + NANS);
@@ -44,7 +57,7 @@ KERNEL ggml_encode(global const uchar *data, uint blocks, constant GgmlType *t, 
         }
         Block block;
         counts[UNFIT] = encode(t, METHOD, SUB_BLOCK, &in, &block);
-        if (stats) measure(t, &in, &block, &errors);
+        if (stats) measure(t, &in, &block, &errors, &output);
 
         uint words[GGML_WORDS];
         int halves = t->length / 2;
@@ -52,5 +65,6 @@ KERNEL ggml_encode(global const uchar *data, uint blocks, constant GgmlType *t, 
         for (int i = 0; i < halves; i++) out[index * halves + i] = words[i / 2] >> i % 2 * 16;
     }
     add_counts(totals, sums, counts);
-    store_errors(partials, of_group, errors);
+    store_errors(partials, of_group[0], errors);
+    store_errors(partials + get_num_groups(0), of_group[1], output);
 }

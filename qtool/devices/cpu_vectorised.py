@@ -147,7 +147,8 @@ class ConvolutionKernel:
 
 
 def _tally(c: abi.QtCall) -> Tally:
-    return Tally(c.saturated, c.nans, c.unfit, c.subnormal, c.signal, c.noise, c.max_error)
+    errors = c.signal, c.noise, c.max_error, c.output_signal, c.output_noise
+    return Tally(c.saturated, c.nans, c.unfit, c.subnormal, *errors)
 
 
 def _describe(op: Op) -> tuple[int, Fields, NDArray | None]:

@@ -53,7 +53,7 @@ class QtCall(ctypes.Structure):
         *_fields(ctypes.c_int64, "start count"),
         *_fields(ctypes.c_void_p, "data out scale offset table packed"),
         *_fields(ctypes.c_int64, "saturated nans unfit subnormal"),
-        *_fields(ctypes.c_double, "signal noise max_error"),
+        *_fields(ctypes.c_double, "signal noise max_error output_signal output_noise"),
     ]
 
 

@@ -59,7 +59,7 @@ typedef struct {
     void *out, *scale, *offset;
     const void *table, *packed;
     i64 saturated, nans, unfit, subnormal;
-    double signal, noise, max_error;
+    double signal, noise, max_error, output_signal, output_noise;
 } qt_call;
 
 /* Calls one routine. Returns 0, or -1 if memory ran out. */

@@ -100,13 +100,14 @@ static void load_blocks(const qt_op *op, qt_call *call, const GgmlType *t, i64 f
 }
 
 typedef struct {
-    double signal[LANES], noise[LANES];
+    double signal[LANES], noise[LANES], output_signal[LANES], output_noise[LANES];
     Reals largest;
 } Errors;
 
 /* A block's squares are added in float32, so its values are first brought near 1. */
 static void measure(const GgmlType *t, const Input *in, const Block *block, Errors *errors) {
     Reals signal = splat(0), noise = splat(0), largest = errors->largest;
+    Reals output_signal = splat(0), output_noise = splat(0);
     Reals unit = with_bits(bits_of(greater(in->largest, splat(0x1p-126f))) & 0x7f800000);
     Reals inverse = 1 / unit;
     for (i32 s = 0, n = t->sub_block; s * n < t->size; s++) {
@@ -115,14 +116,17 @@ static void measure(const GgmlType *t, const Input *in, const Block *block, Erro
         EACH_VALUE(i, n) {
             Reals x = in->x[s * n + i], miss = x - restored[i];
             largest = greater(magnitude(miss), largest);
-            signal += x * inverse * (x * inverse);
-            noise += miss * inverse * (miss * inverse);
+            Reals square = x * inverse * (x * inverse), loss = miss * inverse * (miss * inverse);
+            Reals weight = in->weighted ? in->importance[s * n + i] : splat(0);
+            signal += square, output_signal += weight * square;
+            noise += loss, output_noise += weight * loss;
         }
     }
     errors->largest = largest;
     for (i32 i = 0; i < LANES; i++) {
-        errors->signal[i] += (double)signal[i] * unit[i] * unit[i];
-        errors->noise[i] += (double)noise[i] * unit[i] * unit[i];
+        double area = (double)unit[i] * unit[i];
+        errors->signal[i] += signal[i] * area, errors->output_signal[i] += output_signal[i] * area;
+        errors->noise[i] += noise[i] * area, errors->output_noise[i] += output_noise[i] * area;
     }
 }
 
@@ -153,6 +157,8 @@ i32 ggml_encode_chunk(const qt_op *op, qt_call *call) {
     }
     for (i32 i = 0; i < LANES; i++) {
         call->signal += errors.signal[i], call->noise += errors.noise[i];
+        call->output_signal += errors.output_signal[i];
+        call->output_noise += errors.output_noise[i];
         call->max_error = MAX(call->max_error, errors.largest[i]);
     }
     return 0;

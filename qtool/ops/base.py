@@ -53,6 +53,9 @@ class Tally:
     signal: float = 0.0  # sum of x^2
     noise: float = 0.0  # sum of (x - dequantized)^2
     max_error: float = 0.0
+    # The same two sums for the layer's output, where statistics of its inputs are known.
+    output_signal: float = 0.0
+    output_noise: float = 0.0
     seconds: dict[str, float] = field(default_factory=dict)  # by phase
 
     def add(self, other: Tally) -> None:
@@ -62,6 +65,8 @@ class Tally:
         self.subnormal += other.subnormal
         self.signal += other.signal
         self.noise += other.noise
+        self.output_signal += other.output_signal
+        self.output_noise += other.output_noise
         self.max_error = max(self.max_error, other.max_error)
         for phase, seconds in other.seconds.items():
             self.spend(phase, seconds)
@@ -70,6 +75,10 @@ class Tally:
     def sqnr_db(self) -> float | None:
         """The signal-to-noise ratio, or None if there is no noise."""
         return decibels(self.signal, self.noise)
+
+    @property
+    def output_sqnr_db(self) -> float | None:
+        return decibels(self.output_signal, self.output_noise)
 
     def spend(self, phase: str, seconds: float) -> None:
         self.seconds[phase] = self.seconds.get(phase, 0.0) + seconds

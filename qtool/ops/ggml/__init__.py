@@ -19,8 +19,9 @@ class EncodeBlocks(Op):
     """Floats to whole blocks. A NaN is taken for 0.0, and tallied.
 
     If `weighted`, the chunk holds whole rows, and `chunk.given.scale` is the float32 importance of
-    each column. A block is `unfit` if it has a value of `TOO_LARGE` or more, or if float16 cannot
-    hold its scale or its min. The bytes and the error sums then mean nothing.
+    each column. With `stats`, it also weighs the squares in the sums for the output. A block is
+    `unfit` if it has a value of `TOO_LARGE` or more, or if float16 cannot hold its scale or its
+    min. The bytes and the error sums then mean nothing.
     """
 
     source: DType  # float16, bfloat16, float32 or float64
@@ -44,8 +45,12 @@ class EncodeBlocks(Op):
         tally = Tally(nans=count(nans), unfit=count(~fits))
         if self.stats:
             error = np.abs(values - self.target.values(blocks).reshape(-1)).astype(np.float64)
-            tally.signal = float(np.square(values, dtype=np.float64).sum())
-            tally.noise, tally.max_error = float(np.square(error).sum()), float(error.max())
+            squares = np.square([values, error])
+            tally.signal, tally.noise = squares.sum(axis=1).tolist()
+            tally.max_error = float(error.max())
+            if chunk.given:
+                weighted = squares.reshape(2, -1, chunk.given.scale.size) * chunk.given.scale
+                tally.output_signal, tally.output_noise = weighted.sum(axis=(1, 2)).tolist()
         return tally
 
 
