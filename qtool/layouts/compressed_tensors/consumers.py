@@ -31,6 +31,20 @@ def refuse_unloadable(model: Model, groups: Groups) -> None:
                 )
 
 
+def doubt_about_negative_scales(activations: bool) -> str | None:
+    """Why vLLM may misread integers with negative scales, or None where its source shows it won't.
+
+    `activations` says whether the layer quantizes its inputs too. docs/checkpoints.md names the
+    kernels that were read.
+    """
+    if not activations:
+        return None
+    return (
+        "on CPUs and AMD GPUs, vLLM hands W8A8 to libraries that are not known to take negative "
+        "scales, which gain almost nothing at eight bits: leave out --signed-scales"
+    )
+
+
 def consumers_warnings(model: Model, groups: Groups) -> list[str]:
     found = [*_in_transformers(model, groups), *_in_vllm(model, groups)]
     if name := unknown_type(model.config):
