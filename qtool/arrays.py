@@ -178,4 +178,7 @@ class Entry(Generic[Part]):
 
     @property
     def nbytes(self) -> int:
-        return self.values.nbytes + sum([part.nbytes for part in self.parameters.values()])
+        total = self.values.nbytes
+        for part in self.parameters.values():
+            total += part.nbytes
+        return total

@@ -28,10 +28,10 @@ def at_most(found: int, limit: int, what: str, where: str) -> None:
 
 
 def checked_shape(shape: object, where: str) -> Shape:
-    if not isinstance(shape, list | tuple) or any(type(n) is not int or n < 0 for n in shape):
+    if not isinstance(shape, (list, tuple)) or [n for n in shape if type(n) is not int or n < 0]:
         raise InputError(f"{where} is damaged: {shape!r:.80} is not a shape")
     at_most(len(shape), RANK, "dimensions", where)
-    if math.prod(n or 1 for n in shape) > VALUES:
+    if math.prod(filter(None, shape)) > VALUES:
         raise InputError(f"{where} claims the shape {shape!r:.80}, and the limit is 2^56 values")
     return tuple(shape)
 

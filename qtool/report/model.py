@@ -10,6 +10,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -31,9 +32,13 @@ class Place(NamedTuple):
 
 def place(name: str) -> Place:
     if found := _IN_A_LAYER.fullmatch(name):
-        part = re.sub(r"(?<![^.])[0-9]+(?![^.])", "*", found[3].removesuffix(".weight"))
-        return Place(found[1], int(found[2]), part)
+        return Place(found[1], int(found[2]), _part(found[3]))
     return Place("", None, name.removesuffix(".weight"))
+
+
+@lru_cache(maxsize=4096)  # every layer has the same experts
+def _part(name: str) -> str:
+    return re.sub(r"(?<![^.])[0-9]+(?![^.])", "*", name.removesuffix(".weight"))
 
 
 def in_natural_order(tensors: Sequence[Report]) -> list[Report]:

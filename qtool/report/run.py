@@ -31,18 +31,19 @@ PHASES = ("read", "upload", "compute", "download", "write")
 class Watched(Writer):
     """Notes the range of a parameter on its way to `writer`, if it has one."""
 
+    _lock = threading.Lock()
+
     def __init__(self, header: Header, writer: Writer | None = None) -> None:
         super().__init__(header.dtype, header.shape)
         self.writer = writer
         self.ends: list[Any] = []
-        self._lock = threading.Lock()
 
     def write(self, start: int, data: NDArray) -> None:
         if self.writer:
             self.writer.write(start, data)
         # The bits of positive floats order as their values do, and compare faster.
         bits = data.view(f"u{data.itemsize}") if self.dtype.is_float else data
-        ends = data if data.size < 3 else np.array([bits.min(), bits.max()]).view(data.dtype)
+        ends = data if data.size < 3 else data.take([bits.argmin(), bits.argmax()])
         values = self.dtype.decode(ends, ends.size).tolist()
         if self.dtype.is_float and math.copysign(1, values[-1]) < 0:
             every = self.dtype.decode(data, data.size)
@@ -113,8 +114,8 @@ class RunReport:
         warnings += [f"{listed(names, 3)}: " * named + text for text, names in by_warning.items()]
         failed = sorted((o for o in self.outcomes if o.failure), key=lambda o: o.tally.sqnr_db or 0)
         tensors = [self._tensor(outcome) for outcome in self.outcomes if not outcome.job.is_copy]
-        before = sum(outcome.job.source.nbytes for outcome in self.outcomes)
         unconverted = sum(o.job.source.nbytes for o in self.outcomes if o.job.is_copy)
+        before = unconverted + sum(tensor["bytes_before"] for tensor in tensors)
         return {
             "op": self.op,
             "device": stream.device.name,

@@ -15,6 +15,7 @@ Groups = dict[str, dict[str, Any]]  # for each converted weight, its config grou
 
 # These are never linear layers. Other matrices that look like embeddings may be.
 _TABLES = re.compile(r"(.*\.)?(embed_tokens|embed_in|(word|position|token_type)_embeddings|w[tp]e)")
+_EXPERT_NUMBER = re.compile(r"\bexperts\.\d+\.")
 
 
 def quantization_config(model: Model, groups: Groups) -> dict[str, Any]:
@@ -62,7 +63,7 @@ def _modules(model: Model, groups: Groups) -> Iterator[tuple[str, dict[str, Any]
                 yield f"{parent}.experts.0.down_proj", None
         elif role != "other":
             module = name.removesuffix(WEIGHT)
-            yield re.sub(r"\bexperts\.\d+\.", "experts.0.", module), groups.get(name)
+            yield _EXPERT_NUMBER.sub("experts.0.", module), groups.get(name)
     # A tied head is a linear layer of the model, though the checkpoint has no tensor for it.
     converted = [f".{renamed(name, model.family)}" for name in groups if not EXPERT.match(name)]
     for head in ("lm_head", *model.family.tied_heads):

@@ -180,4 +180,5 @@ def _is_packed(group: dict[str, Any]) -> bool:
 
 
 def _distinct(groups: Iterator[dict[str, Any] | None]) -> list[dict[str, Any] | None]:
-    return list({repr(group): group for group in groups}.values())
+    shared = {id(group): group for group in groups}  # weights of one shape share a group
+    return list({repr(group): group for group in shared.values()}.values())

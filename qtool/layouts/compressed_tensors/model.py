@@ -63,6 +63,7 @@ FUSED = [
         "input_mix_weight_down block_inject_weight",
     )
 ]
+_SETS_OF = {name: [each for each in FUSED if name in each] for members in FUSED for name in members}
 
 
 class Model:
@@ -118,12 +119,13 @@ class Model:
     def fused_set(self, name: str) -> list[str]:
         """The weights that vLLM fuses with this one, in order, itself included."""
         parent, dot, last = name.removesuffix(WEIGHT).rpartition(".")
-        found = [[name]]
-        for members in FUSED:
-            if last in members:
-                names = (f"{parent}{dot}{member}{WEIGHT}" for member in members)
-                found.append([name for name in names if name in self.source.entries])
-        return max(found, key=len)
+        largest = [name]
+        for members in _SETS_OF.get(last, ()):
+            names = [f"{parent}{dot}{member}{WEIGHT}" for member in members]
+            found = [name for name in names if name in self.source.entries]
+            if len(found) > len(largest):
+                largest = found
+        return largest
 
     def config_file(self, quantization: object, dtype: DType | None = None) -> dict[str, bytes]:
         """config.json with this quantization config, or with none."""

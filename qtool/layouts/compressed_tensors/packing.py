@@ -6,6 +6,7 @@ along their columns.
 
 from __future__ import annotations
 
+import math
 import threading
 
 import numpy as np
@@ -24,6 +25,8 @@ class WordPacking:
         self.dtype, self.down_columns, self.per_word = dtype, down_columns, 32 // bits
         self.unsigned = TYPES[f"uint{bits}"]
         self.shift = 1 << (bits - 1) if dtype.lowest < 0 else 0
+        # The top bit of each code in a byte.
+        self._signs = np.uint8(self.shift * (255 // int(self.unsigned.highest)))
         self.cycle = columns * self.per_word if down_columns else columns
         self.words = columns if down_columns else ceil_div(columns, self.per_word)
         self.stored = Header(
@@ -32,13 +35,10 @@ class WordPacking:
 
     def in_step(self, start: int, count: int) -> bool:
         """Whether these values are whole words, so that only their sign bits differ."""
-        return not (self.down_columns or any(n % self.per_word for n in (start, count, self.cycle)))
+        return not (self.down_columns or math.gcd(start, count, self.cycle) % self.per_word)
 
     def flip(self, data: NDArray) -> NDArray:
-        signs = self.shift * (
-            255 // int(self.unsigned.highest)
-        )  # the top bit of each code in a byte
-        return data.view(np.uint8) ^ np.uint8(signs)
+        return data.view(np.uint8) ^ self._signs
 
     def pack(self, cycles: NDArray) -> NDArray:
         codes = (cycles.astype(np.int16) + self.shift).astype(np.uint8)

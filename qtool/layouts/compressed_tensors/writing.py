@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,6 +105,13 @@ def group_of(entry: Entry[Header], activations: bool) -> dict[str, Any]:
     return {"format": name, "weights": weights, "input_activations": inputs}
 
 
+class Storage(NamedTuple):
+    """How the weights of one type and shape are stored."""
+
+    tensors: list[StoredPart]
+    group: dict[str, Any]
+
+
 class CompressedTensors(Layout):
     def __init__(self, model: Model, dtype: DType, activations: DType | None = None) -> None:
         self.model = model
@@ -112,30 +119,29 @@ class CompressedTensors(Layout):
         self.activations = activations  # layers with weights of this type quantize their inputs too
         self.origins: dict[str, str] = {}  # for each expert that was split off, its stack
         self._groups: Groups = {}  # of the output that was last arranged
+        self._storages: dict[object, Storage] = {}  # a model has many tensors, and few shapes
 
     def arrange(self, output: Output) -> Output:
         if not formats.is_folder(output.target, output.source):
             raise InputError(f"--layout writes a folder with its config.json, not {output.target}")
         source = self.model.source
-        self._groups = groups = {
-            entry.name: group_of(entry, entry.values.dtype is self.activations)
-            for entry in output.entries
-            if entry.parameters
+        storages = {
+            entry.name: self._storage(entry) for entry in output.entries if entry.parameters
         }
+        self._groups = groups = {name: storage.group for name, storage in storages.items()}
         refuse_unloadable(self.model, groups)
         entries: list[Entry[Header]] = []
         origins = dict(self.origins)
-        header = cache(Header)  # a model has many tensors, and few shapes
         for entry in output.entries:
             if not entry.parameters:
                 if not (source.vendor and ACTIVATIONS.fullmatch(entry.name)):
                     entries.append(entry)
                 continue
-            for stored in self._stored(entry):
+            for stored in storages[entry.name].tensors:
                 name = entry.name + stored.suffix
                 if stored.suffix and name in source.entries:
                     raise InputError(f"{source.label} already has a tensor {name!r}")
-                entries.append(Entry(name, header(stored.header.dtype, stored.header.shape)))
+                entries.append(Entry(name, stored.header))
                 origins[name] = self.origins.get(entry.name, entry.name)
         files = self.model.config_file(quantization_config(self.model, groups), self.dtype)
         return output._replace(entries=entries, origins=origins, files=files)
@@ -146,11 +152,17 @@ class CompressedTensors(Layout):
     def writer(self, entry: Entry[Header], stored: Writers) -> Entry[Writer] | None:
         if not entry.parameters:
             return super().writer(entry, stored)
-        name = entry.name
-        parts = {s.role: s.view(stored[name + s.suffix].values) for s in self._stored(entry)}
+        name, tensors = entry.name, self._storage(entry).tensors
+        parts = {s.role: s.view(stored[name + s.suffix].values) for s in tensors}
         if "shape" in parts:
             parts.pop("shape").write(0, np.array(entry.values.shape, np.int64))
         return Entry(name, parts.pop("values"), entry.granularity, parts)
 
-    def _stored(self, entry: Entry[Header]) -> Iterator[StoredPart]:
-        return stored_tensors(entry, entry.values.dtype is self.activations)
+    def _storage(self, entry: Entry[Header]) -> Storage:
+        parts = (entry.values, *entry.parameters.values())
+        key = (entry.granularity, *[(part.dtype, part.shape) for part in parts])
+        if key not in self._storages:
+            activations = entry.values.dtype is self.activations
+            tensors = list(stored_tensors(entry, activations))
+            self._storages[key] = Storage(tensors, group_of(entry, activations))
+        return self._storages[key]
