@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import NamedTuple
+
 import numpy as np
 
 from qtool.arrays import Reader
@@ -9,16 +14,31 @@ from qtool.errors import InputError
 from qtool.formats.base import FileInput
 from qtool.formats.foreign import refuse_lfs_pointer
 from qtool.storage.input_file import InputFile
+from qtool.types.dtype import NDArray
+from qtool.types.table import FLOAT32
 
 STEP = 1 << 18
+
+
+class Weight(NamedTuple):
+    """A tensor of the checkpoint that was observed."""
+
+    name: str
+    input: str  # the name of the statistics of what it is multiplied with
+    expert: int | None = None  # which of the input's experts it is, if it is only one of them
+    transposed: bool = False  # whether it is stored as K x N
+    sample: tuple[float, ...] = ()  # of the first output's weights, to know the tensor again
 
 
 class Activations(FileInput):
     """Each kind of such a file is a subclass, which `open_activations` chooses."""
 
-    # By the name of a layer's weight, the mean square of each input. It is flat, and has a value
-    # for each column of each of the weight's matrices, which are experts if there are several.
+    # By the name of an input, the mean square of each of its columns. It is flat, and has a value
+    # for each column of each expert. llama-imatrix names an input after its weight in the GGUF.
     importance: dict[str, Reader]
+    products: Mapping[str, Reader] = {}  # [experts, K(K+1)/2], mean products of the columns
+    tokens: Mapping[str, tuple[int, ...]] = {}  # how many each expert saw
+    weights: Mapping[str, Weight] = {}  # only `qtool observe` lists them
     dataset = ""  # the name of the text that the model was run on, if it is known
     chunks = 0  # in how many pieces
 
@@ -26,14 +46,40 @@ class Activations(FileInput):
         super().__init__(file, suffix, container=True)
         self.entries = {}
 
+    @cached_property
+    def layers(self) -> dict[int, list[Weight]]:
+        """The weights by the first number in their names, or -1. Expert 0 stands for all."""
+        layers: dict[int, list[Weight]] = {}
+        for weight in self.weights.values():
+            if not weight.expert:
+                number = re.search(r"\.([0-9]{1,9})\.", weight.name)
+                layers.setdefault(int(number[1]) if number else -1, []).append(weight)
+        return layers
+
+
+class Means(Reader):
+    """Each expert's sums over its count. An expert that was never used has 1 in every column."""
+
+    def __init__(self, sums: Reader, counts: NDArray) -> None:
+        super().__init__(FLOAT32, (sums.size,))
+        self._sums, self._counts = sums, counts
+
+    def read(self, start: int, count: int, buffer: NDArray) -> NDArray:
+        counts = self._counts[np.arange(start, start + count) // (self.size // self._counts.size)]
+        sums = self._sums.read(start, count, buffer)
+        with np.errstate(all="ignore"):
+            buffer[:] = np.where(counts > 0, sums / counts, 1)
+        return buffer
+
 
 def open_activations(file: InputFile) -> Activations:
-    """Check all values now, so that a bad one cannot stop a long run near its end."""
+    """Check all mean squares now, so that a bad one cannot stop a long run near its end."""
+    from qtool.formats import observed
     from qtool.formats.gguf import imatrix
 
     file.spool()
     refuse_lfs_pointer(file)
-    opened = imatrix.read(file)
+    opened = observed.Observed(file) if file.peek(8, 2) == b'{"' else imatrix.read(file)
     for name, reader in opened.importance.items():
         for start in range(0, reader.size, STEP):
             values = reader.chunk(start, min(STEP, reader.size - start))

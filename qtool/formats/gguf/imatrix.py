@@ -13,32 +13,16 @@ import numpy as np
 from qtool.arrays import Reader
 from qtool.errors import InputError
 from qtool.formats import limits
-from qtool.formats.activations import Activations
+from qtool.formats.activations import Activations, Means
 from qtool.formats.gguf.cursor import Cursor
 from qtool.formats.gguf.header import MAGIC
 from qtool.formats.gguf.keys import whole_number
 from qtool.formats.gguf.reading import SUFFIX, GgufInput
 from qtool.storage.disk import Region
 from qtool.storage.input_file import InputFile
-from qtool.types.dtype import NDArray
 from qtool.types.table import FLOAT32
 
 SUMS, COUNTS = ".in_sum2", ".counts"
-
-
-class Means(Reader):
-    """Each expert's sums over its count. An expert that was never used has 1 in every column."""
-
-    def __init__(self, sums: Reader, counts: NDArray) -> None:
-        super().__init__(FLOAT32, (sums.size,))
-        self._sums, self._counts = sums, counts
-
-    def read(self, start: int, count: int, buffer: NDArray) -> NDArray:
-        counts = self._counts[np.arange(start, start + count) // (self.size // self._counts.size)]
-        sums = self._sums.read(start, count, buffer)
-        with np.errstate(all="ignore"):
-            buffer[:] = np.where(counts > 0, sums / counts, 1)
-        return buffer
 
 
 class GgufMatrix(Activations):
@@ -46,6 +30,7 @@ class GgufMatrix(Activations):
         super().__init__(file, SUFFIX)
         self._contents = contents = GgufInput(file)
         arrays = {name: entry.values for name, entry in contents.entries.items()}
+        self.tokens: dict[str, tuple[int, ...]] = {}
         self.importance = {
             name.removesuffix(SUMS): self._means(name.removesuffix(SUMS), arrays)
             for name in arrays
@@ -68,6 +53,7 @@ class GgufMatrix(Activations):
         if counts and sums.dtype is counts.dtype is FLOAT32 and sums.size >= counts.size > 0:
             numbers = counts.values().reshape(-1)
             if sums.size % counts.size == 0 and np.isfinite(numbers).all():
+                self.tokens[name] = tuple(max(0, int(number)) for number in numbers)
                 return Means(sums, numbers)
         raise InputError(
             f"{self.label} is damaged: {name!r:.80} needs float32 sums, and a finite count for "
