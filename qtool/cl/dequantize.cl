@@ -7,10 +7,7 @@ KERNEL dequantize(global const uchar *data, uint count, Grid grid, Encoding enco
     uint counts[COUNTERS] = {0};
     Vector in[VECTORS];
     Parameters parameters[VECTORS];
-    UNROLLED(v, VECTORS) {
-        in[v] = load_vector(data, load_start(v, count), CODES.bits);
-        parameters[v] = load_parameters(scales, offsets, grid, load_start(v, count), count);
-    }
+    load_with_parameters(in, parameters, data, CODES.bits, scales, offsets, grid, count);
     UNROLLED(v, VECTORS) {
         uint start = vector_start(v);
         if (!is_live(start, 0, count)) continue;

@@ -7,12 +7,16 @@ typedef struct {
     Vector scales, offsets;
 } Parameters;
 
-QT_INLINE Parameters load_parameters(global const uchar *scales, global const uchar *offsets,
-                                     Grid grid, uint start, uint count) {
-    Parameters parameters;
-    parameters.scales = gather(scales, SCALE, grid, start, count);
-    if (ASYMMETRIC) parameters.offsets = gather(offsets, OFFSET, grid, start, count);
-    return parameters;
+/* All VECTORS of this work-item, whose values have `bits` each, and their parameters. */
+QT_INLINE void load_with_parameters(Vector *in, Parameters *parameters, global const uchar *data,
+                                    int bits, global const uchar *scales,
+                                    global const uchar *offsets, Grid grid, uint count) {
+    UNROLLED(v, VECTORS) {
+        uint start = load_start(v, count);
+        in[v] = load_vector(data, start, bits);
+        parameters[v].scales = gather(scales, SCALE, grid, start, count);
+        if (ASYMMETRIC) parameters[v].offsets = gather(offsets, OFFSET, grid, start, count);
+    }
 }
 
 QT_INLINE float get_scale(const Parameters *parameters, int k, Encoding encoding) {

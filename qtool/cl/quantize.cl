@@ -8,10 +8,7 @@ KERNEL quantize(global const uchar *data, uint count, Loading loading, Grid grid
     Errors errors = {{0.0f, 0.0f}, {0.0f, 0.0f}};
     Vector in[VECTORS];
     Parameters parameters[VECTORS];
-    UNROLLED(v, VECTORS) {
-        in[v] = load_vector(data, load_start(v, count), SOURCE.bits);
-        parameters[v] = load_parameters(scales, offsets, grid, load_start(v, count), count);
-    }
+    load_with_parameters(in, parameters, data, SOURCE.bits, scales, offsets, grid, count);
     UNROLLED(v, VECTORS) {
         uint start = vector_start(v);
         if (!is_live(start, 0, count)) continue;
