@@ -225,7 +225,7 @@ def replaying_queue(device):
                 super().launch(*arguments)
             return self.finish(counted=False).seconds["compute"] / 4
 
-    return Replaying(device.programs, device.traits)
+    return Replaying(device.programs, device.traits, {})
 
 
 def _time_torch(function):

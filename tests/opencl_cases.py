@@ -90,7 +90,7 @@ def covering(device, cases, features):
 def device_with(**traits):
     """The cl device as if it had other traits. A CPU can so take a GPU's launch geometry."""
     device = copy.copy(require_device("cl"))
-    device.traits, device._idle = device.traits._replace(**traits), []
+    device.traits, device._idle, device._spares = device.traits._replace(**traits), [], {}
     return device
 
 

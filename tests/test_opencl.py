@@ -6,7 +6,7 @@ import shutil
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,7 @@ from conftest import require_device
 from kernel_cases import GROUPS, cases, output_of
 from kernel_check import check
 from kernel_inputs import floats, stored, values_of
-from opencl_cases import Launch, check_all, covering, in_new_process
+from opencl_cases import Launch, check_all, covering, device_with, in_new_process
 
 import qtool
 from qtool.arrays import Memory
@@ -173,7 +173,7 @@ def test_b_is_read_once_in_pieces_and_not_before_the_first_call(cl, transposed, 
             counts.append(count)
             return super().read(start, count, buffer)
 
-    counts, shape = [], (1501, 1499)
+    counts, shape = [], (cl.traits.tuning.panel_values // 700, 1499)
     b = Watched(INT8, shape, rng.integers(-128, 128, shape, "i1").ravel())
     op = Product(UINT8, 3, b, transposed, np.ones(shape[not transposed], "i4"), None)
     kernel = cl.prepare(op)
@@ -183,6 +183,34 @@ def test_b_is_read_once_in_pieces_and_not_before_the_first_call(cl, transposed, 
     kernel(chunk)
     assert sum(counts) == b.size and max(counts) < b.size / 2
     check(kernel, op, chunk)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_threads_share_the_upload_of_b_and_later_products_reuse_its_buffers(cl, transposed, rng):
+    device = device_with(tuning=cl.traits.tuning._replace(panel_values=500))
+    for depth, columns in [(192, 144), (67, 131), (64, 17)]:
+        shape = (columns, depth) if transposed else (depth, columns)
+        b = Memory(INT8, shape, rng.integers(-128, 128, depth * columns, "i1"))
+        op = Product(UINT8, 3, b, transposed, rng.integers(1, 9, columns, "i4"), None)
+        chunks = [
+            Chunk(
+                0, n * columns, rng.integers(0, 256, n * depth, "u1"), np.empty(n * columns, "i4")
+            )
+            for n in range(1, 150, 19)
+        ]
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(partial(check, device.prepare(op), op), chunks))
+        if depth == 192:
+            first = device._spares["b"]
+        assert device._spares["b"] is first
+
+
+@pytest.mark.parametrize("pieces", [1, 3])
+def test_arrays_travel_in_pieces(cl, pieces, rng):
+    device = device_with(tuning=cl.traits.tuning._replace(piece_bytes=1000, pieces=pieces))
+    for count in (1, 250, 500, 4999):
+        x = rng.normal(size=count).astype("f4")
+        run(device, Cast(FLOAT32, BFLOAT16), 0, count, x, np.empty(count, np.uint16))
 
 
 @cache

@@ -256,14 +256,15 @@ def test_a_kernel_whose_own_limit_is_lower_than_the_devices(monkeypatch):
     from qtool.cl.driver import cl
 
     def enqueue(queue, kernel, groups, size, original=cl.enqueue_nd_range_kernel, **options):
-        assert kernel.function_name == "row_sums" or size[0] <= 3
+        assert kernel.function_name != "product_portable" or size[0] <= 3
         return original(queue, kernel, groups, size, **options)
 
     def limit(kernel, *_):
-        return 1024 if kernel.function_name == "row_sums" else 3
+        return 3 if kernel.function_name == "product_portable" else 1024
 
     monkeypatch.setattr(cl, "enqueue_nd_range_kernel", enqueue)
     monkeypatch.setattr(cl.Kernel, "get_work_group_info", limit)
     case = product_case(37, 70, 45)
     check_all(device, [case])
-    assert dict(launches(device, case)[-1].defines)["GROUP_SIZE"] == 2
+    (product,) = (each for each in launches(device, case) if each.kernel == "product_portable")
+    assert dict(product.defines)["GROUP_SIZE"] == 2

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from typing import get_args
 
 import numpy as np
 
-from qtool.cl.programs import Defines
+from qtool.cl.gemm import stage_lists
 from qtool.cl.queues import Queue
 from qtool.ops.base import Chunk, Tally
 from qtool.ops.convolution import Convolution, as_convolution
@@ -17,35 +16,28 @@ from qtool.types.table import INT16
 
 
 class ConvolutionLauncher:
-    """Puts the weights and the stage's lists on the device at the first call."""
+    """Holds the weights and the stage's lists on the device."""
 
-    def __init__(self, op: Convolution | Product | WideStage) -> None:
-        self.op, self.stage = op, op if isinstance(op, WideStage) else op.stage
-        self._lock = threading.Lock()
-        self._lists: list[object] = []
-        self._operands: list[object] = []
-        self._defines: Defines = {}
+    def __init__(self, op: Convolution | Product | WideStage, queue: Queue) -> None:
+        self.stage = stage = op if isinstance(op, WideStage) else op.stage
+        self._lists = [None] * 3
+        if stage:
+            self._lists = stage_lists(stage, queue, stage.bias.size, self, np.int64)
+        self._kernel, self._defines, self._operands = "wide_stage", {}, []
+        if not isinstance(op, WideStage):
+            op = as_convolution(op) if isinstance(op, Product) else op
+            weights = np.ascontiguousarray(op.weights.transpose(1, 2, 3, 0), np.int16)
+            shape = np.array(op.fields(), np.int32)
+            self._kernel, self._defines = "convolve", {"WIDE": op.source is INT16}
+            self._operands = [queue.constant(self, "weights", weights), shape]
 
     def __call__(self, queue: Queue, chunk: Chunk) -> Tally:
-        with self._lock:
-            if not self._lists:
-                self._upload(queue)
-        kernel = "wide_stage" if isinstance(self.op, WideStage) else "convolve"
         data, out = queue.upload("data", chunk.data), queue.buffer("out", chunk.out.nbytes)
         result = chunk.count, _stage_struct(self.stage, chunk), *self._lists, out, queue.totals()
         groups = ceil_div(chunk.count, queue.traits.group_size)
-        queue.launch(kernel, self._defines, (groups,), data, *self._operands, *result)
+        queue.launch(self._kernel, self._defines, (groups,), data, *self._operands, *result)
         queue.download("out", chunk.out)
         return queue.finish()
-
-    def _upload(self, queue: Queue) -> None:
-        op, stage = as_convolution(self.op) if isinstance(self.op, Product) else self.op, self.stage
-        if isinstance(op, Convolution):
-            weights = np.ascontiguousarray(op.weights.transpose(1, 2, 3, 0), np.int16)
-            self._operands = [queue.constant(weights), np.array(op.fields(), np.int32)]
-            self._defines = {"WIDE": op.source is INT16}
-        lists = (stage.bias.astype(np.int64), stage.multiplier, stage.shift) if stage else ()
-        self._lists = [queue.constant(array) for array in lists] or [None] * 3
 
 
 def _stage_struct(stage: Stage | None, chunk: Chunk) -> object:

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
+from qtool.cl.tuning import FOR_CPU, FOR_GPU, Tuning
 from qtool.errors import DeviceError, InputError
 
 HOW_TO_GET = (
@@ -123,6 +124,7 @@ class Traits(NamedTuple):
     ptx: int  # an NVIDIA GPU's compute capability times ten, else 0
     gpu: bool
     units: int  # compute units: a CPU's cores, or a GPU's multiprocessors
+    tuning: Tuning
     group_size: int = GROUP_SIZE
 
     def within(self, limit: int) -> Traits:
@@ -144,4 +146,5 @@ class Traits(NamedTuple):
             ptx=ptx,
             gpu=is_gpu(device),
             units=device.max_compute_units,
+            tuning=FOR_GPU if is_gpu(device) else FOR_CPU,
         ).within(min(device.max_work_group_size, device.max_work_item_sizes[0]))

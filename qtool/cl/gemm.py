@@ -1,7 +1,8 @@
-"""The host's side of requantize-gemm. What all chunks share is uploaded once, on the first call."""
+"""The host's side of requantize-gemm. A launcher holds what all chunks share on the device."""
 
 from __future__ import annotations
 
+import math
 import threading
 from typing import NamedTuple
 
@@ -11,14 +12,14 @@ from qtool.cl import geometry
 from qtool.cl.driver import Traits
 from qtool.cl.programs import Defines, constant
 from qtool.cl.queues import Buffer, Queue
+from qtool.devices.base import SharedWork
 from qtool.ops.base import Chunk, Tally
 from qtool.ops.gemm import Product, Stage
-from qtool.types.dtype import DType, NDArray
+from qtool.types.dtype import DType, NDArray, Shape
 from qtool.types.grid import Grid, ceil_div
 from qtool.types.table import INT32
 
 THIN = 16  # if K and N are no longer than this, a square patch would be mostly padding
-PANEL_VALUES = 1 << 20  # how much of B the host holds at a time
 MAX_PATCHES_DOWN = 65535  # work-groups that a GPU launches along the second dimension
 NO_STAGE: Defines = {"STAGED": False, "TARGET": INT32, "VARIANT": 0, "SHIFTS_LEFT": False}
 
@@ -55,20 +56,39 @@ def _stage_defines(op: Stage) -> Defines:
     return {"STAGED": True, "TARGET": op.target, "VARIANT": variant, "SHIFTS_LEFT": left}
 
 
-def _stage_arguments(op: Stage, queue: Queue, columns: int) -> list[object]:
-    """The bias, multiplier and shift of each of `columns`, and the struct Limits of columns.cl."""
-    arrays = [queue.constant(np.resize(a, columns)) for a in (op.bias, op.multiplier, op.shift)]
-    return [*arrays, np.array([op.offset, op.lowest, op.highest], np.int32)]
+def stage_lists(
+    op: Stage, queue: Queue, columns: int, owner: object, bias_type: type = np.int32
+) -> list[Buffer]:
+    """The bias, multiplier and shift of each of `columns`, on the device."""
+    lists = {"bias": op.bias.astype(bias_type), "multiplier": op.multiplier, "shift": op.shift}
+    return [queue.constant(owner, role, _repeated(a, columns)) for role, a in lists.items()]
+
+
+def _stage_arguments(op: Stage, queue: Queue, columns: int, owner: object) -> list[object]:
+    """The stage's lists, and the struct Limits of columns.cl."""
+    limits = np.array([op.offset, op.lowest, op.highest], np.int32)
+    return [*stage_lists(op, queue, columns, owner), limits]
+
+
+def _repeated(array: NDArray, length: int) -> NDArray:
+    return np.tile(array, ceil_div(length, array.size))[:length]
+
+
+def _copy_matrix(
+    queue: Queue, source: Buffer, shape: Shape, steps: Shape, to: Buffer, pitch: int, first: int = 0
+) -> None:
+    """`MatrixCopy` of copy_matrix.cl, on the device. All is counted in bytes."""
+    if groups := ceil_div(math.prod(shape), queue.traits.group_size):
+        copy = np.array([*shape, *steps, first, pitch], np.uint64)
+        queue.launch("copy_matrix", {}, (groups,), source, copy, to)
 
 
 class StageLauncher:
-    def __init__(self, op: Stage) -> None:
-        self.op = op
-        self._arguments: list[object] = []
+    def __init__(self, op: Stage, queue: Queue) -> None:
+        self.op, self._arguments = op, _stage_arguments(op, queue, op.bias.size, self)
 
     def __call__(self, queue: Queue, chunk: Chunk) -> Tally:
         op, columns = self.op, self.op.bias.size
-        self._arguments = self._arguments or _stage_arguments(op, queue, columns)
         width = geometry.coding_width(queue.traits, op.source, op.target)
         launch = geometry.elementwise(queue.traits, chunk.count, width)
         grid = Grid((1, geometry.MAX_COUNT, columns), (1, geometry.MAX_COUNT, 1))
@@ -82,27 +102,6 @@ class StageLauncher:
 
 
 class ProductLauncher:
-    """Puts B on the device at the first call, and again only if the work-groups had to shrink."""
-
-    def __init__(self, op: Product) -> None:
-        self.op = op
-        self._uploaded: dict[Traits, _UploadedProduct] = {}
-        self._lock = threading.Lock()
-
-    def __call__(self, queue: Queue, chunk: Chunk) -> Tally:
-        with self._lock:
-            if queue.traits not in self._uploaded:
-                self._uploaded[queue.traits] = _UploadedProduct(self.op, queue)
-        uploaded, tally = self._uploaded[queue.traits], Tally()
-        out = chunk.out.reshape(-1, self.op.columns)
-        a = chunk.data.reshape(len(out), self.op.depth)
-        step = MAX_PATCHES_DOWN * uploaded.patch.rows
-        for top in range(0, len(out), step):
-            tally.add(uploaded.multiply(queue, a[top : top + step], out[top : top + step]))
-        return tally
-
-
-class _UploadedProduct:
     """B and the parameters of its columns on the device, laid out as product.cl describes."""
 
     def __init__(self, op: Product, queue: Queue) -> None:
@@ -110,18 +109,21 @@ class _UploadedProduct:
         patch, columns = self.patch, op.columns
         self.padded_depth = _round_up(max(op.depth, 1), patch.depth)
         self.pitch = pitch = _round_up(columns, patch.width)
-        panels = (
-            (n.start or 0, k.start or 0, b.T) for k, n, b in op.panels(PANEL_VALUES) if b.size
-        )
-        self.b = queue.matrix((_round_up(columns, patch.columns), self.padded_depth), panels)
-        b_sums = queue.constant(np.zeros(pitch, np.int32))
-        self._sum_rows(queue, self.b, op.b.dtype, columns, b_sums)
-        queue.finish(counted=False)  # other queues read the sums too
+        nbytes = _round_up(columns, patch.columns) * self.padded_depth
+        self.b = queue.clear(queue.lasting(self, "b", nbytes), nbytes)
+        self.b_sums = queue.clear(queue.lasting(self, "b_sums", 4 * pitch), 4 * pitch)
+        # This waits for the commands above too, so that other queues may go on from there.
+        b_offsets = queue.constant(self, "b_offsets", _repeated(op.b_offset, pitch))
+
+        lines, length = op.b.shape
+        self._panel_lines = max(1, queue.traits.tuning.panel_values // max(length, 1))
+        self._panels, self._missing_lines = SharedWork(range(0, lines, self._panel_lines)), lines
+        self._writing_b = threading.Lock()  # OpenCL lets one queue at a time change a buffer
 
         index = geometry.Indexing.of(Grid((1, 1, pitch), (1, 1, 1)), 0, range(pitch), patch.width)
         no_stage = [None, None, None, np.zeros(3, np.int32)]
-        stage = _stage_arguments(op.stage, queue, pitch) if op.stage else no_stage
-        self.arguments = [b_sums, queue.constant(np.resize(op.b_offset, pitch)), index.grid, *stage]
+        stage = _stage_arguments(op.stage, queue, pitch, self) if op.stage else no_stage
+        self.arguments = [self.b_sums, b_offsets, index.grid, *stage]
         self.defines: Defines = {
             **geometry.vector_defines(queue.traits, columns, patch.width),
             **index.defines,
@@ -135,10 +137,36 @@ class _UploadedProduct:
             **(_stage_defines(op.stage) if op.stage else NO_STAGE),
         }
 
-    def multiply(self, queue: Queue, rows_of_a: NDArray, result: NDArray) -> Tally:
+    def __call__(self, queue: Queue, chunk: Chunk) -> Tally:
+        tally = Tally()
+        self._panels.complete(lambda first: tally.add(self._upload_panel(queue, first)))
+        out = chunk.out.reshape(-1, self.op.columns)
+        a = chunk.data.reshape(len(out), self.op.depth)
+        step = MAX_PATCHES_DOWN * self.patch.rows
+        for top in range(0, len(out), step):
+            tally.add(self._multiply(queue, a[top : top + step], out[top : top + step]))
+        return tally
+
+    def _upload_panel(self, queue: Queue, first: int) -> Tally:
+        """Some of B's lines go to the device as they are stored, and are put in place there."""
+        op, (lines, length), pitch = self.op, self.op.b.shape, self.padded_depth
+        lines = min(self._panel_lines, lines - first)
+        panel = queue.upload("data", op.b.chunk(first * length, lines * length))
+        if op.transposed:
+            shape, steps, start = (lines, length), (length, 1), first * pitch
+        else:
+            shape, steps, start = (length, lines), (1, length), first
+        with self._writing_b:
+            _copy_matrix(queue, panel, shape, steps, self.b, pitch, start)
+            if lines == self._missing_lines:
+                self._sum_rows(queue, self.b, op.b.dtype, op.columns, self.b_sums)
+            tally = queue.finish(counted=False)
+            self._missing_lines -= lines
+        return tally
+
+    def _multiply(self, queue: Queue, rows_of_a: NDArray, result: NDArray) -> Tally:
         op, patch, rows = self.op, self.patch, len(result)
-        padded = _round_up(rows, patch.rows), self.padded_depth
-        a, a_sums = queue.upload("data", rows_of_a, padded), None
+        a, a_sums = self._upload_a(queue, rows_of_a), None
         if self.defines["B_HAS_OFFSET"]:
             a_sums = queue.buffer("sums", 4 * rows)
             self._sum_rows(queue, a, op.a_dtype, rows, a_sums)
@@ -147,8 +175,24 @@ class _UploadedProduct:
         arguments = a, self.b, problem.astype(np.uint32), a_sums, *self.arguments, out
         patches = ceil_div(op.columns, patch.columns), ceil_div(rows, patch.rows)
         queue.launch(patch.kernel, self.defines, patches, *arguments, queue.totals())
-        queue.download("out", result, self.pitch)
+        if self.pitch == op.columns:
+            queue.download("out", result)
+        else:
+            line, pitch = op.columns * result.itemsize, self.pitch * result.itemsize
+            unpadded = queue.buffer("unpadded", result.nbytes)
+            _copy_matrix(queue, out, (rows, line), (pitch, 1), unpadded, line)
+            queue.download("unpadded", result)
         return queue.finish()
+
+    def _upload_a(self, queue: Queue, a: NDArray) -> Buffer:
+        """The rows that fill up the last patch may hold anything: their results are not stored."""
+        nbytes = _round_up(len(a), self.patch.rows) * self.padded_depth
+        if self.op.depth == self.padded_depth:
+            queue.buffer("data", nbytes)
+            return queue.upload("data", a)
+        data, padded = queue.upload("data", a), queue.zeros("padded", nbytes)
+        _copy_matrix(queue, data, a.shape, (self.op.depth, 1), padded, self.padded_depth)
+        return padded
 
     def _sum_rows(self, queue: Queue, matrix: Buffer, dtype: DType, rows: int, out: Buffer) -> None:
         team, width = self.patch.team, min(self.patch.depth, 16)

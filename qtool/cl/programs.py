@@ -7,11 +7,13 @@ import os
 import tempfile
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from qtool.cl.driver import Traits, cl, describe
 from qtool.devices.kernel_type import KernelType, kernel_type
@@ -39,6 +41,7 @@ NEEDS = {
     "best": ("grid.cl", "encoding.cl"),
     "histogram": (),
     "stage": ("grid.cl", "columns.cl"),
+    "copy_matrix": (),
     "row_sums": (),
     "product_portable": _PRODUCT,
     "product_tensor": _PRODUCT,
@@ -64,6 +67,12 @@ def _literal(value: Define) -> str:
         offset, rounding = constant(value.offset, "OFFSET_"), constant(value.rounding)
         return f"((qt_rule){{{value.reciprocal:d}, {offset}, {rounding}}})"
     return value if isinstance(value, str) else f"{value:d}"
+
+
+def _argument_type(argument: object) -> np.dtype[Any] | None:
+    if isinstance(argument, np.ndarray):
+        return np.dtype((np.void, argument.nbytes))
+    return np.dtype(np.uint32) if isinstance(argument, int) else None
 
 
 @cache
@@ -99,24 +108,30 @@ def cache_folder() -> Path:
 
 
 class Programs:
-    """The built programs of one device. Any thread may ask for one."""
+    """The built programs of one device, each with one kernel. Any thread may ask for one."""
 
     def __init__(self, context: Any, traits: Traits) -> None:
         self.context, self.device = context, context.devices[0]
         self._options = ["-cl-std=CL1.2", "-w"]
         self._options += ["-cl-fp32-correctly-rounded-divide-sqrt"] * traits.division
         self._options += ["-cl-denorms-are-zero"] * (not traits.denormals)
-        self._built: dict[str, Any] = {}
+        self._kernels: dict[str, Any] = {}
         self._lock = threading.Lock()
+        self.launching = threading.Lock()  # a kernel holds its arguments until it is enqueued
 
-    def kernel(self, name: str, defines: Defines, traits: Traits) -> Any:
-        """A new kernel object, from a program that is built only once."""
+    def kernel(
+        self, name: str, defines: Defines, traits: Traits, arguments: Iterable[object]
+    ) -> Any:
+        """The kernel, for arguments like these. Its program is built only once."""
         text = source(name, defines, traits)
         # pyopencl warns of a driver's remarks, and its older versions of a kernel's reused name.
         with self._lock, warnings.catch_warnings(action="ignore"):
-            if text not in self._built:
-                self._built[text] = self._load_or_build(text)
-            return cl.Kernel(self._built[text], name)
+            if text not in self._kernels:
+                kernel = cl.Kernel(self._load_or_build(text), name)
+                # Left to guess, pyopencl takes 25 microseconds over an argument that is no buffer.
+                kernel.set_scalar_arg_dtypes([_argument_type(argument) for argument in arguments])
+                self._kernels[text] = kernel
+            return self._kernels[text]
 
     def _load_or_build(self, text: str) -> Any:
         key = [describe(self.device), self.device.platform.version, *self._options, text]

@@ -1,19 +1,21 @@
 """Queues: each carries one chunk at a time to the device, through kernels, and back.
 
 Each calling thread has a queue to itself, so one chunk's transfers overlap the work on the others.
-Queues are kept for later calls, because pinning their memory is slow.
+Queues are kept for later calls, because making their buffers is slow.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+import weakref
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
 from qtool.cl.driver import Traits, cl
 from qtool.cl.programs import TOTALS, Defines, Programs
+from qtool.cl.staging import Event, Staging
 from qtool.ops.base import Tally
 from qtool.types.dtype import NDArray, Shape
 from qtool.types.grid import ceil_div
@@ -33,119 +35,101 @@ def _capacity(nbytes: int) -> int:
 
 
 class Queue:
-    """An OpenCL command queue with its own buffers. Nothing is waited for until `finish`.
+    """An OpenCL command queue with its own buffers. Its work is complete after `finish`.
 
     A buffer is named by its role, such as "data" or "out". What it holds lasts for one chunk.
     """
 
-    def __init__(self, programs: Programs, traits: Traits) -> None:
-        self.programs, self.traits = programs, traits
+    def __init__(self, programs: Programs, traits: Traits, spares: dict[str, Buffer]) -> None:
+        """All queues of a device share `spares`: see `lasting`."""
+        self.programs, self.traits, self._spares = programs, traits, spares
         profiling = cl.command_queue_properties.PROFILING_ENABLE
         self._commands = cl.CommandQueue(programs.context, properties=profiling)
+        self._staging = Staging(self._commands, traits.tuning)
         self._buffers: dict[str, Buffer] = {}
-        self._pinned: dict[str, NDArray] = {}
-        self._kernels: dict[object, Any] = {}  # a kernel holds its arguments, so it is not shared
-        self._events: list[tuple[str, Any]] = []
+        self._kernels: dict[object, Any] = {}  # found here without putting their source together
+        self._events: dict[str, list[Event]] = defaultdict(list)  # by phase
         self._unused = self.buffer("unused", 0)  # pyopencl before 2026.1.3 takes no null argument
-        self._deliveries: list[tuple[NDArray, NDArray]] = []
 
     def buffer(self, role: str, nbytes: int) -> Buffer:
-        if role not in self._buffers or self._buffers[role].size < nbytes + PADDING:
-            flags = cl.mem_flags.READ_WRITE
-            self._buffers[role] = cl.Buffer(self.programs.context, flags, _capacity(nbytes))
+        self._buffers[role] = self._large_enough(self._buffers.get(role), nbytes)
         return self._buffers[role]
 
-    def zeros(self, role: str, nbytes: int) -> Buffer:
-        buffer = self.buffer(role, nbytes)
+    def lasting(self, owner: object, role: str, nbytes: int) -> Buffer:
+        """A buffer for all queues and chunks. When `owner` is gone, the next one gets it."""
+        buffer = self._large_enough(self._spares.pop(role, None), nbytes)
+        weakref.finalize(owner, self._spares.__setitem__, role, buffer).atexit = False
+        return buffer
+
+    def constant(self, owner: object, role: str, array: NDArray) -> Buffer:
+        """A `lasting` copy of a small array."""
+        padded = np.concatenate([array.reshape(-1).view(np.uint8), np.zeros(PADDING, np.uint8)])
+        buffer = self.lasting(owner, role, array.nbytes)
+        self._events["upload"] += self._staging.upload(buffer, padded)
+        self._staging.drain()
+        return buffer
+
+    def clear(self, buffer: Buffer, nbytes: int) -> Buffer:
         cl.enqueue_fill_buffer(self._commands, buffer, np.uint32(0), 0, nbytes)
         return buffer
+
+    def zeros(self, role: str, nbytes: int) -> Buffer:
+        return self.clear(self.buffer(role, nbytes), nbytes)
 
     def totals(self) -> Buffer:
         """Counters for the kernels to add to, which `finish` reads."""
         return self.zeros("totals", 4 * math.prod(TOTALS))
 
-    def constant(self, array: NDArray) -> Buffer:
-        """A copy of a small array, for all queues and chunks to read."""
-        padded = np.concatenate([array.reshape(-1).view(np.uint8), np.zeros(PADDING, np.uint8)])
-        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-        return cl.Buffer(self.programs.context, flags, hostbuf=padded)
-
-    def matrix(self, shape: Shape, pieces: Iterable[tuple[int, int, NDArray]]) -> Buffer:
-        """A matrix of bytes for all queues to read: zeros, with each piece at a row and column."""
-        buffer = cl.Buffer(self.programs.context, cl.mem_flags.READ_WRITE, math.prod(shape))
-        cl.enqueue_fill_buffer(self._commands, buffer, np.uint32(0), 0, buffer.size)
-        for row, column, piece in pieces:
-            place = {"buffer_origin": (column, row), "buffer_pitches": shape[1:]}
-            extent = {"host_origin": (0, 0), "region": piece.shape[::-1]}
-            cl.enqueue_copy(self._commands, buffer, np.ascontiguousarray(piece), **place, **extent)
-        return buffer
-
-    def upload(self, role: str, array: NDArray | None, shape: Shape | None = None) -> Buffer:
-        """Copy `array` to the device. A matrix may be padded with zeros to a larger `shape`."""
+    def upload(self, role: str, array: NDArray | None) -> Buffer:
         if array is None:
             return None
-        staged = self._staging(role, shape or array.shape, array.dtype)
-        if shape:
-            rows, columns = array.shape
-            staged[:rows, :columns], staged[:rows, columns:], staged[rows:] = array, 0, 0
-        else:
-            staged[:] = array
-        buffer = self.buffer(role, staged.nbytes)
-        self._copy("upload", buffer, staged)
+        buffer = self.buffer(role, array.nbytes)
+        self._events["upload"] += self._staging.upload(buffer, np.ascontiguousarray(array))
         return buffer
 
-    def download(self, role: str, array: NDArray, pitch: int | None = None) -> None:
-        """Fill `array` by the end of `finish`. A matrix's rows may be `pitch` items apart."""
-        staged = self._staging(role, (len(array), pitch) if pitch else array.shape, array.dtype)
-        self._copy("download", staged, self._buffers[role])
-        self._deliveries.append((array, staged[..., : array.shape[-1]]))
+    def download(self, role: str, array: NDArray) -> None:
+        """Fill `array` by the end of `finish`."""
+        self._events["download"] += self._staging.download(self._buffers[role], array)
 
     def launch(self, name: str, defines: Defines, groups: Shape, *arguments: object) -> None:
         """Start `groups` work-groups. Arguments are buffers, None, uints, and arrays as structs."""
         key, size = (name, *defines.items()), defines.get("GROUP_SIZE", self.traits.group_size)
         if key not in self._kernels:
-            self._kernels[key] = self.programs.kernel(name, defines, self.traits)
+            self._kernels[key] = self.programs.kernel(name, defines, self.traits, arguments)
             query = cl.kernel_work_group_info.WORK_GROUP_SIZE
             limit = self._kernels[key].get_work_group_info(query, self.programs.device)
             if size > limit:
                 self._commands.finish()
                 raise GroupTooLarge(limit)
         kernel, group = self._kernels[key], (size, 1)[: len(groups)]
-        for index, value in enumerate(arguments):
-            value = self._unused if value is None else value
-            kernel.set_arg(index, np.uint32(value) if isinstance(value, int) else value)
-        event = cl.enqueue_nd_range_kernel(self._commands, kernel, groups, group, g_times_l=True)
-        self._events.append(("compute", event))
+        with self.programs.launching:
+            kernel.set_args(*[self._unused if value is None else value for value in arguments])
+            event = cl.enqueue_nd_range_kernel(
+                self._commands, kernel, groups, group, g_times_l=True
+            )
+        self._events["compute"].append(event)
 
     def finish(self, counted: bool = True) -> Tally:
         """Wait for all commands. The tally has their times, and the totals if there are any."""
         counts = np.zeros(TOTALS, np.uint32)
         if counted:
             self.download("totals", counts)
-        events, deliveries = self._events, self._deliveries
-        self._events, self._deliveries = [], []
-        cl.wait_for_events([event for _, event in events])  # unlike clFinish, it reports failures
-        for array, staged in deliveries:
-            array[...] = staged
+        self._staging.drain()
+        events, self._events = self._events, defaultdict(list)
+        if events["compute"]:
+            cl.wait_for_events(events["compute"])  # unlike clFinish, it reports failures
         saturated, nans, unfit, subnormal = counts[:, :4].sum(axis=0).tolist()
         tally = Tally(saturated, nans, unfit, subnormal)
-        start, end = cl.profiling_info.START, cl.profiling_info.END
-        for phase, event in events:
-            nanoseconds = event.get_profiling_info(end) - event.get_profiling_info(start)
-            tally.spend(phase, nanoseconds * 1e-9)
+        for phase, of_phase in events.items():
+            tally.spend(phase, 1e-9 * sum(map(_nanoseconds, of_phase)))
         return tally
 
-    def _copy(self, phase: str, to: object, source: object) -> None:
-        self._events.append((phase, cl.enqueue_copy(self._commands, to, source, is_blocking=False)))
+    def _large_enough(self, buffer: Buffer, nbytes: int) -> Buffer:
+        if buffer is None or buffer.size < nbytes + PADDING:
+            return cl.Buffer(self.programs.context, cl.mem_flags.READ_WRITE, _capacity(nbytes))
+        return buffer
 
-    def _staging(self, role: str, shape: Shape, dtype: np.dtype[Any]) -> NDArray:
-        """Pinned memory: transfers from it are several times as fast, and do not block."""
-        nbytes = math.prod(shape) * dtype.itemsize
-        if role not in self._pinned or self._pinned[role].size < nbytes:
-            flags, size = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, _capacity(nbytes)
-            buffer = cl.Buffer(self.programs.context, flags, size)
-            access = cl.map_flags.READ | cl.map_flags.WRITE
-            self._pinned[role] = cl.enqueue_map_buffer(
-                self._commands, buffer, access, 0, size, "u1"
-            )[0]
-        return self._pinned[role][:nbytes].view(dtype).reshape(shape)
+
+def _nanoseconds(event: Event) -> int:
+    start = event.get_profiling_info(cl.profiling_info.START)
+    return int(event.get_profiling_info(cl.profiling_info.END) - start)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import numpy as np
+import threading
+from collections.abc import Callable, Iterable
 
 from qtool.ops.base import Kernel, Op
-from qtool.types.dtype import NDArray
 
 
 class Device:
@@ -22,6 +22,7 @@ class Device:
     largest_chunk = 1 << 25  # and if so, up to how many; Ctrl-C waits for a chunk
     max_threads: int | None = None  # more callers than this gain nothing
     product_rows = 256  # how many rows of a matrix product a call should get
+    fewest_product_rows = 1  # and how few, so that more threads have work
 
     def prepare(self, op: Op) -> Kernel:
         """A kernel that equals `op.reference`, or `DeviceError` with the reason there is none.
@@ -32,6 +33,21 @@ class Device:
         """
         raise NotImplementedError
 
-    def buffer(self, nbytes: int) -> NDArray:
-        """Bytes for the calling thread to keep chunks in, where the device reaches them best."""
-        return np.empty(nbytes, np.uint8)
+
+class SharedWork:
+    """Numbered pieces of work that a kernel needs done once, such as packing a product's B."""
+
+    def __init__(self, pieces: Iterable[int]) -> None:
+        self._left = {piece: threading.Lock() for piece in pieces}
+
+    def complete(self, do: Callable[[int], object]) -> None:
+        """Do the pieces that no other thread has taken, then wait for the rest."""
+        for wait in (False, True):
+            for piece, lock in self._left.copy().items():
+                if lock.acquire(wait):
+                    try:
+                        if piece in self._left:
+                            do(piece)
+                            del self._left[piece]
+                    finally:
+                        lock.release()

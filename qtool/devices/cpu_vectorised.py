@@ -10,7 +10,7 @@ from typing import Any, get_args
 import numpy as np
 
 from qtool.devices import cpu_vectorised_abi as abi
-from qtool.devices.base import Device
+from qtool.devices.base import Device, SharedWork
 from qtool.devices.cpu_vectorised_abi import Core, QtOp, Routine
 from qtool.devices.kernel_type import kernel_type
 from qtool.errors import DeviceError
@@ -80,22 +80,14 @@ class ProductKernel:
         # A power of two, so that pieces hold whole panels and whole steps of the packed layout.
         fewest = 1 if op.transposed else abi.PACKED_DEPTH
         self.lines = max(fewest, PACK_VALUES >> (length - 1).bit_length())
-        self.unpacked = {first: threading.Lock() for first in range(0, lines, self.lines)}
+        self.unpacked = SharedWork(range(0, lines, self.lines))
 
     def __call__(self, chunk: Chunk) -> Tally:
-        for wait in (False, True):  # take the pieces that are free, then wait for the others
-            for first, lock in self.unpacked.copy().items():
-                if lock.acquire(wait):
-                    try:
-                        self._pack(first)
-                    finally:
-                        lock.release()
+        self.unpacked.complete(self._pack)
         buffers = self.sums, self.offsets, self.table, self.packed
         return _tally(self.core.execute(Routine.PRODUCT, self.qt_op, *chunk[:4], *buffers))
 
     def _pack(self, first: int) -> None:
-        if first not in self.unpacked:
-            return
         lines, length = self.op.b.shape
         count = min(self.lines, lines - first)
         piece = self.op.b.chunk(first * length, count * length)
@@ -104,7 +96,6 @@ class ProductKernel:
         self.core.execute(Routine.PACK, self.qt_op, first, count, piece, self.packed, sums)
         with self.adding:
             totals += sums
-        del self.unpacked[first]
 
 
 def _ggml_kernel(core: Core, op: EncodeBlocks | DecodeBlocks, chunk: Chunk) -> Tally:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import threading
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -12,7 +13,7 @@ from qtool.cl import driver, elementwise, gemm, ggml, operands, quantize, reduct
 from qtool.cl.convolution import ConvolutionLauncher
 from qtool.cl.geometry import MAX_COUNT
 from qtool.cl.programs import Programs
-from qtool.cl.queues import GroupTooLarge, Queue
+from qtool.cl.queues import Buffer, GroupTooLarge, Queue
 from qtool.devices.base import Device
 from qtool.errors import DeviceError
 from qtool.ops.base import Chunk, Kernel, Op, Tally
@@ -35,23 +36,44 @@ FUNCTIONS: dict[type[Op], Callable[..., Tally]] = {
     EncodeBlocks: ggml.encode,
     DecodeBlocks: ggml.decode,
 }
+# These keep their op's arrays on the device.
+CLASSES: dict[type[Op], Callable[[Any, Queue], Launcher]] = {
+    Stage: gemm.StageLauncher,
+    Product: gemm.ProductLauncher,
+    WideStage: ConvolutionLauncher,
+    Convolution: ConvolutionLauncher,
+}
+
+
+def _deferred(make: Callable[[Queue], Launcher]) -> Launcher:
+    """A launcher that is made at its first call, and again if the work-groups had to shrink."""
+    made: dict[driver.Traits, Launcher] = {}
+    lock = threading.Lock()
+
+    def launcher(queue: Queue, chunk: Chunk) -> Tally:
+        with lock:
+            if queue.traits not in made:
+                made[queue.traits] = make(queue)
+        return made[queue.traits](queue, chunk)
+
+    return launcher
 
 
 class OpenCL(Device):
     name = "cl"
-    largest_chunk = 1 << 23
+    any_chunk = True
 
     def __init__(self, device: Any, disabled: frozenset[str]) -> None:
         driver.check_linker(device)
         self.description = driver.describe(device)
         self.traits = driver.Traits.of(device, disabled)
-        # On a GPU the threads mostly copy into pinned memory, and it takes several to fill the bus.
-        self.max_threads = 8 if self.traits.gpu else 2
-        self.chunk_values = 1 << 22 if self.traits.gpu else 1 << 20
-        self.any_chunk = self.traits.gpu
-        self.product_rows = 1024 if self.traits.gpu else 256
+        tuning = self.traits.tuning
+        self.max_threads, self.chunk_values = tuning.threads, tuning.chunk_values
+        self.largest_chunk = tuning.largest_chunk
+        self.product_rows = self.fewest_product_rows = tuning.product_rows
         self.programs = Programs(driver.cl.Context([device]), self.traits)
         self._idle: list[Queue] = []
+        self._spares: dict[str, Buffer] = {}
         # A forked child must never release these OpenCL objects, even as it exits: drivers crash.
         os.register_at_fork(
             after_in_child=partial(ctypes.pythonapi.Py_IncRef, ctypes.py_object(self))
@@ -62,14 +84,12 @@ class OpenCL(Device):
 
     def launcher(self, op: Op) -> Launcher:
         """The host's side of `op`, or `DeviceError` if this device cannot do it exactly."""
-        if type(op) not in (*FUNCTIONS, Stage, Product, WideStage, Convolution):
+        if type(op) not in (*FUNCTIONS, *CLASSES):
             raise DeviceError(f"cl has no kernel for {type(op).__name__}: use --device cpu")
         operands.check(self.traits, op)
-        if is_convolution(op) or isinstance(op, WideStage):
-            return ConvolutionLauncher(op)
-        if isinstance(op, Product):
-            return gemm.ProductLauncher(op)
-        return gemm.StageLauncher(op) if isinstance(op, Stage) else partial(FUNCTIONS[type(op)], op)
+        if type(op) in FUNCTIONS:
+            return partial(FUNCTIONS[type(op)], op)
+        return _deferred(partial(CLASSES[Convolution if is_convolution(op) else type(op)], op))
 
     def _call(self, launcher: Launcher, chunk: Chunk) -> Tally:
         if chunk.count > MAX_COUNT:
@@ -80,7 +100,7 @@ class OpenCL(Device):
             try:
                 queue = self._idle.pop()
             except IndexError:
-                queue = Queue(self.programs, self.traits)
+                queue = Queue(self.programs, self.traits, self._spares)
             try:
                 tally = launcher(queue, chunk)
             except GroupTooLarge as error:  # no output is written yet, so the chunk starts again

@@ -47,7 +47,7 @@ def _run_product(
     longest = max(op.depth, op.columns)
     rows = min(
         max(stream.device.product_rows, stream.chunk_values // (op.depth + op.columns)),
-        ceil_div(out.size // op.columns, stream.threads),
+        max(stream.device.fewest_product_rows, ceil_div(out.size // op.columns, stream.threads)),
         ceil_div(stream.forced_chunk or PRODUCT_CHUNK, longest),
     )
     results = cut(range(out.size), batches.rows * op.columns)

@@ -15,6 +15,8 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 from qtool.arrays import Header, Memory, Reader, Writer
 from qtool.devices.base import Device
 from qtool.errors import Error, InputError
@@ -114,7 +116,7 @@ class Stream:
         """This thread's scratch space for `role`."""
         nbytes, buffers = dtype.nbytes(count), self._scratch.buffers
         if role not in buffers or buffers[role].size < nbytes:
-            buffers[role] = self.device.buffer(nbytes)
+            buffers[role] = np.empty(nbytes, np.uint8)
         return buffers[role][:nbytes].view(dtype.storage)
 
     def fetch(self, reader: Reader, start: int, count: int, role: object = "in") -> NDArray:
