@@ -20,6 +20,7 @@ SUITES = [
     "vendors",
     "gguf",
     "gpu",
+    "gpu_jobs",
     "ggml",
     "trace",
 ]

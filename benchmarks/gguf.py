@@ -9,6 +9,7 @@ import os
 import subprocess
 import tempfile
 import time
+from functools import lru_cache
 from pathlib import Path
 
 import gguf
@@ -25,9 +26,9 @@ PREFIX = Path(os.environ.get("LLAMA_CPP") or Path(__file__).parents[1] / ".llama
 REPEATS = 3
 
 
-def shapes():
+def shapes(nbytes=FILE_BYTES):
     """Proportioned as TinyLlama is, with as many layers as make up the size."""
-    width = 2048 if FILE_BYTES >= 512 * MIB else 512
+    width = 2048 if nbytes >= 512 * MIB else 512
     inner, shared, vocabulary = width * 11 // 4 // 256 * 256, width // 8, width * 16
     layer = {"attn_q": (width, width), "attn_k": (shared, width), "attn_v": (shared, width)}
     layer |= {"attn_output": (width, width), "ffn_down": (width, inner)}
@@ -35,14 +36,17 @@ def shapes():
     layer |= {"attn_norm": (width,), "ffn_norm": (width,)}
     found = {"token_embd": (vocabulary, width), "output": (vocabulary, width)}
     layers = 0
-    while not layers or 2 * sum(map(np.prod, found.values())) < FILE_BYTES:
+    while not layers or 2 * sum(map(np.prod, found.values())) < nbytes:
         found |= {f"blk.{layers}.{name}": shape for name, shape in layer.items()}
         layers += 1
     return {f"{name}.weight": shape for name, shape in found.items()}, layers
 
 
-def write_model(path, tensors, layers):
-    """Normal values, with a spread that differs from column to column."""
+def write_model(path, tensors, layers, repeat=False):
+    """Normal values, with a spread that differs from column to column.
+
+    With `repeat`, tensors of one shape are the same, which makes a large model quick to write.
+    """
     rng, (vocabulary, width) = np.random.default_rng(0), tensors["output.weight"]
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(layers)
@@ -59,10 +63,15 @@ def write_model(path, tensors, layers):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    for name, shape in tensors.items():
+
+    @lru_cache(None if repeat else 0)
+    def draw(shape, dtype):
         values = rng.standard_normal(shape, np.float32)
         values *= rng.lognormal(-4, 0.3, shape[-1]).astype(np.float32)
-        writer.write_tensor_data(values.astype(types[name]))
+        return values.astype(dtype)
+
+    for name, shape in tensors.items():
+        writer.write_tensor_data(draw(shape, types[name]))
     writer.close()
 
 
