@@ -61,6 +61,7 @@ def _run(
     parameters = {k: chosen.get(k) or job.given[k] for k in result.parameters}
     tensor = Tensor(Entry(entry.name, values, result.granularity, parameters))
     tensor.saturated, tensor.sqnr_db = outcome.tally.saturated, outcome.tally.sqnr_db
+    tensor.output_sqnr_db = outcome.tally.output_sqnr_db
     return tensor
 
 

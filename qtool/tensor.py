@@ -21,6 +21,7 @@ class Tensor:
         self._entry = entry
         self.saturated = 0  # how many values the operation that made this clamped
         self.sqnr_db: float | None = None  # set by `stats=True`, unless the result is exact
+        self.output_sqnr_db: float | None = None  # likewise, with `importance` or `products`
 
     @property
     def data(self) -> NDArray:

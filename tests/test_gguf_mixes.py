@@ -40,7 +40,9 @@ def found(folder):
     return seen
 
 
-@pytest.mark.filterwarnings("error::qtool.errors.Notice", "ignore:.*takes no importance")
+@pytest.mark.filterwarnings(
+    "error::qtool.errors.Notice", "ignore:.*(takes no importance|saw no input)"
+)
 @pytest.mark.parametrize("model", MODELS)
 def test_every_mix_gives_llama_quantizes_file(folder, model):
     assert qtool_digests(model) == json.loads(RECORD.read_text())[model]
@@ -170,7 +172,9 @@ def test_values_that_cannot_be_stored_leave_no_file(run, value, width, words):
         ("quantize in.gguf --scheme Q2_K_S", "needs --imatrix"),
         ("quantize in.gguf --scheme IQ2_XS", "Q4_K_M"),
         ("quantize model --scheme Q4_K_M", "convert_hf_to_gguf.py"),
-        ("quantize in.gguf --dtype int8 --fake --imatrix im.gguf", "ggml's types"),
+        (f"{MIX} --imatrix im.gguf --calibrate gptq", "has only their squares"),
+        (f"{MIX} --calibrate gptq", "needs --activations"),
+        (f"{MIX} --calibrate mse", "takes gptq only"),
         (f"{MIX} --imatrix in.gguf", "no importance matrix"),
         (f"{MIX} --imatrix model/config.json", "no importance matrix"),
         (f"{MIX} --imatrix model/model-00001-of-00002.safetensors", "no importance matrix"),

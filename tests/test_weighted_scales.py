@@ -135,7 +135,7 @@ def test_an_empty_tensor_needs_no_weights():
         ({"narrow_range": True}, "which --narrow-range leaves out"),
         ({"scale": 1}, "excludes --scale"),
         ({"dtype": "int8", "block_size": None, "match": "tflite"}, "these do: onnxruntime"),
-        ({"importance": np.ones(64)}, "int4 needs --calibrate mse"),
+        ({"importance": np.ones(64), "calibrate": "minmax"}, "int4 needs --calibrate mse"),
         ({"calibrate": "mse", "importance": np.ones(32)}, r"shape \[32\].* needs \[64\]"),
         ({"calibrate": "mse", "importance": np.arange(64) - 1}, r"importance is -1 at \[0\]"),
         ({"calibrate": "mse", "importance": np.full(64, 1e39)}, "importance is inf"),

@@ -50,7 +50,8 @@ class _WithRuntimes(Command):
     "--imatrix",
     "activations",
     type=FILE,
-    help="Statistics of each layer's inputs, from llama-imatrix. They weigh each column's error.",
+    help="Statistics of each layer's inputs, from qtool observe or llama-imatrix. They weigh each "
+    "column's error.",
 )
 @operation.run_options
 def command(**values: Any) -> None:

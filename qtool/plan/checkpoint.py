@@ -11,6 +11,7 @@ from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
 from qtool.formats.base import Input
 from qtool.layouts import CONFIG, refuse_unread
+from qtool.layouts.compressed_tensors.consumers import doubt_about_negative_scales
 from qtool.layouts.compressed_tensors.model import Model
 from qtool.layouts.compressed_tensors.writing import CompressedTensors
 from qtool.layouts.experts import split_experts
@@ -93,6 +94,11 @@ class LinearPlanner(Planner):
             )
         self.inner = QuantizePlanner(options)
         self.activations = dtype is layout.activations
+        doubt = doubt_about_negative_scales(self.activations)
+        self.warning = doubt if options.signed_scales else None
+        signed = options.seen and options.signed_scales is None and not doubt
+        if signed and self.inner.takes_signed_scales:
+            self.inner = QuantizePlanner(replace(options, signed_scales=True))
         self._check(layout.dtype)
 
     def _default_block_size(self, scheme: Scheme | None) -> int | tuple[int, int] | None:
@@ -151,4 +157,5 @@ class LinearPlanner(Planner):
             raise InputError(
                 f"blocks of {size} do not divide its width of {width}: {way_out}--skip it"
             )
-        return self.inner.plan(entry, peers)
+        job = self.inner.plan(entry, peers)
+        return replace(job, warnings=(*job.warnings, self.warning)) if self.warning else job

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import fields
 
 from qtool.arrays import Entry, Header, Reader
 from qtool.errors import InputError
 from qtool.ops.base import Loading, Op
 from qtool.ops.ggml import DecodeBlocks, EncodeBlocks
+from qtool.plan.codes import WIDEN, CodesPlanner, Feed
 from qtool.plan.dequantize import QUANTIZED_AGAIN
 from qtool.plan.job import Job
 from qtool.plan.options import QuantizeOptions
 from qtool.plan.parsing import flag_of
-from qtool.plan.quantize import WIDEN, CodesPlanner, Feed
 from qtool.types import table as dtypes
 from qtool.types.ggml import GGML_TYPES, Q8_0, GgmlType
 from qtool.types.table import FLOAT32, FLOAT64
 
 APPLICABLE = (
     "dtype",
+    "calibrate",
+    "seen",
     "importance",
+    "products",
     "input_scale",
     "input_offset",
     "nan",
@@ -53,7 +57,12 @@ class GgmlPlanner(CodesPlanner):
                     f"every {dtype.group} values of a row, as llama-quantize does"
                 )
         super().__init__(options)
-        self.dtype = dtype
+        if options.calibrate and not self.gptq:
+            raise InputError(
+                f"--calibrate does not apply to {dtype}, which chooses its own scales for every "
+                f"{dtype.group} values of a row, as llama-quantize does. It takes gptq only"
+            )
+        self.dtype, self.weighs = dtype, dtype is not Q8_0
 
     def by_default(self, entry: Entry[Reader]) -> bool:
         return self.is_meant(entry) and len(entry.values.shape) >= 2
@@ -61,14 +70,14 @@ class GgmlPlanner(CodesPlanner):
     def accepts(self, entry: Entry[Reader]) -> bool:
         return self.is_readable(entry) and bool(entry.values.shape)
 
-    def plan(self, entry: Entry[Reader], importance: Reader | None = None) -> GgmlJob:
-        """`importance` takes the place of that in the options."""
+    def job(
+        self, entry: Entry[Reader], peers: Sequence[Entry[Reader]], importance: Reader | None
+    ) -> GgmlJob:
         options, source, shape = self.options, entry.values.dtype, entry.values.shape
         decoder = self.decoder_of(entry)
         feed = Feed(entry, Loading(FLOAT32 if decoder else source), decoder)
         self.dtype.check_rows(shape)
-        importance = self.importance_for(shape, importance)
-        if self.dtype is Q8_0:  # it has no search to weigh
+        if not (self.weighs or self.stats):
             importance = None
         op = EncodeBlocks(feed.loading.dtype, self.dtype, bool(importance), self.stats)
 

@@ -14,12 +14,10 @@ from qtool.formats.base import Input
 from qtool.formats.gguf import GgufInput
 from qtool.layouts.llama_cpp.mixes import ALIASES, FILE_TYPES, MIXES, fitting_type
 from qtool.layouts.llama_cpp.model import Model
-from qtool.layouts.llama_cpp.names import EMBEDDINGS, HEAD
 from qtool.layouts.llama_cpp.writing import Intent, LlamaCpp
 from qtool.plan.cast import CastPlanner
 from qtool.plan.dequantize import DequantizePlanner
 from qtool.plan.ggml import GgmlPlanner
-from qtool.plan.importance import check_same_model, importance_of
 from qtool.plan.job import Job, Planner, copy_job
 from qtool.plan.options import CastOptions, DequantizeOptions, QuantizeOptions
 from qtool.types import table as dtypes
@@ -50,12 +48,6 @@ def plan_gguf(
         intent = Intent(FILE_TYPES[dtype], dict.fromkeys(names, dtype))
     named = [dtype, *(_ggml_type(rule, floats=as_llama_cpp) for rule in ruled)]
     used = {row for row in named if row and row.self_scaled}
-    if seen:
-        if not used:
-            raise InputError(
-                "--activations is for ggml's types: give --scheme Q4_K_M, --dtype q4_k or the like"
-            )
-        check_same_model(seen, model.shapes, source)
 
     def make(given: Any) -> Planner:
         """A rule without a type has that of the command."""
@@ -64,7 +56,7 @@ def plan_gguf(
             own, types = _ggml_type(given, floats=as_llama_cpp), {}
         if own:
             selecting = model if as_llama_cpp else None
-            return MixPlanner(given, own, types, selecting, seen, idle=used == {Q8_0})
+            return MixPlanner(given, own, types, selecting, idle=used == {Q8_0})
         planner = make_planner(given)
         selects = model.architecture and not isinstance(planner, DequantizePlanner)
         return MatrixPlanner(planner, model) if selects else planner
@@ -99,10 +91,10 @@ class MatrixPlanner(Planner):
 
 
 class MixPlanner(Planner):
-    """Gives each tensor its type in `types`, or else `dtype`, and its importance.
+    """Gives each tensor its type in `types`, or else `dtype`.
 
     With a `model`, it selects tensors and falls back to other types as llama-quantize does.
-    `idle` says that no type of the run can use `seen`.
+    `idle` says that no type of the run can use importance.
     """
 
     scales = True
@@ -113,11 +105,10 @@ class MixPlanner(Planner):
         dtype: DType,
         types: Mapping[str, DType],
         model: Model | None,
-        seen: Activations | None,
         idle: bool,
     ) -> None:
         self.options, self.dtype, self.types = options, dtype, types
-        self.model, self.seen, self.idle = model, seen, idle
+        self.model, self.idle = model, idle
         self._planners: dict[DType, GgmlPlanner] = {}
         self._own = self._planner(dtype if dtype.self_scaled else Q8_0)  # it checks the options
 
@@ -151,18 +142,12 @@ class MixPlanner(Planner):
         return job if dtype is wanted else replace(job, fallback=(wanted, dtype))
 
     def _quantize(self, entry: Entry[Reader], dtype: DType) -> Job:
-        planner, seen = self._planner(dtype), self.seen
-        if seen is None or (dtype is Q8_0 and not self.idle):
-            return planner.plan(entry)
-        importance = None if self.idle else importance_of(seen, entry)
-        job = planner.plan(entry, importance)
-        warnings = list(job.warnings)
-        if self.idle:
-            warnings.append(f"{dtype} takes no importance, so {seen.label} changes no value")
-        # llama-imatrix passes over these by default.
-        elif importance is None and entry.name not in (HEAD, *EMBEDDINGS):
-            warnings.append(f"no entry in {seen.label}, so all columns count alike")
-        return replace(job, weighted=importance is not None, warnings=tuple(warnings))
+        planner, seen = self._planner(dtype), self.options.seen
+        job = planner.plan(entry)
+        if not (seen and self.idle) or planner.gptq:
+            return job
+        warning = f"{dtype} takes no importance, so {seen.label} changes no value"
+        return replace(job, weighted=False, warnings=(*job.warnings, warning))
 
     def _planner(self, dtype: DType) -> GgmlPlanner:
         if dtype not in self._planners:

@@ -29,6 +29,7 @@ class Job(Frozen, kw_only=True, eq=False):
     min_sqnr: float | None = None
     fallback: tuple[DType, DType] | None = None  # a type that did not fit, and the one in its place
     weighted: bool | None = None  # whether --activations has its importance, if that is of use
+    on_host: tuple[str, ...] = ()  # the steps that NumPy runs, whatever the device
 
     @property
     def is_copy(self) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import MISSING, field, fields
 from functools import cache
-from typing import Any, Literal, NamedTuple, cast, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast, get_args
 
 from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
@@ -20,7 +20,10 @@ from qtool.plan.parsing import BlockSize, Numbers, flag_of, integer
 from qtool.types.ggml import GGML_TYPES
 from qtool.types.table import ELEMENT_TYPES, INT32, INT64, QUANTIZED_TYPES, SCALE_TYPES
 
-CALIBRATIONS = ("minmax", "mse", "percentile")
+if TYPE_CHECKING:
+    from qtool.formats.activations import Activations
+
+CALIBRATIONS = ("minmax", "mse", "percentile", "gptq")
 NAN_POLICIES = ("error", "zero")
 OVERFLOWS = ("saturate", "wrap", "error")
 GEMM_TYPES = [*runtimes.DEFAULT.stage_types, INT32, INT64]
@@ -94,8 +97,8 @@ class QuantizeOptions(Options, kw_only=True):
         "size gets the lowest code. Default: only with both --activations and a layout.",
         opposite="no-signed-scales")
     calibrate: str | None = _option(
-        "word", "METHOD", "How scales come from the data: {}. Default: minmax.",
-        choices=CALIBRATIONS)
+        "word", "METHOD", "How scales come from the data: {}. Default: minmax, or mse with "
+        "--activations. gptq chooses the codes too.", choices=CALIBRATIONS)
     percentile: float | None = _option("real", "P", "For --calibrate percentile. Default: 99.99.")
     scale_dtype: object = _option(
         "word", "TYPE", "How scales are stored: {}. Default: float32.", choices=SCALE_TYPES)
@@ -112,7 +115,11 @@ class QuantizeOptions(Options, kw_only=True):
     min_sqnr: float | None = _option(
         "real", "DB", "Exit 1, and keep no output, if a tensor is below this.")
     match: str | None = MATCH.option()
-    importance: Numbers | None = None  # of each column, for mse and ggml's types; it has no flag
+    # Statistics of the inputs, which have no flags here: the opened file of --activations, or for
+    # one tensor the mean squares of its columns' inputs [K], or their mean products [K, K].
+    seen: Activations | None = None
+    importance: Numbers | None = None
+    products: Numbers | None = None
 
 
 class DequantizeOptions(Options, kw_only=True):

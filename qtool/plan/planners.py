@@ -39,6 +39,12 @@ def choose_planners(
         refuse_unused("is for quantize", activations=activations)
     if op == "dequantize":
         options = replace(options, dtype=options.dtype or layouts.model_dtype(source))
+    if activations:
+        from qtool.layouts.llama_cpp.model import Model
+        from qtool.plan.importance import check_same_model
+
+        check_same_model(activations, Model(source).shapes, source)
+        options = replace(options, seen=activations)
     if layout is not None:
         choice(layout, layouts.LAYOUTS, "--layout")
     if scheme is not None:
@@ -58,7 +64,6 @@ def choose_planners(
     if layout or scheme in SCHEMES:
         from qtool.plan.checkpoint import plan_checkpoint
 
-        refuse_unused("is for ggml's types, which this layout lacks", activations=activations)
         arrangement, main, make_planner = plan_checkpoint(source, scheme, options, ruled)
     elif scheme or activations or to_gguf or source.suffix == ".gguf":
         from qtool.plan.gguf import plan_gguf

@@ -6,23 +6,22 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple, get_args
+from typing import get_args
 
 from qtool.arrays import Entry, Header, Memory, Reader
 from qtool.errors import InputError
 from qtool.ops import runtimes
 from qtool.ops.base import Encoding, Loading, Op, Rounding
 from qtool.ops.calibrate import Costs, Fit, Histogram, Ranges, least_squares_fit
-from qtool.ops.cast import Cast
 from qtool.ops.dequantize import Dequantize
 from qtool.ops.quantize import Quantize
 from qtool.ops.requantize import Shortcut
 from qtool.ops.rule import Rule
 from qtool.plan import parameters
-from qtool.plan.dequantize import DequantizeJob, DequantizePlanner
+from qtool.plan.codes import WIDEN, CodesPlanner, Feed
 from qtool.plan.job import Job, Planner
-from qtool.plan.options import CALIBRATIONS, NAN_POLICIES, DequantizeOptions, QuantizeOptions
-from qtool.plan.parsing import as_reader, choice, granularity, refuse_unused
+from qtool.plan.options import QuantizeOptions
+from qtool.plan.parsing import choice, granularity, refuse_unused
 from qtool.types import table as dtypes
 from qtool.types.dtype import DType, Shape
 from qtool.types.ggml import GGML_TYPES
@@ -32,16 +31,6 @@ from qtool.types.table import FLOAT32, FLOAT64, INT32, UINT8, offset_dtype
 STORED: tuple[str, ...] = ("scale", "offset", "global_scale")  # in the order of a record
 # The given parameters, those that will be chosen, and the offset if one serves all blocks.
 Planned = tuple[dict[str, Reader], dict[str, Header], int | None]
-WIDEN = Cast(FLOAT32, FLOAT64)
-
-
-class Feed(NamedTuple):
-    """A tensor as a quantize kernel reads it. Codes with many scales pass a `decoder` first."""
-
-    entry: Entry[Reader]
-    loading: Loading
-    decoder: DequantizeJob | None = None
-    warnings: tuple[str, ...] = ()
 
 
 class QuantizeJob(Job, kw_only=True):
@@ -71,61 +60,6 @@ def quantize_planner(options: QuantizeOptions) -> Planner:
     return QuantizePlanner(options)
 
 
-class CodesPlanner(Planner):
-    """What quantize does for any type: it reads floats or codes, and may measure its error."""
-
-    scales = True
-    options: QuantizeOptions
-
-    def __init__(self, options: QuantizeOptions) -> None:
-        self.options = options
-        if options.min_sqnr is not None and options.stats is False:
-            raise InputError("--min-sqnr needs the error measured: leave out --no-stats")
-        wanted = options.scale is None if options.stats is None else options.stats
-        self.stats = wanted or options.min_sqnr is not None
-        self.zero_nan = choice(options.nan, NAN_POLICIES, "--nan") == "zero"
-        given = DequantizeOptions(scale=options.input_scale, offset=options.input_offset)
-        self.decoder = DequantizePlanner(given, for_quantize=True)
-
-    def is_meant(self, entry: Entry[Reader]) -> bool:
-        """Whether it holds floats; or codes, if the user gave their scale."""
-        dtype = entry.values.dtype
-        return dtype.is_wide_float if self.options.input_scale is None else dtype.quantized
-
-    def is_readable(self, entry: Entry[Reader]) -> bool:
-        return entry.values.dtype.is_wide_float or self.decoder.accepts(entry)
-
-    def importance_for(self, shape: Shape, importance: Reader | None) -> Reader | None:
-        """The tensor's own importance or else that of the options, if it fits the shape."""
-        if importance is None and self.options.importance is not None:
-            importance = as_reader(self.options.importance, "importance")
-        if importance is None:
-            return None
-        if not shape:
-            raise InputError("importance is for the columns of a tensor, and a scalar has none")
-        given, width, experts = importance.shape, shape[-1], math.prod(shape[:-2])
-        if given[-1:] != (width,) or math.prod(given[:-1]) not in (1, experts):
-            each = f", or {[experts, width]} with a row for each expert" if experts > 1 else ""
-            raise InputError(
-                f"the importance has the shape {list(given)}, and a tensor of {list(shape)} needs "
-                f"[{width}]{each}: was it measured on another model?"
-            )
-        return importance
-
-    def decoder_of(self, entry: Entry[Reader]) -> DequantizeJob | None:
-        """The job that turns its codes into float32, or None if it holds floats."""
-        options, source = self.options, entry.values.dtype
-        if source.quantized:
-            return self.decoder.plan(entry)
-        if not source.is_wide_float:
-            raise InputError(
-                f"{source} is neither float nor quantized: qtool cast makes it float32"
-            )
-        reason = f"is for quantized input, not {source.name}"
-        refuse_unused(reason, input_scale=options.input_scale, input_offset=options.input_offset)
-        return None
-
-
 class QuantizePlanner(CodesPlanner):
     """For the types whose scales are stored beside their codes."""
 
@@ -139,7 +73,7 @@ class QuantizePlanner(CodesPlanner):
         )
         if dtype.scale_dtype:
             self._adopt_block_format(dtype.scale_dtype)
-        self.calibrate = choice(options.calibrate or "minmax", CALIBRATIONS, "--calibrate")
+        self.weighs = self.calibrate in ("mse", "gptq")
         self.percentile = self._percentile()
         self.named_symmetric = dtypes.named_symmetry(options.dtype)
         self.symmetric = self._symmetric()
@@ -147,9 +81,10 @@ class QuantizePlanner(CodesPlanner):
         # A model has many tensors and few shapes.
         self._by_shape: dict[Shape, Planned] = {}
         self._alike: dict[tuple[DType, Shape], QuantizeJob] = {}
-        if options.importance is not None and self.calibrate != "mse":
+        if self.observed and not (self.weighs or self.stats or options.seen):
             raise InputError(
-                f"importance weighs a search for scales: {dtype} needs --calibrate mse"
+                f"importance weighs a search for scales, or the error: {dtype} needs "
+                "--calibrate mse, or --stats"
             )
         if options.narrow_range and not (dtype.is_integer and dtype.lowest < 0):
             raise InputError(f"--narrow-range is for signed integers, such as int8, not {dtype}")
@@ -176,24 +111,19 @@ class QuantizePlanner(CodesPlanner):
         changed = replace(self.options, match=runtime, rounding=None, stats=False, min_sqnr=None)
         return QuantizePlanner(changed)
 
-    def plan(
-        self,
-        entry: Entry[Reader],
-        peers: Sequence[Entry[Reader]] = (),
-        importance: Reader | None = None,
+    def job(
+        self, entry: Entry[Reader], peers: Sequence[Entry[Reader]], importance: Reader | None
     ) -> QuantizeJob:
-        """`importance` takes the place of that in the options. Only a search makes use of it."""
         feed, key = self._feed(entry), (entry.values.dtype, entry.values.shape)
         if entry.values.dtype.quantized:  # it brings scales of its own
             job = self._job(feed)
         else:
             job = self._alike.get(key) or self._alike.setdefault(key, self._job(feed))
         feeds = tuple(map(self._feed, peers)) if self.dtype.has_global_scale else ()
-        importance = self.importance_for(entry.values.shape, importance)
         return job.for_tensor(entry, feed=feed, peers=feeds, importance=importance)
 
     def _job(self, feed: Feed) -> QuantizeJob:
-        """What follows from a tensor's type and shape. `plan` adds what follows from its name."""
+        """What follows from a tensor's type and shape. `job` adds what follows from its name."""
         options, entry, shape = self.options, feed.entry, feed.entry.values.shape
         grain = self.granularity.resolve(shape)
         if (scales := grain.scale_shape(shape)) not in self._by_shape:
@@ -202,7 +132,7 @@ class QuantizePlanner(CodesPlanner):
         encoding = Encoding(
             self.dtype, grain.grid(shape), self.scale_dtype, offset, narrow=options.narrow_range
         )
-        calibrate = self.calibrate if chosen else None
+        calibrate = ("mse" if self.weighs else self.calibrate) if chosen else None
         signed = bool(options.signed_scales)
         op, *ops = _ops(feed.loading, encoding, self.rule, calibrate, signed, self.stats)
         assert isinstance(op, Quantize)

@@ -12,7 +12,13 @@ from qtool.errors import InputError, about
 from qtool.plan.options import Kind, QuantizeOptions, flags_of
 from qtool.plan.parsing import Numbers
 
-INHERITED = ("nan", "fake", "stats", "min_sqnr")  # the flags that concern the run as a whole
+INHERITED = (
+    "nan",
+    "fake",
+    "stats",
+    "min_sqnr",
+    "seen",
+)  # they concern the run as a whole
 TOML_TYPES: dict[Kind, tuple[type, ...]] = {
     "word": (str,),
     "integer": (int,),

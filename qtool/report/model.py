@@ -81,7 +81,7 @@ def module_table(groups: Sequence[Report]) -> list[Block]:
         shown,
         {
             "module": lambda group: _shortened(group["module"]),
-            **_FIGURES,
+            **_figures(groups),
             "layer ": lambda group: words.number(place(group["worst"] or "").layer),
         },
     )
@@ -94,7 +94,7 @@ def scheme_table(groups: Sequence[Report]) -> Table:
         groups,
         {
             "scheme": lambda group: _shortened(group["scheme"]),
-            **_FIGURES,
+            **_figures(groups),
             "size ": lambda group: words.size(group["bytes_after"]),
         },
     )
@@ -109,24 +109,19 @@ def _groups(tensors: Sequence[Report], key: str, label: Callable[[Report], str])
 
 def _summed(tensors: Sequence[Report]) -> Report:
     """Exact tensors, and those whose error was not measured, have no SQNR."""
-    measured = sorted(
-        (ranked(tensor["sqnr_db"]), tensor["name"])
-        for tensor in tensors
-        if tensor.get("sqnr_db") is not None
-    )
     sums: Report = {"tensors": len(tensors)}
     if "bytes_after" in tensors[0]:
         values = sum(math.prod(tensor["shape"]) for tensor in tensors)
         sums |= {key: sum(t[key] for t in tensors) for key in ("bytes_before", "bytes_after")}
         sums["bits_per_value"] = 8 * sums["bytes_after"] / values if values else None
-    if not measured:
-        return sums | dict.fromkeys(("median_sqnr_db", "worst_sqnr_db", "worst"))
-    middle = (measured[(len(measured) - 1) // 2][0] + measured[len(measured) // 2][0]) / 2
-    return sums | {
-        "median_sqnr_db": middle,
-        "worst_sqnr_db": measured[0][0],
-        "worst": measured[0][1],
-    }
+    sums |= dict.fromkeys(("median_sqnr_db", "worst_sqnr_db", "worst"))
+    for key in ("sqnr_db", "output_sqnr_db"):  # where the second is known, it names the worst
+        if measured := sorted(
+            (ranked(t[key]), t["name"]) for t in tensors if t.get(key) is not None
+        ):
+            sums[f"median_{key}"] = words.median([figure for figure, _ in measured])
+            sums[f"worst_{key}"], sums["worst"] = measured[0]
+    return sums
 
 
 def ranked(sqnr: float) -> float:
@@ -145,8 +140,13 @@ def _scheme(tensor: Report, codes: str) -> str:
     return ", ".join(parts + ["offsets"] * isinstance(tensor["offset"], dict))
 
 
+def _worst(group: Report) -> float | None:
+    worst: float | None = group.get("worst_output_sqnr_db", group["worst_sqnr_db"])
+    return worst
+
+
 def _badness(group: Report) -> tuple[float, int]:
-    worst = group["worst_sqnr_db"]
+    worst = _worst(group)
     return math.inf if worst is None else worst, -group["tensors"]
 
 
@@ -158,12 +158,19 @@ def _decimals(key: str) -> Callable[[Report], str]:
     return lambda group: "" if group.get(key) is None else f"{group[key]:.2f}"
 
 
-_FIGURES: Mapping[str, Callable[[Report], str]] = {
-    "tensors ": lambda group: f"{group['tensors']:,}",
-    "bits ": _decimals("bits_per_value"),
-    "median SQNR ": _decimals("median_sqnr_db"),
-    "worst ": _decimals("worst_sqnr_db"),
-}
+def _figures(groups: Sequence[Report]) -> Mapping[str, Callable[[Report], str]]:
+    medians = {"median SQNR ": _decimals("median_sqnr_db")}
+    if any("median_output_sqnr_db" in group for group in groups):
+        medians = {
+            "weights ": medians["median SQNR "],
+            "output ": _decimals("median_output_sqnr_db"),
+        }
+    return {
+        "tensors ": lambda group: f"{group['tensors']:,}",
+        "bits ": _decimals("bits_per_value"),
+        **medians,
+        "worst ": lambda group: "" if (worst := _worst(group)) is None else f"{worst:.2f}",
+    }
 
 
 def _table(groups: Sequence[Report], columns: Mapping[str, Callable[[Report], str]]) -> Table:

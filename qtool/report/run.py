@@ -112,7 +112,7 @@ class RunReport:
                 by_warning.setdefault(warning, []).append(outcome.job.source.name)
         warnings = [*filter(None, [self.notice, formats.left_out(output)]), *self.planned.warnings]
         warnings += [f"{listed(names, 3)}: " * named + text for text, names in by_warning.items()]
-        failed = sorted((o for o in self.outcomes if o.failure), key=lambda o: o.tally.sqnr_db or 0)
+        failed = sorted((o for o in self.outcomes if o.failure), key=lambda o: o.sqnr_db or 0)
         tensors = [self._tensor(outcome) for outcome in self.outcomes if not outcome.job.is_copy]
         unconverted = sum(o.job.source.nbytes for o in self.outcomes if o.job.is_copy)
         before = unconverted + sum(tensor["bytes_before"] for tensor in tensors)
@@ -156,19 +156,23 @@ class RunReport:
         }
         for name, part in {**job.given, **job.chosen}.items():
             report[name] = (watched.get(name) or self._noted(part)).summary()
+        if job.on_host:
+            report["on_host"] = list(job.on_host)
         if self.dry_run:
             return report
         report |= {"saturated": tally.saturated, "nans": tally.nans}
         if job.measures_error:
             report |= {"sqnr_db": tally.sqnr_db, "max_error": tally.max_error}
+        if outcome.has_output:
+            report["output_sqnr_db"] = tally.output_sqnr_db
         report["seconds"] = _phases(tally, outcome.seconds)
         report["gb_per_s"] = (before + after) / outcome.seconds / 1e9
         return report
 
 
 def badness(tensor: dict[str, Any]) -> tuple[float, int]:
-    """Sorts the lowest SQNR first, and then the most clamped."""
-    sqnr = tensor.get("sqnr_db")
+    """Sorts the lowest SQNR first, the output's where it is known, and then the most clamped."""
+    sqnr = tensor.get("output_sqnr_db", tensor.get("sqnr_db"))
     return np.inf if sqnr is None else sqnr, -tensor.get("saturated", 0)
 
 

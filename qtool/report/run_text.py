@@ -22,6 +22,8 @@ def run_blocks(report: Report) -> list[Block]:
     blocks: list[Block] = [
         f"{report['op']} on {report['device']} ({report['device_name']}), {threads}{match}"
     ]
+    if steps := dict.fromkeys(step for tensor in tensors for step in tensor.get("on_host", ())):
+        blocks.append(f"on the host, with NumPy's BLAS and LAPACK: {', '.join(steps)}")
     if len(tensors) == 1:
         blocks += _one_tensor(tensors[0])
     elif "by_module" in report and len(tensors) > words.SHOWN:
@@ -101,6 +103,8 @@ def _one_tensor(tensor: Report) -> list[Block]:
     if "sqnr_db" in tensor:
         quality = words.sqnr(tensor)
         facts.append(quality if tensor["sqnr_db"] is None else f"SQNR {quality} dB")
+        if tensor.get("output_sqnr_db") is not None:
+            facts.append(f"output SQNR {tensor['output_sqnr_db']:.2f} dB")
         facts.append(f"largest error {tensor['max_error']:.3g}")
         facts.append(f"{tensor['bits_per_value'] or 0:.2f} bits a value")
     if "saturated" in tensor:
@@ -129,6 +133,8 @@ def _model(report: Report) -> list[Block]:
     if report["dry_run"]:
         return [*_plan(tensors), schemes]
     blocks = [*module_table(report["by_module"]), "", schemes, ""]
+    if any("output_sqnr_db" in tensor for tensor in tensors):
+        blocks.insert(0, "median SQNR of the weights and of the layers' output; the worst output")
     if tensors[0].get("sqnr_db") is not None:
         blocks.append(f"the worst: {tensors[0]['name']}")
     return [*blocks, _totals(tensors, words.plural(len(tensors), "tensor"))]
@@ -145,6 +151,7 @@ def _many_tensors(tensors: list[Report]) -> list[Block]:
         "parameters": words.parameters,
         "bits ": lambda t: words.number(t["bits_per_value"], 3) if measured else "",
         "SQNR ": words.sqnr,
+        "output ": lambda t: words.sqnr(t, "output_sqnr_db"),
         "error ": lambda t: words.number(t.get("max_error"), 2),
         "clamped ": lambda t: f"{t['saturated']:,}",
         "ms ": lambda t: f"{t['seconds']['total'] * 1e3:.2f}",
@@ -160,9 +167,8 @@ def _many_tensors(tensors: list[Report]) -> list[Block]:
 
 def _totals(tensors: list[Report], count: str) -> str:
     kinds = {_types(tensor) for tensor in tensors}
-    measured = [tensor["sqnr_db"] for tensor in tensors if tensor.get("sqnr_db") is not None]
     facts = [count, *kinds] if len(kinds) == 1 else [count]
-    if measured:
-        middle = (measured[(len(measured) - 1) // 2] + measured[len(measured) // 2]) / 2
-        facts.append(f"median SQNR {middle:.2f} dB")
+    for key, label in (("sqnr_db", "median SQNR"), ("output_sqnr_db", "in the output")):
+        if measured := [tensor[key] for tensor in tensors if tensor.get(key) is not None]:
+            facts.append(f"{label} {words.median(measured):.2f} dB")
     return ", ".join([*facts, f"{sum(tensor['saturated'] for tensor in tensors):,} clamped"])

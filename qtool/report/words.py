@@ -38,10 +38,15 @@ def number(value: float | None, digits: int = 7) -> str:
     return str(value) if isinstance(value, int) else f"{value:.{digits}g}"
 
 
-def sqnr(tensor: dict[str, Any]) -> str:
-    if "sqnr_db" not in tensor:
+def sqnr(tensor: dict[str, Any], key: str = "sqnr_db") -> str:
+    if key not in tensor:
         return ""
-    return "exact" if tensor["sqnr_db"] is None else f"{tensor['sqnr_db']:.2f}"
+    return "exact" if tensor[key] is None else f"{tensor[key]:.2f}"
+
+
+def median(figures: Sequence[float]) -> float:
+    ordered = sorted(figures)
+    return (ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2
 
 
 def values_verdict(equal: bool) -> str:

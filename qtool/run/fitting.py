@@ -22,7 +22,8 @@ from qtool.ops.base import Chunk, Parameters, Tally
 from qtool.ops.calibrate import Candidates, block_ranges, global_scale
 from qtool.ops.dequantize import Dequantize
 from qtool.ops.quantize import Quantize
-from qtool.plan.quantize import Feed, QuantizeJob
+from qtool.plan.codes import Feed
+from qtool.plan.quantize import QuantizeJob
 from qtool.run.quantize import Coder, values_of
 from qtool.run.reductions import Locator, Reductions, finite_values
 from qtool.run.stream import Stream, cut

@@ -23,6 +23,7 @@ RUNNERS = {
     "DequantizeJob": "dequantize:run_dequantize",
     "QuantizeJob": "quantize:run_quantize",
     "GgmlJob": "ggml:run_ggml",
+    "ObservedJob": "observed:run_observed",
     "GemmJob": "gemm:run_gemm",
 }
 TINY_VALUES = 1 << 15
@@ -37,12 +38,22 @@ class Outcome(NamedTuple):
     warnings: tuple[str, ...] = ()  # beside those of the job
 
     @property
+    def has_output(self) -> bool:
+        """Whether the error of the layer's output is known."""
+        return self.tally.output_signal > 0
+
+    @property
+    def sqnr_db(self) -> float | None:
+        """The figure to judge by: the output's where it is known, and else the weights'."""
+        return self.tally.output_sqnr_db if self.has_output else self.tally.sqnr_db
+
+    @property
     def failure(self) -> str | None:
         """Why the result fails `--min-sqnr`, if it does."""
         least = self.job.min_sqnr
-        if least is None or (sqnr := self.tally.sqnr_db) is None or sqnr >= least:
+        if least is None or (sqnr := self.sqnr_db) is None or sqnr >= least:
             return None
-        return f"SQNR {sqnr:.2f} dB is below --min-sqnr {least:g}"
+        return f"{'output ' * self.has_output}SQNR {sqnr:.2f} dB is below --min-sqnr {least:g}"
 
 
 def not_run(plan: Plan) -> list[Outcome]:
@@ -65,6 +76,8 @@ def rereads(stream: Stream, job: Job) -> bool:
     from qtool.plan.gemm import GemmJob
     from qtool.run.fitting import reads_once
 
+    if job.on_host:
+        return True
     if isinstance(job, QuantizeJob) and job.chosen:
         return "global_scale" in job.chosen or not reads_once(stream, job)
     return isinstance(job, GemmJob) and bool(job.batches and job.batches.repeats_a)
@@ -76,6 +89,7 @@ def run_plan(
     """Large tensors take all threads in turn, and small ones a thread each.
 
     Tiny ones stay on this thread: their work is mostly Python's, which threads only fight over.
+    Jobs on the host hold a whole layer, so they run one at a time.
     A job that is given no writers is passed over.
     """
     outcomes = not_run(plan)
@@ -90,7 +104,7 @@ def run_plan(
     share = min(sum(sizes) // (8 * stream.threads), 32 * stream.chunk_values)
     tiny, small = min(TINY_VALUES, stream.chunk_values // 8), []
     for index, size in enumerate(sizes):
-        if size > max(stream.chunk_values, share) or len(sizes) == 1:
+        if size > max(stream.chunk_values, share) or len(sizes) == 1 or plan.jobs[index].on_host:
             run(index, stream.threads)
         elif size <= tiny:
             run(index, 1)

@@ -12,7 +12,8 @@ from qtool.errors import InputError
 from qtool.ops.base import Chunk, Tally
 from qtool.ops.dequantize import Dequantize
 from qtool.ops.quantize import Quantize
-from qtool.plan.quantize import WIDEN, Feed, QuantizeJob
+from qtool.plan.codes import WIDEN, Feed
+from qtool.plan.quantize import QuantizeJob
 from qtool.run.dequantize import call_given, dequantized, overflow_warnings
 from qtool.run.stream import Stream, cut
 from qtool.types.table import FLOAT32, FLOAT64

@@ -154,17 +154,21 @@ class GgmlType(DType):
         with np.errstate(invalid="ignore"):  # a stored scale may be infinite
             return self.values(self.packing.split(data, self.sub_blocks)).reshape(-1)[:count]
 
-    def values(self, blocks: Blocks) -> NDArray:
-        """What the blocks stand for, in float32, as [block, sub-block, value]."""
-        levels = self.element.decode(blocks.codes).reshape(-1, self.sub_blocks, self.sub_block)
+    def steps(self, blocks: Blocks) -> tuple[NDArray, NDArray]:
+        """Each sub-block's `scale` and `lift` in float32, where value = scale * level - lift."""
         scale = blocks.scale.astype(np.float32)
         if blocks.sub_scales is not None:
             scale = scale * self.sub_element.decode(blocks.sub_scales)
-        values: NDArray = scale[..., None] * levels
-        if blocks.min is not None:
-            times = -1 if blocks.sub_mins is None else self.sub_element.decode(blocks.sub_mins)
-            values -= (blocks.min.astype(np.float32) * times)[..., None]
-        return values
+        if blocks.min is None:
+            return scale, np.zeros_like(scale)
+        times = -1 if blocks.sub_mins is None else self.sub_element.decode(blocks.sub_mins)
+        return scale, blocks.min.astype(np.float32) * times
+
+    def values(self, blocks: Blocks) -> NDArray:
+        """What the blocks stand for, in float32, as [block, sub-block, value]."""
+        levels = self.element.decode(blocks.codes).reshape(-1, self.sub_blocks, self.sub_block)
+        scale, lift = self.steps(blocks)
+        return np.asarray(scale[..., None] * levels - lift[..., None])
 
 
 _INT8 = [*range(128), *range(-128, 0)]  # two's complement

@@ -1,0 +1,280 @@
+"""GPTQ and the error of a layer's output, on arrays."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from conftest import assert_same
+
+import qtool
+from qtool.arrays import Memory
+from qtool.errors import CheckError, InputError, Notice
+from qtool.types.ggml import GGML_TYPES
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+STORED = {
+    "int4": {"dtype": "int4", "block_size": 32},
+    "int4-signed": {
+        "dtype": "int4",
+        "block_size": 32,
+        "signed_scales": True,
+        "scale_dtype": "bfloat16",
+    },
+    "uint4": {"dtype": "uint4", "block_size": 64},
+    "int4-down": {"dtype": "int4", "block_size": 2, "block_axis": 0},
+    "int4-columns": {"dtype": "int4", "axis": 1},
+    "int8": {"dtype": "int8", "axis": 0, "narrow_range": True},
+    "uint8": {"dtype": "uint8"},
+    "fp8": {"dtype": "fp8", "axis": 0},
+    "fp8-tiles": {"dtype": "fp8", "block_size": (2, 128)},
+    "nvfp4": {"dtype": "nvfp4"},
+    "mxfp4": {"dtype": "mxfp4"},
+}
+CASES = STORED | {dtype.name: {"dtype": dtype.name} for dtype in GGML_TYPES}
+INT4 = STORED["int4"]
+
+
+def layer(rows, width, seed=0):
+    """Weights, and inputs that are correlated and of unequal size, as a model's are."""
+    rng = np.random.default_rng(seed)
+    shared = rng.normal(size=(4 * width, width // 8)) @ rng.normal(size=(width // 8, width))
+    inputs = shared / np.sqrt(width // 8) + 0.3 * rng.normal(size=shared.shape)
+    return rng.normal(size=(rows, width)).astype("f4"), inputs * rng.lognormal(0, 0.5, width)
+
+
+def products_of(inputs):
+    return (inputs.T @ inputs / len(inputs)).astype("f4")
+
+
+def values_of(tensor):
+    return np.asarray(qtool.dequantize(tensor), np.float64)
+
+
+def output_sqnr(weights, restored, inputs):
+    exact = weights.astype("f8") @ inputs.T
+    return 10 * np.log10(np.square(exact).sum() / np.square(exact - restored @ inputs.T).sum())
+
+
+def choices(tensor):
+    """[code, row, column]: every value that each place could have with the tensor's scales."""
+    entry = tensor._entry
+    dtype, found = entry.values.dtype, []
+    for code in range(1 << dtype.bits):
+        codes = np.full(entry.values.size, code, np.uint8)
+        level = dtype.element.decode(codes[:1])[0]
+        if not np.isfinite(level) or (level == -128 and dtype.name in ("q8_0", "int8")):
+            continue
+        if dtype.self_scaled:
+            blocks = dtype.packing.split(entry.values.data, dtype.sub_blocks)
+            data = dtype.packing.join(blocks._replace(codes=codes.reshape(blocks.codes.shape)))
+        else:
+            data = dtype.packing.pack(codes, dtype.bits).view(dtype.storage)
+        constant = replace(entry, values=Memory(dtype, tensor.shape, data))
+        found.append(values_of(qtool.Tensor(constant)))
+    return np.array(found)
+
+
+def plain_gptq(weights, products, allowed):
+    """The method as published: one column at a time, with the inverse of H, in float64."""
+    weights, result = weights.astype("f8"), np.empty(weights.shape)
+    squares = products.diagonal()
+    inverse = np.linalg.inv(products + 0.01 * squares.mean(dtype="f8") * np.eye(len(squares)))
+    for column in np.argsort(-squares):
+        nearest = np.abs(allowed[:, :, column] - weights[:, column]).argmin(axis=0)
+        result[:, column] = allowed[nearest, np.arange(len(weights)), column]
+        share = inverse[column] / inverse[column, column]
+        weights -= np.outer(weights[:, column] - result[:, column], share)
+        inverse -= np.outer(inverse[:, column], share)
+    return result
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_blocked_algorithm_equals_the_plain_one(case):
+    weights, inputs = layer(3, 768 if case in ("int4", "q4_k") else 512)
+    products = products_of(inputs)
+    tensor = qtool.quantize(weights, calibrate="gptq", products=products, **CASES[case])
+    np.testing.assert_array_equal(values_of(tensor), plain_gptq(weights, products, choices(tensor)))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_gains_three_decibels_in_the_output_and_loses_in_the_weights(case):
+    weights, inputs = layer(16, 256)
+    options = dict(products=products_of(inputs), stats=True, **CASES[case])
+    nearest = qtool.quantize(weights, **options)
+    better = qtool.quantize(weights, calibrate="gptq", **options)
+    assert better.output_sqnr_db > nearest.output_sqnr_db + 3
+    assert better.sqnr_db < nearest.sqnr_db
+    for tensor in (nearest, better):
+        restored = values_of(tensor)
+        assert tensor.output_sqnr_db == pytest.approx(output_sqnr(weights, restored, inputs), 1e-4)
+        assert tensor.sqnr_db == pytest.approx(output_sqnr(weights, restored, np.eye(256)), 1e-6)
+
+
+@pytest.mark.parametrize("case", ["int4", "fp8", "q4_k", "q8_0"])
+def test_importance_alone_gives_the_error_for_inputs_that_are_independent(case):
+    weights, inputs = layer(16, 256)
+    squares = products_of(inputs).diagonal()
+    tensor = qtool.quantize(weights, importance=squares, stats=True, **CASES[case])
+    wanted = output_sqnr(weights, values_of(tensor), np.diag(np.sqrt(squares)))
+    assert tensor.output_sqnr_db == pytest.approx(wanted, 1e-5)
+    unmeasured = qtool.quantize(weights, importance=squares, **CASES[case])
+    assert_same(tensor.data, unmeasured.data)
+
+
+@pytest.mark.parametrize("case", STORED)
+def test_independent_inputs_leave_nothing_to_make_up_for(case):
+    weights = layer(6, 256)[0]
+    weights[1, :64] = 0
+    tensor = qtool.quantize(weights, calibrate="gptq", products=np.eye(256), **STORED[case])
+    nearest = qtool.quantize(weights, calibrate="mse", importance=np.ones(256), **STORED[case])
+    assert_same(tensor.scale, nearest.scale)
+    assert_same(tensor.data, nearest.data)
+    assert tensor.saturated == nearest.saturated
+
+
+@pytest.mark.parametrize("case", ["int4", "nvfp4", "q4_k"])
+def test_devices_and_threads_give_the_same_codes(case, device):
+    weights, inputs = layer(5, 1280)
+    options = dict(calibrate="gptq", products=products_of(inputs), **CASES[case])
+    wanted = qtool.quantize(weights, device="cpu-ref", threads=1, **options)
+    assert_same(qtool.quantize(weights, device=device, threads=3, **options).data, wanted.data)
+
+
+@pytest.mark.parametrize("dtype", ["int4", "int8", "int2"])
+def test_bands_may_end_inside_a_byte(dtype, monkeypatch):
+    weights, inputs = layer(7, 33)
+    options = {
+        "calibrate": "gptq",
+        "products": products_of(inputs),
+        "dtype": dtype,
+        "axis": 0,
+        "stats": True,
+    }
+    whole = qtool.quantize(weights, **options)
+    monkeypatch.setattr("qtool.run.observed.BAND", 33)
+    banded = qtool.quantize(weights, **options)
+    assert_same(banded.data, whole.data)
+    assert banded.output_sqnr_db == pytest.approx(whole.output_sqnr_db, 1e-5)
+
+
+@pytest.mark.parametrize("float_type", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("case", ["uint4", "nvfp4", "q4_1"])
+def test_fake_gives_what_the_codes_stand_for(case, float_type):
+    weights, inputs = layer(4, 64)
+    weights = weights.astype(float_type)
+    options = dict(calibrate="gptq", products=products_of(inputs), **CASES[case])
+    wanted = values_of(qtool.quantize(weights, **options)).astype(float_type)
+    assert_same(qtool.quantize(weights, fake=True, **options), wanted)
+
+
+def test_codes_serve_as_input():
+    weights, inputs = layer(4, 64)
+    options = dict(calibrate="gptq", products=products_of(inputs), **INT4)
+    for first in ({"dtype": "int8"}, {"dtype": "int8", "axis": 0}):
+        codes = qtool.quantize(weights, **first)
+        wanted = qtool.quantize(qtool.dequantize(codes), **options)
+        assert_same(qtool.quantize(codes, **options).data, wanted.data)
+
+
+@pytest.mark.parametrize("case", ["int4", "q4_0"])
+def test_each_expert_has_its_own_statistics_and_one_may_have_none(case):
+    layers = [layer(4, 64, seed) for seed in range(3)]
+    weights = np.array([weights for weights, _ in layers])
+    products = np.array([products_of(inputs) for _, inputs in layers])
+    products[1] = 0
+    with pytest.warns(Notice, match="an expert or a layer saw no input"):
+        stack = values_of(
+            qtool.quantize(weights, calibrate="gptq", products=products, **CASES[case])
+        )
+    for expert in (0, 2):
+        options = dict(calibrate="gptq", products=products[expert], **CASES[case])
+        assert_same(stack[expert], values_of(qtool.quantize(weights[expert], **options)))
+    alike = qtool.quantize(weights[1], importance=np.ones(64), **CASES[case])
+    assert_same(stack[1], values_of(alike))
+
+
+def dead(inputs):
+    inputs[:, 3:40] = 0
+    return inputs
+
+
+def repeated(inputs):
+    inputs[:, 9] = 2 * inputs[:, 5]
+    return inputs
+
+
+@pytest.mark.parametrize("case", ["int4", "nvfp4", "q4_k"])
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [(dead, "always 0"), (repeated, "singular"), (lambda inputs: inputs[:20], "singular")],
+)
+def test_poor_statistics_give_a_sound_result_and_a_warning(case, spoil, message):
+    weights, inputs = layer(16, 256)
+    options = dict(products=products_of(spoil(inputs.copy())), stats=True, **CASES[case])
+    with pytest.warns(Notice, match=message):
+        tensor = qtool.quantize(weights, calibrate="gptq", **options)
+    nearest = qtool.quantize(weights, **options)
+    assert tensor.output_sqnr_db > nearest.output_sqnr_db + 3
+    assert tensor.sqnr_db > qtool.quantize(weights, stats=True, **CASES[case]).sqnr_db - 6
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+def test_the_size_of_the_statistics_does_not_matter(size):
+    weights, inputs = layer(4, 64)
+    options = dict(calibrate="gptq", stats=True, **INT4)
+    size = 2.0 ** round(np.log2(size))
+    scaled = qtool.quantize(weights, products=products_of(inputs) * size, **options)
+    usual = qtool.quantize(weights, products=products_of(inputs), **options)
+    assert_same(scaled.data, usual.data)
+    assert scaled.output_sqnr_db == pytest.approx(usual.output_sqnr_db, 1e-5)
+
+
+def test_products_that_no_inputs_have_get_more_damping_or_an_error():
+    weights, products = layer(4, 64)[0], np.eye(64)
+    products[0, 1] = products[1, 0] = 1.05
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        qtool.quantize(weights, calibrate="gptq", products=products, **INT4)
+    assert "needed a damping of 10%" in str(caught[-1].message)
+    products[0, 1] = products[1, 0] = 3
+    with pytest.raises(InputError, match="no inputs can have these mean products"):
+        qtool.quantize(weights, calibrate="gptq", products=products, **INT4)
+
+
+def test_nan_is_an_error_or_zero():
+    weights, inputs = layer(4, 64)
+    options = dict(calibrate="gptq", products=products_of(inputs), **INT4)
+    weights[2, 7] = 0
+    wanted = qtool.quantize(weights, **options)
+    weights[2, 7] = np.nan
+    with pytest.raises(InputError, match=r"1 NaN, the first at \[2, 7\]"):
+        qtool.quantize(weights, **options)
+    assert_same(qtool.quantize(weights, nan="zero", **options).data, wanted.data)
+
+
+def test_min_sqnr_judges_the_output():
+    weights, inputs = layer(16, 256)
+    options = dict(products=products_of(inputs), min_sqnr=24, **INT4)
+    assert qtool.quantize(weights, calibrate="gptq", **options).sqnr_db < 24
+    with pytest.raises(CheckError, match=r"output SQNR 2\d\.\d\d dB is below --min-sqnr 24"):
+        qtool.quantize(weights, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "needs --activations"),
+        ({"importance": np.ones(64)}, "give products, not importance"),
+        ({"products": np.eye(64), "importance": np.ones(64)}, "only one of them"),
+        ({"products": np.eye(32)}, r"shape \[32, 32\].*needs \[64, 64\]"),
+        ({"products": np.tri(64)}, r"symmetric.*\[0, 1\]"),
+        ({"products": -np.eye(64)}, "no negative diagonal"),
+        ({"products": np.full((64, 64), np.nan)}, "finite"),
+        ({"products": np.eye(64), "match": "onnxruntime"}, "--match does not go with gptq"),
+        ({"products": np.eye(64), "scale": 1}, "excludes --scale"),
+    ],
+)
+def test_refusals(options, message):
+    with pytest.raises(InputError, match=message):
+        qtool.quantize(layer(4, 64)[0], dtype="int8", calibrate="gptq", **options)
