@@ -26,6 +26,8 @@ SCHEMES = {
     "int8": "--dtype int8",
     "int8-asymmetric": "--dtype uint8",
     "int4": "--dtype int4 --block-size 32 --calibrate mse",
+    "int4-signed": "--dtype int4 --block-size 32 --signed-scales",
+    "int8-signed": "--dtype int8 --signed-scales",
     "int4-asymmetric": "--dtype int4 --asymmetric --block-size 32",
     "fp8": "--dtype fp8",
     "fp8-tiles": "--dtype fp8 --block-size 128x128",

@@ -1,6 +1,7 @@
 """vLLM's own code builds each model and loads it, on a pretended GPU: see vllm_probe.py."""
 
 import ast
+import itertools
 import json
 import os
 import subprocess
@@ -24,6 +25,8 @@ OTHERS = {
     "--dtype fp8 --block-size 32": (False, False),
     "--dtype int4 --block-size 16": (False, False),
 }
+# The kernels whose source was read, as docs/checkpoints.md says. Read any new one that vLLM picks.
+TAKE_NEGATIVE_SCALES = {"MarlinLinearKernel", "MacheteLinearKernel", "MarlinExperts", "unquantized"}
 RECIPE = """
 [[rule]]
 tensor = "*.0.self_attn.o_proj.*"
@@ -82,6 +85,8 @@ def test_vllm_finds_a_kernel_and_every_tensor(capability, vllm, report):
         convert(family, "--scheme W4A16")
         convert(family, "--scheme FP8_BLOCK")
     convert("Qwen3Moe", "--scheme W4A16 --recipe recipe.toml")
+    for family, name in itertools.product(["Llama", "Qwen3Moe"], ["W4A16", "W8A16"]):
+        convert(family, f"--scheme {name} --signed-scales")
 
     for folder, result in probe(vllm, capability, list(cases)).items():
         family, flags, loads = case = cases[folder]
@@ -91,6 +96,8 @@ def test_vllm_finds_a_kernel_and_every_tensor(capability, vllm, report):
             kernels = {name: kernel for name, kernel in result["kernels"].items() if "attn" in name}
             plain = [name for name, kernel in kernels.items() if kernel == "unquantized"]
             assert kernels and plain == ["model.layers.0.self_attn.o_proj"] * ("recipe" in flags)
+        if "--signed-scales" in flags:
+            assert {*result["kernels"].values()} <= TAKE_NEGATIVE_SCALES, case
 
 
 def test_the_sets_that_vllm_fuses_are_known(vllm):
