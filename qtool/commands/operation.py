@@ -23,13 +23,17 @@ Values = dict[str, Any]
 CLICK_TYPES = {"integer": int, "real": float}
 
 
-def flags(kind: type[Any], *only: str) -> Callable[[Any], Any]:
-    """The click options for an operation's options: all, or those that are named."""
+def flags(kind: type[Any], *only: str, **changes: Values) -> Callable[[Any], Any]:
+    """The click options for an operation's options: all, or those that are named.
+
+    `changes` gives an option another `help` or other `choices` in this command.
+    """
     made, more = [], Values()
     for field in fields(kind):
         flag, name = field.metadata.get("flag"), flag_of(field.name)
         if not flag or (only and field.name not in only):
             continue
+        flag = flag._replace(**changes.get(field.name, {}))
         more = {"required": True} if field.default is MISSING else {"default": field.default}
         if flag.kind == "switch":
             name += f"/--{flag.opposite}" if flag.opposite else ""

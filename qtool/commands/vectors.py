@@ -25,6 +25,7 @@ from qtool.commands.operation import flags
 from qtool.errors import InputError
 from qtool.formats import check_word_bits
 from qtool.formats.base import Output
+from qtool.ops.runtimes import DEFAULT
 from qtool.plan.gemm import GemmPlanner
 from qtool.plan.options import GemmOptions, QuantizeOptions
 from qtool.plan.parsing import as_reader
@@ -69,7 +70,12 @@ def command() -> None:
 
 
 @command.command("quantize", cls=Command, short_help="Input for quantize.")
-@flags(QuantizeOptions, *PARAMETERS)
+@flags(
+    QuantizeOptions,
+    *PARAMETERS,
+    dtype={"choices": [row for row in dtypes.QUANTIZED_TYPES if not row.block_size]},
+    input_scale={"help": "Make quantized vectors, with this scale."},
+)
 @click.option(
     "--input-dtype",
     metavar="TYPE",
@@ -94,7 +100,14 @@ def for_quantize(**values: Any) -> None:
 
 
 @command.command("requantize-gemm", cls=Command, short_help="Accumulators for requantize-gemm.")
-@flags(GemmOptions, *STAGE)
+@flags(
+    GemmOptions,
+    *STAGE,
+    dtype={"help": "The result's type: {}. Default: uint8.", "choices": DEFAULT.stage_types},
+    a_scale={"help": "A's scale."},
+    b_scale={"help": "B's scale, or one per column."},
+    stage={"help": "Its arithmetic: {}. Default: float, or that of --shift."},
+)
 @click.option(
     "--operands",
     type=FILE,
