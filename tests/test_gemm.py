@@ -150,3 +150,10 @@ def test_int16_a_is_summed_beyond_int32(device):
 def test_int64_accumulators_for_an_8_bit_output_are_warned_of():
     with pytest.warns(RuntimeWarning, match="64-bit rule"):
         qtool.requantize_gemm(np.int64([8]), multiplier=0.5, dtype="int8")
+
+
+def test_a_negative_stored_scale_is_not_blamed_on_a_flag():
+    a = qtool.quantize(np.float32([[1, 2]]), dtype="int8")
+    b = qtool.quantize(np.float32([[1], [2]]), dtype="int8", signed_scales=True)
+    with pytest.raises(qtool.InputError, match="B's stored scale must be positive"):
+        qtool.requantize_gemm(a, b, scale=1)

@@ -117,12 +117,13 @@ class GemmPlanner(Planner):
         return replace(self._job(a, (*batches.shape, columns), op, operands), batches=batches)
 
     def _operands(self, a: Numbers | None, b: Numbers | None, columns: int) -> Operands:
-        a = a if self.options.a_scale is None else self.options.a_scale
-        b = b if self.options.b_scale is None else self.options.b_scale
-        shape = () if b is None or as_reader(b, "--b-scale").size == 1 else (columns,)
+        given_a, given_b = self.options.a_scale, self.options.b_scale
+        a, a_name = (a, "A's stored scale") if given_a is None else (given_a, "--a-scale")
+        b, b_name = (b, "B's stored scale") if given_b is None else (given_b, "--b-scale")
+        shape = () if b is None or as_reader(b, b_name).size == 1 else (columns,)
         return Operands(
-            None if a is None else parameters.scales(a, (), "--a-scale").values(),
-            None if b is None else parameters.scales(b, shape, "--b-scale").values(),
+            None if a is None else parameters.scales(a, (), a_name).values(),
+            None if b is None else parameters.scales(b, shape, b_name).values(),
         )
 
     def _job(
