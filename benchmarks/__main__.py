@@ -13,6 +13,7 @@ SUITES = [
     "gemm",
     "threads",
     "files",
+    "small",
     "memory",
     "shapes",
     "hdf5_shapes",

@@ -24,7 +24,6 @@ from benchmarks.processes import (
     fresh_race,
     measured,
     peak_mib,
-    run,
     sample,
 )
 
@@ -52,7 +51,6 @@ def rows():
     compile_package()
     with tempfile.TemporaryDirectory(prefix="qtool-benchmark-") as name:
         yield from large(Path(name))
-        yield tiny(Path(name))
 
 
 def large(folder):
@@ -105,25 +103,6 @@ def large(folder):
         {name: timings[name] for name in ["qtool", *formats]},
         [Goal(f"{name} / .npy", ratio[name], 1.3, at_most=True) for name in formats],
         ", ".join(f"{name}: {peaks[name]:,.0f} MiB" for name in formats),
-    )
-
-
-def tiny(folder):
-    x = sample(1000)
-    np.save(folder / "tiny.npy", x)
-    command = (QTOOL, "quantize", folder / "tiny.npy", *GIVEN)
-    run(*command)
-    agree(np.load(folder / "tiny.quantized.npy"), expected(x), "qtool")
-    jobs = {
-        "qtool": ("tiny.quantized.npy", command),
-        "import numpy": ("nothing", (sys.executable, "-c", "import numpy")),
-    }
-    timings = fresh_race(jobs, folder, repeats=31)
-    ratio = timings["qtool"].median / timings["import numpy"].median
-    return Row(
-        "whole process, a tiny file",
-        timings,
-        [Goal("qtool / import numpy", ratio, 1.4, at_most=True)],
     )
 
 

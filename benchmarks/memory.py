@@ -1,4 +1,4 @@
-"""How a run grows with its input: memory not at all, and time in step with the tensor count.
+"""A run's memory does not grow with the size of its input.
 
 The largest case needs about 23 GiB of disk: its input, its spool file and its output.
 """
@@ -8,11 +8,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import h5py
 import numpy as np
-from safetensors.numpy import load_file, save_file
 
-from benchmarks.harness import Goal, Row, Timing, race
+from benchmarks.harness import Goal, Row, Timing
 from benchmarks.processes import (
     FILE_BYTES,
     GIVEN,
@@ -38,8 +36,6 @@ def rows():
     with tempfile.TemporaryDirectory(prefix="qtool-benchmark-") as name:
         for case in ("C order", "Fortran order", "pipe to pipe", "spooled pipe"):
             yield peak_memory(Path(name), case)
-        for suffix in ("safetensors", "npz", "h5"):
-            yield many_tensors(Path(name), suffix)
 
 
 def peak_memory(folder, case):
@@ -100,30 +96,3 @@ def check_output(path, shape, fortran, codes):
     for row in np.linspace(0, shape[0] - 1, 1000).astype(np.int64):
         places = columns * shape[0] + row if fortran else row * COLUMNS + columns
         agree(found[row], codes[places % codes.size], "qtool")
-
-
-def many_tensors(folder, suffix):
-    most = 100_000 * FILE_BYTES // (1024 * MIB)
-    contenders, target = {}, folder / f"out.{suffix}"
-    for count in (most // 10, most):
-        source = folder / f"{count}.{suffix}"
-        save_all(source, {f"layer{i}/w": PATTERN[i : i + 64] for i in range(count)})
-        command = (QTOOL, "quantize", source, *GIVEN, "-o", target)
-        contenders[f"{count:,} tensors"] = lambda command=command: run(*command)
-    timings = race(contenders, repeats=3)
-    found = {"npz": np.load, "h5": h5py.File, "safetensors": load_file}[suffix](target)
-    for i in range(0, most, 97):
-        agree(found[f"layer{i}/w"][...], CODES[i : i + 64], "qtool")
-    few, many = (timing.median for timing in timings.values())
-    goal = Goal("time for ten times the tensors", many / few, 12, at_most=True)
-    return Row(f"many small tensors, .{suffix}", timings, [goal])
-
-
-def save_all(path, tensors):
-    if path.suffix == ".h5":
-        with h5py.File(path, "w") as file:
-            file.update(tensors)
-    elif path.suffix == ".npz":
-        np.savez(path, **tensors)
-    else:
-        save_file(tensors, path)
