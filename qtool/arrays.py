@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from itertools import pairwise
 from types import MappingProxyType
-from typing import Generic, Never, TypeVar
+from typing import Generic, NamedTuple, Never, TypeVar
 
 import numpy as np
 
@@ -156,8 +155,7 @@ Part = TypeVar("Part", bound=Header, covariant=True)
 NO_PARAMETERS: Mapping[str, Never] = MappingProxyType({})  # shared by up to a million entries
 
 
-@dataclass(frozen=True)
-class Entry(Generic[Part]):
+class Entry(NamedTuple, Generic[Part]):
     """A tensor with its parameters: of Readers as input, Headers as planned, Writers as output.
 
     `parameters` is empty for a plain tensor, and for ggml's types. Otherwise it has `scale`, whose
@@ -169,7 +167,7 @@ class Entry(Generic[Part]):
     name: str
     values: Part
     granularity: Granularity = PER_TENSOR
-    parameters: Mapping[str, Part] = field(default_factory=lambda: NO_PARAMETERS)
+    parameters: Mapping[str, Part] = NO_PARAMETERS
 
     @property
     def quantized(self) -> bool:

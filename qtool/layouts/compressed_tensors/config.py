@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from qtool.layouts.compressed_tensors.model import EXPERT, WEIGHT, Model
+from qtool.layouts.compressed_tensors.model import EXPERT, WEIGHT, Model, first_expert
 from qtool.layouts.compressed_tensors.targets import Patterns
 from qtool.layouts.families import model_types, renamed
 
@@ -15,7 +15,6 @@ Groups = dict[str, dict[str, Any]]  # for each converted weight, its config grou
 
 # These are never linear layers. Other matrices that look like embeddings may be.
 _TABLES = re.compile(r"(.*\.)?(embed_tokens|embed_in|(word|position|token_type)_embeddings|w[tp]e)")
-_EXPERT_NUMBER = re.compile(r"\bexperts\.\d+\.")
 
 
 def quantization_config(model: Model, groups: Groups) -> dict[str, Any]:
@@ -62,8 +61,7 @@ def _modules(model: Model, groups: Groups) -> Iterator[tuple[str, dict[str, Any]
             if parent != name:
                 yield f"{parent}.experts.0.down_proj", None
         elif role != "other":
-            module = name.removesuffix(WEIGHT)
-            yield _EXPERT_NUMBER.sub("experts.0.", module), groups.get(name)
+            yield first_expert(name.removesuffix(WEIGHT)), groups.get(name)
     # A tied head is a linear layer of the model, though the checkpoint has no tensor for it.
     converted = [f".{renamed(name, model.family)}" for name in groups if not EXPERT.match(name)]
     for head in ("lm_head", *model.family.tied_heads):

@@ -6,10 +6,9 @@ import json
 import os
 import re
 from collections import Counter
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
-from qtool.arrays import Entry, Header
 from qtool.formats import limits
 from qtool.formats.base import Input
 from qtool.layouts import CONFIG
@@ -35,6 +34,7 @@ TOWER = re.compile(
 )
 # One expert's projection, and all of a layer's experts in one tensor.
 EXPERT = re.compile(r"(?P<experts>(.*\.)?experts)\.\d+\.\w+\.weight")
+_EXPERT_NUMBER = re.compile(r"\bexperts\.\d+\.")
 _STACKED = re.compile(r".*(experts\..*|(input|output)_linear\.weight)(?<!bias)")
 
 # vLLM fuses each of these sets into one matrix. Some families lack some of the members.
@@ -66,6 +66,11 @@ FUSED = [
 _SETS_OF = {name: [each for each in FUSED if name in each] for members in FUSED for name in members}
 
 
+def first_expert(name: str) -> str:
+    """The same name in expert 0, which stands for all the experts of its layer."""
+    return _EXPERT_NUMBER.sub("experts.0.", name)
+
+
 class Model:
     def __init__(self, source: Input) -> None:
         self.source = source
@@ -89,17 +94,20 @@ class Model:
     @cached_property
     def roles(self) -> dict[str, str]:
         """For each tensor: linear layer, tower, head, router, embedding, experts, or other."""
-        roles = {name: self._role(entry) for name, entry in self.source.entries.items()}
+        role_of = cache(self._role)
+        roles = {
+            name: role_of(first_expert(name), len(entry.values.shape))
+            for name, entry in self.source.entries.items()
+        }
         if "linear layer" in roles.values():
             return roles
         # A tower without a language model is the model.
         return {name: "linear layer" if role == "tower" else role for name, role in roles.items()}
 
-    def _role(self, entry: Entry[Header]) -> str:
-        shape = entry.values.shape
-        if not entry.name.endswith(WEIGHT) or len(shape) != 2:
-            return "experts" if len(shape) > 1 and _STACKED.fullmatch(entry.name) else "other"
-        module = entry.name.removesuffix(WEIGHT)
+    def _role(self, name: str, rank: int) -> str:
+        if not name.endswith(WEIGHT) or rank != 2:
+            return "experts" if rank > 1 and _STACKED.fullmatch(name) else "other"
+        module = name.removesuffix(WEIGHT)
         last = module.rpartition(".")[2]
         if _HEAD.fullmatch(last) and not re.search(r"\.\d+\.", module):
             return "head"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,7 +76,6 @@ def group_size(config: Config, width: int) -> int:
     return width if size == -1 else size
 
 
-@dataclass(frozen=True)
 class _ScatteredEntry(Entry[Reader]):
     """Each value seems to have parameters of its own, and only those of its group are stored."""
 
