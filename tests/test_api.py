@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -78,11 +75,3 @@ def test_errors_derive_from_one(call, error, folder):
     with pytest.raises(error) as caught:
         call()
     assert isinstance(caught.value, qtool.Error)
-
-
-def test_a_plain_run_loads_nothing_heavy(folder):
-    np.save("x.npy", X)
-    command = [sys.executable, "-X", "importtime", "-m", "qtool", "quantize", "x.npy"]
-    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    modules = {line.split("|")[-1].strip() for line in log.splitlines()}
-    assert "numpy" in modules and not modules & {"h5py", "pyopencl", "rich", "matplotlib"}

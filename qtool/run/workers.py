@@ -10,7 +10,10 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from queue import SimpleQueue
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from queue import SimpleQueue
 
 ROOT = ""  # of /proc and /sys
 
@@ -58,6 +61,8 @@ def start(function: Callable[[], None]) -> threading.Event:
     try:
         inbox = _idle.pop()
     except IndexError:
+        from queue import SimpleQueue
+
         inbox = SimpleQueue()
         threading.Thread(target=_serve, args=(inbox,), daemon=True).start()
     done = threading.Event()
