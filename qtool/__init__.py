@@ -10,6 +10,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from qtool.api import cast, dequantize, load, load_all, quantize, requantize_gemm, save
     from qtool.conversion import convert
+    from qtool.observing import observe
     from qtool.tensor import Tensor
     from qtool.tracing import trace
 
@@ -26,12 +27,13 @@ __all__ = [
     "dequantize",
     "load",
     "load_all",
+    "observe",
     "quantize",
     "requantize_gemm",
     "save",
     "trace",
 ]
-_MODULES = {"convert": "conversion", "trace": "tracing"}
+_MODULES = {"convert": "conversion", "observe": "observing", "trace": "tracing"}
 
 
 def __getattr__(name: str) -> object:

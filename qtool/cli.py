@@ -26,6 +26,7 @@ COMMANDS = (
     "devices",
     "inspect",
     "compare",
+    "observe",
     "verify",
     "vectors",
 )

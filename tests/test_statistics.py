@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from pathlib import Path
 
 import gguf_models
 import numpy as np
@@ -171,3 +172,22 @@ def test_a_model_in_place_of_the_statistics_is_refused(look_up):
     save_file(WEIGHTS, "seen.safetensors")
     with pytest.raises(InputError, match="lacks the metadata"):
         look_up(WEIGHTS)
+
+
+def test_the_example_in_the_guide_writes_a_file_that_serves(look_up):
+    guide, example = (Path(__file__).parents[1] / "docs/calibration.md").read_text(), {}
+    exec(guide.partition("```python")[2].partition("```")[0], example)
+    [seen] = look_up({f"{LAYER}mlp.up_proj.weight": noise("up", 4, 64)}).values()
+    assert_same(seen.products.values()[0], example["products"][np.tril_indices(64)])
+
+
+def test_a_stored_file_keeps_its_meaning():
+    """`qtool observe` wrote it for a Mixtral of width 8 with 2 experts. It is never rewritten."""
+    with closing(Files(read_options())) as files:
+        seen = files.activations(Path(__file__).with_name("data") / "seen-1.safetensors")
+        first, second = (f"{LAYER}block_sparse_moe.experts.1.{w}.weight" for w in ("w1", "w3"))
+        shared, expert = seen.weights[first].input, seen.weights[first].expert
+        assert (seen.weights[second].input, expert, seen.chunks) == (shared, 1, 1)
+        assert sum(seen.tokens[shared]) == seen.tokens["lm_head"][0] == 151
+        diagonal = seen.products[shared].values()[:, [0, 2, 5, 9, 14, 20, 27, 35]]
+        np.testing.assert_allclose(diagonal.ravel(), seen.importance[shared].values(), 1e-6)

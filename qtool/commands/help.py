@@ -35,6 +35,7 @@ OWN: dict[str, Groups] = {
     "trace": {MAIN: "output expect match keep tensor"},
     "inspect": {MAIN: "json"},
     "compare": {MAIN: "atol min-sqnr plot"},
+    "observe": {MAIN: "text output diagonal", "The text": "field context max-tokens"},
     "verify": {MAIN: "text max-kl"},
     "vectors quantize": {
         MAIN: "output dtype scale offset",

@@ -17,6 +17,7 @@ from qtool.errors import InputError
 from qtool.formats import limits
 from qtool.formats.activations import Activations, Means, Weight
 from qtool.formats.safetensors import SafetensorsInput
+from qtool.ops.products import triangle
 from qtool.storage.input_file import InputFile
 from qtool.types.dtype import NDArray
 from qtool.types.table import FLOAT32, INT64
@@ -24,11 +25,6 @@ from qtool.types.table import FLOAT32, INT64
 KEY, VERSION = "qtool.activations", 1
 TOKENS, SQUARES, PRODUCTS = ".tokens", ".squares", ".products"
 SAMPLE = 16  # values of each weight
-
-
-def triangle(width: int) -> int:
-    """How many values the first `width` rows of a lower triangle have."""
-    return width * (width + 1) // 2
 
 
 def sampled_columns(width: int) -> NDArray:

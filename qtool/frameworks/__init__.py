@@ -16,9 +16,9 @@ PACKAGES = ("torch", "transformers", "accelerate", "compressed_tensors")  # of t
 
 
 @contextmanager
-def session(command: str) -> Iterator[None]:
+def session(command: str, *more: str) -> Iterator[None]:
     """In here transformers downloads nothing, and its logs and progress bars are not shown."""
-    if missing := [name for name in PACKAGES if not find_spec(name)]:
+    if missing := [name for name in (*PACKAGES, *more) if not find_spec(name)]:
         names = " ".join(name.replace("_", "-") for name in missing)
         raise InputError(
             f"qtool {command} needs qtool's extra 'transformers': install qtool again with "
@@ -33,3 +33,14 @@ def session(command: str) -> Iterator[None]:
         stack.enter_context(redirect_stdout(io.StringIO()))
         stack.enter_context(redirect_stderr(io.StringIO()))
         yield
+
+
+def decoded(data: bytes, label: str) -> str:
+    """A user's text, with the line ends that a model knows."""
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise InputError(f"{label} is not UTF-8 text: save it as UTF-8") from None
+    if not text.strip():
+        raise InputError(f"{label} holds no text")
+    return text

@@ -21,13 +21,18 @@ class Loaded(NamedTuple):
     unused: set[str]  # tensors of the folder for which the model has no place
 
 
-def load_model(folder: str) -> Loaded:
+def load_model(folder: str, attention: str | None = "eager", **options: str) -> Loaded:
     """The model on the CPU, in the class and the type that its config states."""
     kind = _model_class(folder)
     torch.manual_seed(0)
     try:
         model, info = kind.from_pretrained(
-            folder, dtype="auto", attn_implementation="eager", output_loading_info=True, **LOCAL
+            folder,
+            dtype="auto",
+            attn_implementation=attention,
+            output_loading_info=True,
+            **options,
+            **LOCAL,
         )
     except Exception as error:
         raise InputError(f"{folder} does not load in transformers: {reason(error)}") from error

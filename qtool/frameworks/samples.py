@@ -52,7 +52,7 @@ def samples(model: Any, folder: str, text: str, tokenizer: Any) -> Iterator[Samp
     kind, config = kind_of(model), model.config
     if kind in LENGTHS:
         for tokens in windows(text, tokenizer, config, LENGTHS[kind]):
-            yield _of_text(kind, tokens, config, tokenizer)
+            yield text_sample(kind, tokens, config, tokenizer)
         return
     if kind == "speech":
         made = [_sound(model, folder)]
@@ -85,7 +85,7 @@ def tower_samples(model: Any) -> dict[str, list[Sample]]:
     return towers
 
 
-def _of_text(kind: str, tokens: Any, config: Any, tokenizer: Any) -> Sample:
+def text_sample(kind: str, tokens: Any, config: Any, tokenizer: Any) -> Sample:
     known = tokenizer is not None  # bytes are no language to the model, and have no perplexity
     if kind == "causal":
         return Sample(

@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from qtool.errors import InputError
+from qtool.frameworks import decoded
 from qtool.frameworks.models import LOCAL, reason
 
 _TOKENIZER_FILE = re.compile(r"(tokenizer|vocab|tekken)\.(json|txt)|.*\.(model|spm)")
@@ -46,15 +47,7 @@ trees along the river. The work is expected to begin in the spring.
 
 
 def read_text(path: str | None) -> str:
-    if path is None:
-        return SAMPLE
-    try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
-    if not text.strip():
-        raise InputError(f"{path} holds no text")
-    return text
+    return SAMPLE if path is None else decoded(Path(path).read_bytes(), path)
 
 
 def load_tokenizer(folders: Sequence[str]) -> Any:
@@ -70,7 +63,9 @@ def load_tokenizer(folders: Sequence[str]) -> Any:
     return None
 
 
-def windows(text: str, tokenizer: Any, config: Any, length: int) -> Iterator[Any]:
+def windows(
+    text: str, tokenizer: Any, config: Any, length: int, allow_none: bool = False
+) -> Iterator[Any]:
     """The text in pieces of shape [1, at most `length`], each with the model's special tokens.
 
     Without a tokenizer, each byte of the text stands for a token.
@@ -89,7 +84,9 @@ def windows(text: str, tokenizer: Any, config: Any, length: int) -> Iterator[Any
         bare, framed = (tokenizer("a", add_special_tokens=on)["input_ids"] for on in (False, True))
         start = framed.index(bare[0])
         before, after = framed[:start], framed[start + len(bare) :]
-    if len(tokens) < 2:
+        if tokens[: len(before)] == before:  # a chat template has written them already
+            tokens = tokens[len(before) :]
+    if len(tokens) < 2 and not allow_none:
         raise InputError("the text has fewer than two tokens: give a longer one")
     step = max(2, length - len(before) - len(after))
     for first in range(0, len(tokens) - 1, step):

@@ -18,10 +18,11 @@ from qtool.arrays import Entry, Reader, Shifted
 from qtool.errors import InputError
 from qtool.formats.activations import Activations, Weight
 from qtool.formats.base import Input, listed
-from qtool.formats.observed import sample_of, triangle
+from qtool.formats.observed import sample_of
 from qtool.layouts.llama_cpp.checkpoint_names import gguf_names
 from qtool.layouts.llama_cpp.model import layer_of
 from qtool.layouts.llama_cpp.names import EMBEDDINGS, HEAD
+from qtool.ops.products import triangle
 from qtool.types.dtype import NDArray, Shape
 
 COMPARED = 32  # weights at each end of a model whose samples are compared
@@ -54,11 +55,6 @@ def seen_of(activations: Activations, entry: Entry[Reader]) -> Seen | None:
         products and Shifted(products, (experts, triangle(width)), first * triangle(width)),
         activations.tokens.get(weight.input, ())[first : first + experts],
     )
-
-
-def importance_of(activations: Activations, entry: Entry[Reader]) -> Reader | None:
-    seen = seen_of(activations, entry)
-    return seen.importance if seen else None
 
 
 def check_same_model(seen: Activations, shapes: Mapping[str, Shape], source: Input) -> None:
