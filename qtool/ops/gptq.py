@@ -74,7 +74,18 @@ def _cholesky(lower: list[NDArray], damping: float, each: Each) -> None:
         corner = np.linalg.cholesky(corner + damping * np.eye(len(own)))
         own[:, -len(own) :] = corner
         if below := lower[number + 1 :]:
-            each(below, _solver(left, np.linalg.inv(corner).T.astype(np.float32)))
+            each(below, _solver(left, _inverse(corner).T.astype(np.float32)))
+
+
+def _inverse(lower: NDArray) -> NDArray:
+    """Of a triangular matrix, by halves. NumPy's own would treat it as a full one."""
+    if len(lower) <= STRIP:
+        return np.linalg.inv(lower)
+    half, inverse = len(lower) // 2, np.zeros_like(lower)
+    top = inverse[:half, :half] = _inverse(lower[:half, :half])
+    bottom = inverse[half:, half:] = _inverse(lower[half:, half:])
+    inverse[half:, :half] = -bottom @ lower[half:, :half] @ top
+    return inverse
 
 
 def _solver(left: NDArray, inverse: NDArray) -> Callable[[NDArray], None]:

@@ -32,16 +32,20 @@ class Rule(NamedTuple):
             adds_zero = dtype.scaling and dtype.scaling.adds_zero
             rounded = dtype.as_float.round(x / scale + 0 if adds_zero else x / scale)
             return clamp(np.where(np.isnan(x), 0.0, rounded), dtype.lowest, dtype.highest)
-        # The reciprocal of a subnormal scale stays finite, so that 0 still gives z.
-        inverse = np.minimum(1 / scale, np.finfo(np.float32).max)
-        scaled = x * inverse if self.reciprocal else x / scale
+        scaled = x * _inverse(scale) if self.reciprocal else x / scale
         if self.offset == "after":
             rounded = round_to_integer(scaled, self.rounding) + offset
         else:
-            shifted = _fma(x, inverse, offset) if self.offset == "fused" else scaled + offset
+            fused = self.offset == "fused"
+            shifted = _fma(x, _inverse(scale), offset) if fused else scaled + offset
             rounded = round_to_integer(shifted, self.rounding)
         rounded = np.where(np.isnan(x), offset, rounded).astype(np.float64)
         return clamp(rounded, encoding.lowest, dtype.highest)
+
+
+def _inverse(scale: NDArray) -> NDArray:
+    """That of a subnormal scale stays finite, so that 0 still gives z."""
+    return np.minimum(1 / scale, np.finfo(np.float32).max)
 
 
 def _fma(a: NDArray, b: NDArray, c: NDArray) -> NDArray:
