@@ -26,6 +26,16 @@ add_compile_options(-Wall -Wextra -fno-fast-math -ffp-contract=off -fno-math-err
 if(CMAKE_C_COMPILER_ID STREQUAL "GNU")
   # Copying loops stay vector loops, and branches stay in a form that turns into selects.
   add_compile_options(-fno-tree-loop-distribute-patterns -fno-thread-jumps -fno-split-paths)
+else()
+  # Two early passes would spoil loops for the vectoriser: one takes a loop's first load from the
+  # store before it, and the other unrolls a loop over lanes. LLVM does not promise these options.
+  set(keep_loops "-mllvm -enable-load-in-loop-pre=false -mllvm -unroll-full-max-count=3")
+  include(CheckCCompilerFlag)
+  check_c_compiler_flag("${keep_loops}" CLANG_KEEPS_LOOPS)
+  if(CLANG_KEEPS_LOOPS)
+    add_compile_options("SHELL:${keep_loops}")
+  endif()
+  add_compile_options(-Wno-pass-failed) # a few rare loops stay scalar
 endif()
 
 set(strip_sources

@@ -12,6 +12,7 @@ SUITES = [
     "cpu",
     "gemm",
     "threads",
+    "compilers",
     "files",
     "small",
     "memory",

@@ -1,4 +1,4 @@
-"""Builds of the C core that this process cannot load: for other CPUs, and under sanitizers."""
+"""Builds of the C core that this process cannot load: for other CPUs, by Clang, sanitized."""
 
 import ctypes
 import os
@@ -25,6 +25,7 @@ pytestmark = [
 
 ROOT = Path(__file__).parent.parent
 SANITIZE = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+FOR_ARM = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
 UNSUPPORTED = 3
 
 
@@ -91,9 +92,8 @@ def supports(command, library, isa):
 
 @pytest.fixture(scope="module")
 def arm(tmp_path_factory):
-    system = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
     folder = tmp_path_factory.mktemp("arm")
-    return build(folder, "aarch64-linux-gnu-gcc", ["neon", "neon-dot"], *system)
+    return build(folder, "aarch64-linux-gnu-gcc", ["neon", "neon-dot"], *FOR_ARM)
 
 
 def on_arm(folder, cpu):
@@ -122,6 +122,23 @@ def test_older_x86_cpus_get_only_their_own_instructions(tmp_path, cpu, isa, lack
     assert not supports(command, Path(abi.FOLDER, "core-baseline.so"), lacking)
     for group in ("fit", "dequantize", "stage", "product"):
         replay(command, Path(abi.FOLDER, f"core-{isa}.so"), isa, group)
+
+
+@pytest.mark.parametrize("isa", ["avx2", "avx512-vnni"])
+def test_a_clang_build_equals_the_reference(tmp_path, isa):
+    if isa not in abi.supported():
+        pytest.skip(f"this CPU lacks {isa}")
+    build(tmp_path, "clang", [isa], flags=["-Werror"])
+    for group in GROUPS:
+        replay([tmp_path / "replay"], tmp_path / f"core-{isa}.so", isa, group)
+
+
+def test_a_clang_build_for_arm_equals_the_reference(tmp_path):
+    """The compiler and the instructions of a Mac."""
+    flags = ["-Werror", "--target=aarch64-linux-gnu"]
+    build(tmp_path, "clang", ["neon-dot"], *FOR_ARM, flags=flags)
+    for group in GROUPS:
+        replay(on_arm(tmp_path, "max"), tmp_path / "core-neon-dot.so", "neon-dot", group)
 
 
 @pytest.fixture(scope="module")

@@ -159,7 +159,7 @@ QT_INLINE u32 qt_narrow_magnitude(float x, qt_type t) {
 /* The code of a magnitude with the sign of x. An fnuz type has no -0: that code is its NaN. */
 QT_INLINE u32 qt_with_sign(u32 magnitude, float x, qt_type t) {
     u32 code = magnitude | (qt_bits(x) >> 31) << (t.bits - 1);
-    return (t.specials == QT_FNUZ) & (magnitude == 0) ? 0 : code;
+    return ((t.specials == QT_FNUZ) & (magnitude == 0)) ? 0 : code;
 }
 
 /* The code of an x that is within the type's limits. */

@@ -1,6 +1,7 @@
 /* cast. A strip holds int32, float32, int64 or float64: the narrowest that keeps its values exact.
  */
 #include "dequantize.h"
+#include "pack.h"
 #include "quantize.h"
 
 /* Where a cast is a quantize or dequantize, these are the parameters of every value. */
@@ -39,7 +40,7 @@ QT_INLINE bool narrow_ordinary(const Cast *c, i32 *codes, const any_float *x, qt
     i64 n = c->n;
     EACH_VECTOR(n) {
         prefetch(&ahead);
-        largest = keep_largest(largest, x + at);
+        largest = keep_largest(largest, load_values(x, FLOAT32, at));
         EACH_LANE codes[i] = (i32)qt_narrow(x[i], t);
     }
     return max_lanes(largest) <= magnitude_bits(qt_highest(t));
@@ -177,10 +178,38 @@ static void from_int64(const Cast *c, const any_i64 *x) {
     }
 }
 
+#ifdef PACKED
+/* A value that has wrapped lies within the limits, so the packer does not count it again. */
+QT_INLINE i64 pack_integers(const Cast *c, const any_i32 *x, i32 lowest, i32 highest, bool wrap) {
+    Packer p = packer(c->out, c->op->target.bits, lowest, highest);
+    Ahead ahead = c->ahead;
+    Ints wrapped = {0};
+    for (i64 first = 0, n = c->n; first < n; first += PACKED) {
+        Ints codes[4];
+        UNROLLED for (i64 k = 0; k < 4; k++) {
+            prefetch(&ahead);
+            Ints values = codes[k] = ((const Ints *)(x + first))[k];
+            if (wrap)
+                codes[k] = ((Ints)((Words)values - (u32)lowest) & (highest - lowest)) + lowest;
+            wrapped -= codes[k] != values;
+        }
+        pack(&p, first, codes);
+    }
+    return count_clamped(&p) + sum_lanes((const i32 *)&wrapped);
+}
+#endif
+
 static void int32_to_integer(const Cast *c, const any_i32 *x) {
     qt_type t = c->op->target;
     i32 lowest = (i32)MAX(qt_lowest_integer(t), INT32_MIN),
         highest = (i32)MIN(qt_highest_integer(t), INT32_MAX);
+#ifdef PACKED
+    if (can_pack(t, c->n)) {
+        if (c->op->wrap) c->call->saturated += pack_integers(c, x, lowest, highest, true);
+        else c->call->saturated += pack_integers(c, x, lowest, highest, false);
+        return;
+    }
+#endif
     i32 codes[STRIP] ALIGNED, saturated[LANES] = {0};
     Ahead ahead = c->ahead;
     i64 n = c->n;

@@ -7,11 +7,7 @@ QT_INLINE void cost_strip(u32 *costs, const i32 *codes, qt_type t, Operands in, 
         LANES_OF(x, load_values(in.x.data, X, at));
         LANES_OF(restored, restore(codes, t, in, SHIFTED, at));
         LANES_OF(first, SPREAD(first_scale, in.shift));
-        if (is_first) {
-            EACH_LANE costs[i] = qt_error_cost(x[lane], restored[lane], first[lane], parts, 1);
-        } else {
-            EACH_LANE costs[i] = qt_error_cost(x[lane], restored[lane], first[lane], parts, 0);
-        }
+        EACH_LANE costs[i] = qt_error_cost(x[lane], restored[lane], first[lane], parts, is_first);
     }
 }
 

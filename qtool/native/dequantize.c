@@ -1,25 +1,25 @@
 /* dequantize. */
 #include "dequantize.h"
 
-QT_INLINE void dequantize_vector(float *values, Codes in, qt_type t, bool SHIFTED, i32 distribute,
-                                 i64 at) {
-    LANES_OF(code, load_values(in.data, t, at));
+QT_INLINE Floats dequantize_vector(Floats codes, Codes in, bool SHIFTED, i32 distribute, i64 at) {
+    float values[LANES];
+    LANES_OF(code, codes);
     LANES_OF(scale, SPREAD(in.scale, in.shift));
     LANES_OF(offset, SPREAD(in.offset, in.shift));
     if (distribute) {
-        EACH(LANES) values[i] = qt_dequantize(code[i], scale[i], offset[i], 1);
+        ALL_LANES values[i] = qt_dequantize(code[i], scale[i], offset[i], 1);
     } else {
-        EACH(LANES) values[i] = qt_dequantize(code[i], scale[i], offset[i], 0);
+        ALL_LANES values[i] = qt_dequantize(code[i], scale[i], offset[i], 0);
     }
+    return *(Floats *)values;
 }
 
 QT_INLINE bool dequantize_as(Out out, qt_type target, Codes in, qt_type t, bool SHIFTED,
                              i32 distribute, Ahead ahead) {
     Ints largest = {0};
     EACH_VECTOR(in.n) {
-        float values[LANES];
         prefetch(&ahead);
-        dequantize_vector(values, in, t, SHIFTED, distribute, at);
+        Floats values = dequantize_vector(load_values(in.data, t, at), in, SHIFTED, distribute, at);
         largest = keep_largest(largest, values);
         store_values(out.data, target, at, values, out.past_cache);
     }
@@ -44,11 +44,58 @@ bool dequantize_quickly(Out out, const qt_op *op, const Codes *in, Ahead ahead) 
     return false;
 }
 
+#if LANES == 16
+/* For codes of 4 bits, one vector holds all 16 results that a block can have, so each value is a
+ * look-up. False if any of them, used or not, is NaN or beyond the type. */
+QT_INLINE bool look_up_as(Out out, qt_type target, Codes in, Floats every_code, i32 distribute,
+                          Ahead ahead) {
+    const Words twice_lane = {EVERY_OTHER(0)};
+    Ints largest = {0};
+    ahead.data_step *= 2, ahead.out_step *= 2;
+    for (i64 at = 0; at < in.n; at += 2 * LANES) {
+        prefetch(&ahead);
+        Floats table = dequantize_vector(every_code, in, true, distribute, at);
+        largest = keep_largest(largest, table);
+        const any_u8 *bytes = address(in.data, UINT(4), at);
+        if (target.bits == 32) {
+            UNROLLED for (i64 k = 0; k < 2 * LANES; k += LANES) {
+                Words codes = nibble_words(bytes + k / 2) >> 2 * twice_lane % 32;
+                store_values(out.data, target, at + k, look_up(table, codes), out.past_cache);
+            }
+        } else {
+            /* A byte's codes go to the two halves of its lane, doubled, since they count halves. */
+            Ints places = widen_8(u, (const void *)bytes) * (1 << 1 | 1 << 13) & 0x1e001e;
+            __m512i results =
+                _mm512_permutexvar_epi16((__m512i)places, (__m512i)narrow_lanes(table, target));
+            store_bytes(address(out.data, target, at), &results, sizeof results, out.past_cache);
+        }
+    }
+    return max_lanes(largest) <= magnitude_bits(qt_highest(target));
+}
+#endif
+
+/* False where the look-up does not apply: it takes two vectors of one block at a time. */
+static bool look_up_codes(Out out, const qt_op *op, const Codes *in, const float *every_code,
+                          Ahead ahead) {
+#if LANES == 16
+#define LOOK_UP(distribute) \
+    look_up_as(out, TARGET, *in, *(const Floats *)every_code, distribute, ahead)
+    if (op->source.bits == 4 && in->shift >= 5 && in->n % 32 == 0) {
+        WITH_WIDE_FLOAT(op->target, TARGET, return op->distribute ? LOOK_UP(1) : LOOK_UP(0))
+    }
+#endif
+    (void)out, (void)op, (void)in, (void)every_code, (void)ahead;
+    return false;
+}
+
 /* Returns how many values overflowed. */
 static i64 dequantize_with_care(Out out, const qt_op *op, Codes in) {
     float strip[STRIP] ALIGNED, values[STRIP] ALIGNED;
-    const any_float *codes = in.data = load_floats(strip, in.data, op->source, in.n, 0);
-    EACH_VECTOR(in.n) dequantize_vector(values + at, in, FLOAT32, in.shift, op->distribute, at);
+    const any_float *codes = load_floats(strip, in.data, op->source, in.n, 0);
+    EACH_VECTOR(in.n) {
+        Floats vector = load_values(codes, FLOAT32, at);
+        *(Floats *)(values + at) = dequantize_vector(vector, in, in.shift, op->distribute, at);
+    }
     for (i64 i = in.n; i % LANES; i++) values[i] = 0;
     i32 infinite = 0; /* a product may overflow float32 itself, before it is narrowed */
     EACH(in.n) infinite += (qt_abs(values[i]) == INFINITY) & (qt_abs(codes[i]) != INFINITY);
@@ -61,11 +108,16 @@ i32 dequantize_chunk(const qt_op *op, qt_call *call) {
     walk_start(&walk, op, call->start, 0, call->count);
     parameter_stored(&scales, call->scale, op->scale_type, global_scale_of(op, op->source), false);
     parameter_offsets(&offsets, op, call->offset, op->offset_type);
+    static const uint8_t NIBBLES[] = {0x10, 0x32, 0x54, 0x76, 0x98, 0xba, 0xdc, 0xfe};
+    float every_code[16] ALIGNED;
+    if (op->source.bits == 4) load_floats(every_code, NIBBLES, op->source, 16, 0);
     while (walk_next(&walk)) {
         const void *data = address(call->data, op->source, walk.index);
         Out out = output(op, call, walk.index, walk.n);
         Codes in = {data, spread(&scales, &walk), spread(&offsets, &walk), walk.n, walk.shift};
-        if (!dequantize_quickly(out, op, &in, look_ahead(op, call, walk.index, LEAD)))
+        Ahead ahead = look_ahead(op, call, walk.index, LEAD);
+        if (!look_up_codes(out, op, &in, every_code, ahead) &&
+            !dequantize_quickly(out, op, &in, ahead))
             call->saturated += dequantize_with_care(out, op, in);
     }
     return 0;

@@ -67,7 +67,7 @@ static float row_mean(const qt_op *op, const void *row, float *strip) {
 /* Each lane's largest magnitude, or NaN if it has one. */
 QT_INLINE Reals largest_of(const Reals *x, i32 n) {
     Ints largest = {0};
-    EACH_VALUE(k, n) largest = keep_largest(largest, (const any_float *)(x + k));
+    EACH_VALUE(k, n) largest = keep_largest(largest, x[k]);
     return (Reals)largest;
 }
 

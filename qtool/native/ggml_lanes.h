@@ -46,7 +46,7 @@ QT_INLINE bool any_lane(Mask mask) {
 
 QT_INLINE Reals root(Reals x) {
     LANES_OF(lanes, x);
-    EACH(LANES) lanes[i] = sqrtf(lanes[i]);
+    ALL_LANES lanes[i] = sqrtf(lanes[i]);
     return *(Floats *)lanes;
 }
 
@@ -54,7 +54,7 @@ QT_INLINE Reals root(Reals x) {
 QT_INLINE Bits to_half(Reals x) {
     LANES_OF(lanes, x);
     u32 codes[LANES];
-    EACH(LANES) {
+    ALL_LANES {
         i32 overflowed;
         codes[i] = qt_cast_float(lanes[i], FLOAT16, 1, 0, &overflowed);
     }
@@ -63,7 +63,7 @@ QT_INLINE Bits to_half(Reals x) {
 
 QT_INLINE Reals from_half(Bits codes) {
     LANES_OF(lanes, (Floats)codes);
-    EACH(LANES) lanes[i] = qt_widen(qt_bits(lanes[i]), FLOAT16);
+    ALL_LANES lanes[i] = qt_widen(qt_bits(lanes[i]), FLOAT16);
     return *(Floats *)lanes;
 }
 

@@ -1,7 +1,7 @@
-/* Clamps, counts and stores integer codes of 4 or 8 bits, four vectors at a time.
+/* Clamps, counts and stores integer codes of 4, 8 or 16 bits, four vectors at a time.
  *
- * x86's saturating packs bring them to 16 bits first, which halves the rest of the work, and a
- * loop that ends here stores as it goes. PACKED is defined for AVX2 and AVX-512 only. */
+ * x86's saturating packs bring narrower codes to 16 bits first, which halves the rest of the work.
+ * A loop that ends here stores as it goes. PACKED is defined for AVX2 and AVX-512 only. */
 #ifndef QT_PACK_H
 #define QT_PACK_H
 
@@ -29,15 +29,17 @@ typedef int16_t Twins VECTOR(i32); /* the lanes of two vectors */
 typedef struct {
     Out out;
     i32 bits;
-    Bits lowest, highest, least;
+    Bits lowest, highest, least; /* Ints for codes of 16 bits, and else Twins */
     Twins saturated;
 } Packer;
 
 QT_INLINE bool can_pack(qt_type t, i64 n) {
-    return !qt_is_float(t) && (t.bits == 4 || t.bits == 8) && n % PACKED == 0;
+    return !qt_is_float(t) && t.bits >= 4 && t.bits <= 16 && n % PACKED == 0;
 }
 
 QT_INLINE Packer packer(Out out, i32 bits, i32 lowest, i32 highest) {
+    if (bits == 16)
+        return (Packer){out, 16, X86(set1_epi32)(lowest), X86(set1_epi32)(highest), {0}, {0}};
     return (Packer){out, bits, X86(set1_epi16)(lowest), X86(set1_epi16)(highest), {0}, {0}};
 }
 
@@ -54,10 +56,25 @@ QT_INLINE Bits pack_two(Packer *p, const Ints *codes) {
     return (Bits)((Twins)clamped & 0xff);
 }
 
+/* A saturating pack would hide which codes were beyond 16 bits, so these are clamped first. */
+QT_INLINE Shorts pack_one(Packer *p, Ints codes) {
+    Ints clamped = (Ints)X86(min_epi32)(X86(max_epi32)((Bits)codes, p->lowest), p->highest);
+    p->least = X86(min_epi32)(p->least, (Bits)codes);
+    p->saturated = (Twins)((Ints)p->saturated - (clamped != codes));
+    return narrow_16(clamped & 0xffff);
+}
+
 /* Stores four vectors of codes as the values from `at` on. */
 QT_INLINE void pack(Packer *p, i64 at, const Ints *codes) {
-    Twins pairs = (Twins)in_order(X86(packus_epi16)(pack_two(p, codes), pack_two(p, codes + 2)));
     char *out = p->out.data;
+    if (p->bits == 16) {
+        UNROLLED for (i64 k = 0; k < 4; k++, at += LANES) {
+            Shorts shorts = pack_one(p, codes[k]);
+            store_bytes(out + 2 * at, &shorts, sizeof shorts, p->out.past_cache);
+        }
+        return;
+    }
+    Twins pairs = (Twins)in_order(X86(packus_epi16)(pack_two(p, codes), pack_two(p, codes + 2)));
     if (p->bits == 8) {
         store_bytes(out + at, &pairs, PACKED, p->out.past_cache);
     } else {
@@ -73,7 +90,8 @@ QT_INLINE i32 count_clamped(const Packer *p) {
 
 /* Whether a code may have been INT32_MIN. */
 QT_INLINE bool saw_minimum(const Packer *p) {
-    Ints found = (Ints)((Twins)p->least == INT16_MIN) != 0;
+    Ints found =
+        p->bits == 16 ? (Ints)p->least == INT32_MIN : (Ints)((Twins)p->least == INT16_MIN) != 0;
     return sum_lanes((const i32 *)&found);
 }
 

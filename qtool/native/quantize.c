@@ -113,7 +113,7 @@ QT_INLINE bool quantize_packed(Packer p, Operands in, FORM, qt_rule rule, Ahead 
         UNROLLED for (i64 k = 0, at = first; k < 4; k++, at += LANES) {
             prefetch(&ahead);
             LOAD_OPERANDS;
-            EACH(LANES) x[i] = qt_integer_code(x[i], factor[i], offset[i], rule);
+            ALL_LANES x[i] = qt_integer_code(x[i], factor[i], offset[i], rule);
             codes[k] = to_integers(x);
         }
         pack(&p, first, codes);
@@ -148,8 +148,7 @@ QT_INLINE bool measure_quickly(const i32 *codes, qt_type t, Operands in, FORM, q
         Floats x = load_values(in.x.data, X, at), errors = x - restore(codes, t, in, SHIFTED, at);
         signals += x * x;
         noises += errors * errors;
-        LANES_OF(error, errors);
-        largest = keep_largest(largest, error);
+        largest = keep_largest(largest, errors);
     }
     float signal = 0, noise = 0;
     for (int lane = 0; lane < LANES; lane++) signal += signals[lane], noise += noises[lane];
@@ -173,7 +172,7 @@ QT_INLINE void measure(const i32 *codes, qt_type t, Operands in, FORM, qt_call *
             signals[lane] += (double)x[lane] * x[lane];
             noises[lane] += (double)error[lane] * error[lane];
         }
-        largest = keep_largest(largest, error);
+        largest = keep_largest(largest, *(Floats *)error);
     }
     for (int lane = 0; lane < LANES; lane++)
         tally->signal += signals[lane], tally->noise += noises[lane];

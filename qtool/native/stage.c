@@ -12,7 +12,7 @@ typedef struct {
 QT_INLINE void scale_vector(i32 *codes, const any_i32 *accumulators, Columns columns, i64 at,
                             i32 offset, i32 variant, bool rightward) {
     const any_i32 *shift = columns.shift, *multiplier = columns.multiplier;
-    i32 a[LANES], high[LANES], nudge[LANES];
+    i32 a[LANES], nudge[LANES];
     EACH_LANE a[lane] = qt_wrapping_add(accumulators[i], columns.bias[i]);
     if (variant == QT_STAGE_FLOAT64) {
         EACH_LANE
@@ -23,8 +23,9 @@ QT_INLINE void scale_vector(i32 *codes, const any_i32 *accumulators, Columns col
                 qt_float_stage(a[lane], ((const any_float *)multiplier)[i], offset, variant);
     } else if (rightward) {
         EACH_LANE nudge[lane] = qt_fixed_point_nudge(shift[i], variant);
-        *(Ints *)high = multiply_high(*(Ints *)a, *(const Ints *)(multiplier + at), *(Ints *)nudge);
-        EACH_LANE codes[lane] = qt_fixed_point_rest(high[lane], shift[i], offset, variant);
+        *(Ints *)codes =
+            multiply_high(*(Ints *)a, *(const Ints *)(multiplier + at), *(Ints *)nudge);
+        EACH_LANE codes[lane] = qt_fixed_point_rest(codes[lane], shift[i], offset, variant);
     } else {
         EACH_LANE codes[lane] = qt_integer_stage(a[lane], multiplier[i], shift[i], offset, variant);
     }
@@ -36,7 +37,7 @@ QT_INLINE i64 stage_as(Out out, const qt_op *op, const any_i32 *accumulators, Co
     i32 offset = op->stage_offset, lowest = op->lowest, highest = op->highest;
 #ifdef PACKED
     if (can_pack(op->target, n)) {
-        Packer p = packer(out, 8, lowest, highest);
+        Packer p = packer(out, op->target.bits, lowest, highest);
         for (i64 first = 0; first < n; first += PACKED) {
             Ints four[4];
             UNROLLED for (i64 k = 0, at = first; k < 4; k++, at += LANES) {

@@ -19,25 +19,22 @@
 
 QT_INLINE i32 sum_lanes(const i32 *lanes) {
     i32 sum = 0;
-    VECTORISED for (int lane = 0; lane < LANES; lane++) sum += lanes[lane];
+    ALL_LANES sum += lanes[i];
     return sum;
 }
 QT_INLINE i32 max_lanes(Ints vector) {
     i32 most = 0, lanes[LANES];
     *(Ints *)lanes = vector;
-    VECTORISED for (int lane = 0; lane < LANES; lane++) most = MAX(most, lanes[lane]);
+    ALL_LANES most = MAX(most, lanes[i]);
     return most;
 }
 
 /* As integers, these sort by magnitude, with NaN last. */
 QT_INLINE i32 magnitude_bits(float x) { return (i32)(qt_bits(x) & 0x7fffffffu); }
 
-/* A running maximum of those. As an array it would stay in memory in a loop that stores. */
-QT_INLINE Ints keep_largest(Ints largest, const any_float *x) {
-    i32 lanes[LANES];
-    *(Ints *)lanes = largest;
-    EACH(LANES) lanes[i] = MAX(lanes[i], magnitude_bits(x[i]));
-    return *(Ints *)lanes;
+/* A running maximum of those. */
+QT_INLINE Ints keep_largest(Ints largest, Floats x) {
+    return greater_ints(largest, (Ints)x & 0x7fffffff);
 }
 
 /* Where a strip goes. A large output is written faster past the cache. */

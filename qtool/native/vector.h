@@ -42,20 +42,26 @@ typedef u64 Pairs VECTOR(u32);
  * EACH_VECTOR(n) steps `at` through n values, a vector at a time. Inside it, EACH_LANE counts
  * `lane` from 0 and `i` from `at`, and compiles to straight vector code. The outer loop is then
  * free to prefetch, and to keep its state in arrays of LANES, which become registers. LANES_OF
- * declares such an array, filled from a vector. */
+ * declares such an array, filled from a vector, and ALL_LANES counts `i` through one. */
 #ifdef __clang__
-#define VECTORISED _Pragma("clang loop vectorize(assume_safety) unroll(disable)")
+/* Left alone, Clang unrolls a short loop first, and then cannot vectorise it. With a count, it
+ * unrolls afterwards, which also turns a loop of one vector into straight code. */
+#define VECTORISED _Pragma("clang loop vectorize(assume_safety) unroll_count(2)")
+#define LANEWISE VECTORISED _Pragma("clang loop vectorize_width(LANES) interleave_count(1)")
+#define UNROLLED _Pragma("clang loop unroll(full)")
 #else
 #define VECTORISED _Pragma("GCC ivdep") _Pragma("GCC unroll 1")
-#endif
+#define LANEWISE VECTORISED
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 #define ROLLED _Pragma("GCC unroll 1")
-#define EACH(n) VECTORISED for (i64 i = 0; i < (n); i++)
+#define EACH(n) VECTORISED for (i64 i = 0, each_stop = (n); i < each_stop; i++)
+#define ALL_LANES LANEWISE for (i64 i = 0; i < LANES; i++)
 #define EACH_VECTOR(n) for (i64 at = 0; at < (n); at += LANES)
-#define EACH_LANE VECTORISED for (i64 lane = 0, i = at; lane < LANES; lane++, i++)
+#define EACH_LANE LANEWISE for (i64 lane = 0, i = at; lane < LANES; lane++, i++)
 #define EACH_PADDED(n) EACH_VECTOR(n) EACH_LANE /* n values, and the rest of their last vector */
 #define LANES_OF(name, vector) \
-    float name[LANES]; \
+    float name[LANES] __attribute__((aligned(sizeof(Floats)))); \
     *(Floats *)name = vector
 
 /* The elements that get loops of their own. */
@@ -96,6 +102,7 @@ typedef u64 Pairs VECTOR(u32);
 #define multiply_even(a, b) (Pairs) _mm512_mul_epi32((__m512i)(a), (__m512i)(b))
 #define greater(a, b) _mm512_max_ps(a, b)
 #define lesser(a, b) _mm512_min_ps(a, b)
+#define greater_ints(a, b) (Ints) _mm512_max_epi32((__m512i)(a), (__m512i)(b))
 #define EVERY_OTHER(n) \
     n, n + 2, n + 4, n + 6, n + 8, n + 10, n + 12, n + 14, n + 16, n + 18, n + 20, n + 22, n + 24, \
         n + 26, n + 28, n + 30
@@ -116,6 +123,7 @@ typedef u64 Pairs VECTOR(u32);
 #define multiply_even(a, b) (Pairs) _mm256_mul_epi32((__m256i)(a), (__m256i)(b))
 #define greater(a, b) _mm256_max_ps(a, b)
 #define lesser(a, b) _mm256_min_ps(a, b)
+#define greater_ints(a, b) (Ints) _mm256_max_epi32((__m256i)(a), (__m256i)(b))
 #define EVERY_OTHER(n) n, n + 2, n + 4, n + 6, n + 8, n + 10, n + 12, n + 14
 
 #else
@@ -127,6 +135,7 @@ typedef u64 Pairs VECTOR(u32);
 #define shorts_u(p) (int16x4_t) vget_low_u16(vmovl_u8((uint8x8_t)four_bytes(p)))
 #define ints_i(v) vmovl_s16((int16x4_t)(v))
 #define ints_u(v) vmovl_u16((uint16x4_t)(v))
+#define greater_ints(a, b) (Ints) vmaxq_s32((int32x4_t)(a), (int32x4_t)(b))
 #define widen_8(sign, p) (Ints) vmovl_s16(shorts_##sign(p))
 #define widen_16(sign, p) (Ints) ints_##sign(*(const Shorts *)(p))
 #define bytes_to_shorts(p) (Shorts) shorts_i(p)
@@ -135,6 +144,7 @@ typedef u64 Pairs VECTOR(u32);
 #else
 #define four(type, p) \
     (Ints) { ((type *)(p))[0], ((type *)(p))[1], ((type *)(p))[2], ((type *)(p))[3] }
+#define greater_ints(a, b) (Ints) choose_lanes((a) > (b), (Floats)(a), (Floats)(b))
 #define widen_8(sign, p) four(const any_##sign##8, p)
 #define widen_16(sign, p) four(const any_##sign##16, p)
 #endif
@@ -168,7 +178,7 @@ QT_INLINE Ints multiply_high(Ints a, Ints b, Ints c) {
     return (Ints)((even >> 31 & 0xffffffff) | (odd << 1 & ~(u64)0xffffffff));
 #else
     Ints high;
-    EACH(LANES) high[i] = (i32)(((i64)a[i] * b[i] + c[i]) >> 31);
+    ALL_LANES high[i] = (i32)(((i64)a[i] * b[i] + c[i]) >> 31);
     return high;
 #endif
 }
@@ -238,24 +248,35 @@ QT_INLINE Floats load_values(const void *data, qt_type t, i64 at) {
     }
 #endif
     LANES_OF(lanes, (Floats)load_codes(p, t, 0));
-    EACH(LANES) lanes[i] = qt_widen(qt_bits(lanes[i]), t);
+    ALL_LANES lanes[i] = qt_widen(qt_bits(lanes[i]), t);
     return *(Floats *)lanes;
 }
 
-QT_INLINE Shorts narrow_values(const float *values, qt_type t) {
+/* The codes of a float type of 16 bits, each in a whole lane. */
+QT_INLINE Words narrow_lanes(Floats values, qt_type t) {
 #ifdef HALVES
-    if (qt_same_element(t, FLOAT16)) return to_halves(*(const Floats *)values);
+    if (qt_same_element(t, FLOAT16))
+        return (Words)widen_16(u, (void *)(Shorts[]){to_halves(values)});
 #endif
+    LANES_OF(x, values);
     u32 codes[LANES];
-    EACH(LANES) codes[i] = qt_narrow(values[i], t);
-    return narrow_16(*(Ints *)codes);
+    ALL_LANES codes[i] = qt_narrow(x[i], t);
+    return *(Words *)codes;
+}
+
+QT_INLINE Shorts narrow_values(Floats values, qt_type t) {
+#ifdef HALVES
+    if (qt_same_element(t, FLOAT16)) return to_halves(values);
+#endif
+    Words codes = narrow_lanes(values, t);
+    return narrow_16(codes);
 }
 
 /* Rounds values to a float type of 16 or 32 bits. NaN and values beyond its limits give any code.
  */
-QT_INLINE void store_values(void *out, qt_type t, i64 at, const float *values, bool past_cache) {
+QT_INLINE void store_values(void *out, qt_type t, i64 at, Floats values, bool past_cache) {
     void *p = address(out, t, at);
-    if (t.bits == 32) store_bytes(p, values, sizeof(Floats), past_cache);
+    if (t.bits == 32) store_bytes(p, &values, sizeof(Floats), past_cache);
     else store_bytes(p, (Shorts[]){narrow_values(values, t)}, sizeof(Shorts), past_cache);
 }
 
