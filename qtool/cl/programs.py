@@ -143,14 +143,15 @@ class Programs:
                 return cl.Program(self.context, [self.device], [content[32:]]).build(self._options)
         program = cl.Program(self.context, text).build(self._options, cache_dir=False)
         with suppress(OSError):
-            _store(path, program.binaries[0])
+            _store(path, program)
         return program
 
 
-def _store(path: Path, binary: bytes) -> None:
+def _store(path: Path, program: Any) -> None:
     """Write the file under another name first, so that other runs see all of it or none."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
+        # PoCL compiles once more to give a binary, so it is asked only when there is a place.
+        draft, binary = Path(folder, path.name), program.binaries[0]
         draft.write_bytes(hashlib.sha256(binary).digest() + binary)
         draft.replace(path)
