@@ -1,7 +1,6 @@
 """GPTQ and the error of a layer's output, on arrays."""
 
 import warnings
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -71,7 +70,7 @@ def choices(tensor):
             data = dtype.packing.join(blocks._replace(codes=codes.reshape(blocks.codes.shape)))
         else:
             data = dtype.packing.pack(codes, dtype.bits).view(dtype.storage)
-        constant = replace(entry, values=Memory(dtype, tensor.shape, data))
+        constant = entry._replace(values=Memory(dtype, tensor.shape, data))
         found.append(values_of(qtool.Tensor(constant)))
     return np.array(found)
 
@@ -80,7 +79,7 @@ def plain_gptq(weights, products, allowed):
     """The method as published: one column at a time, with the inverse of H, in float64."""
     weights, result = weights.astype("f8"), np.empty(weights.shape)
     squares = products.diagonal()
-    inverse = np.linalg.inv(products + 0.01 * squares.mean(dtype="f8") * np.eye(len(squares)))
+    inverse = np.linalg.inv(products + 0.05 * squares.mean(dtype="f8") * np.eye(len(squares)))
     for column in np.argsort(-squares):
         nearest = np.abs(allowed[:, :, column] - weights[:, column]).argmin(axis=0)
         result[:, column] = allowed[nearest, np.arange(len(weights)), column]
@@ -233,10 +232,10 @@ def test_the_size_of_the_statistics_does_not_matter(size):
 
 def test_products_that_no_inputs_have_get_more_damping_or_an_error():
     weights, products = layer(4, 64)[0], np.eye(64)
-    products[0, 1] = products[1, 0] = 1.05
+    products[0, 1] = products[1, 0] = 1.1
     with warnings.catch_warnings(record=True, action="always") as caught:
         qtool.quantize(weights, calibrate="gptq", products=products, **INT4)
-    assert "needed a damping of 10%" in str(caught[-1].message)
+    assert "needed a damping of 25%" in str(caught[-1].message)
     products[0, 1] = products[1, 0] = 3
     with pytest.raises(InputError, match="no inputs can have these mean products"):
         qtool.quantize(weights, calibrate="gptq", products=products, **INT4)

@@ -26,7 +26,8 @@ from qtool.ops.products import Each, diagonal, gather, panels
 from qtool.types.dtype import NDArray
 
 # Shares of the mean square that are added to H's diagonal: the first with which it can be factored.
-DAMPINGS = (0.01, 0.1, 1.0)
+# The published 1% fits the observed text more closely, and other text less well.
+DAMPINGS = (0.05, 0.25, 1.0)
 STRIP = 32  # columns that are rounded between two matrix products
 TILE = 1024  # columns that one thread updates at a time
 DEPENDENT = 1e-6  # an input with less of its own variance than this follows from others
