@@ -192,12 +192,12 @@ def test_only_one_block_has_its_sums_and_the_logits_are_not_computed(run, monkey
 
     import torch
 
-    from qtool.frameworks.products import Sums
+    from qtool.frameworks.products import InputSums
 
     save("LlamaForCausalLM")
-    alive, counts, heads, add = weakref.WeakSet(), [], [], Sums.add
+    alive, counts, heads, add = weakref.WeakSet(), [], [], InputSums.add
     monkeypatch.setattr(
-        Sums, "add", lambda s, x: (alive.add(s), counts.append(len(alive)), add(s, x))
+        InputSums, "add", lambda s, x: (alive.add(s), counts.append(len(alive)), add(s, x))
     )
     with torch.nn.modules.module.register_module_forward_hook(
         lambda module, x, y: heads.append(1) if getattr(module, "out_features", 0) == 320 else None

@@ -24,7 +24,7 @@ from qtool.formats.observed import PRODUCTS, SQUARES, TOKENS
 from qtool.frameworks.corpus import batches
 from qtool.frameworks.lockstep import Lockstep
 from qtool.frameworks.models import reason
-from qtool.frameworks.products import Sums, Use, Watcher
+from qtool.frameworks.products import InputSums, Use, Watcher
 from qtool.frameworks.stored_names import Matrices, stored_weights
 from qtool.ops.products import triangle
 
@@ -37,13 +37,13 @@ class _Done(Exception):
 
 
 @dataclass
-class Layer:
+class SharedInput:
     """One input, with the first weight that takes it."""
 
     name: str
     experts: int
     width: int
-    sums: dict[int, Sums] = field(default_factory=dict)
+    sums: dict[int, InputSums] = field(default_factory=dict)
     tokens: list[int] = field(default_factory=list)  # of each expert, once it is written
 
 
@@ -61,7 +61,7 @@ class Observer:
         widened = torch.float32 if on_cpu and not _is_fast_on_cpu(model.dtype) else None
         self._lockstep = Lockstep(model, self.device, widened)
         self._batches = batches(windows, model, tokenizer, CPU_BATCH if on_cpu else GPU_BATCH)
-        self.layers: dict[Any, Layer] = {}  # by that first weight
+        self.layers: dict[Any, SharedInput] = {}  # by that first weight
 
         uses: list[Use] = []
         trial = batches([windows[0][:, :TRIAL_TOKENS]], model, tokenizer, TRIAL_TOKENS)
@@ -84,7 +84,7 @@ class Observer:
         def see(use: Use) -> None:
             if layer := left.get(use.weight):
                 if use.expert not in layer.sums:
-                    layer.sums[use.expert] = Sums(layer.width, diagonal, self.device)
+                    layer.sums[use.expert] = InputSums(layer.width, diagonal, self.device)
                 layer.sums[use.expert].add(use.inputs)
             if use.weight is self._head:
                 raise _Done
@@ -106,7 +106,7 @@ class Observer:
         for weight in self._last_step:  # experts that are modules, and that the trial missed
             if weight.ndim == 2 and "expert" in names[weight] and "bias" not in names[weight]:
                 turned.setdefault(weight, False)
-        shared: dict[object, Layer] = {}
+        shared: dict[object, SharedInput] = {}
         for weight, transposed in turned.items():
             values = weight.data.mT if transposed else weight.data
             values = values[None] if values.ndim == 2 else values
@@ -114,7 +114,7 @@ class Observer:
             key = (experts, width, *inputs.get(weight, [names[weight]]))
             if key not in shared:
                 name = names[weight].removesuffix(".weight")
-                shared[key] = self.layers[weight] = Layer(name, experts, width)
+                shared[key] = self.layers[weight] = SharedInput(name, experts, width)
             yield Matrices(names[weight], shared[key].name, values)
 
     def _forward(self, batch: dict[str, Any]) -> None:
@@ -146,10 +146,10 @@ class Observer:
                     f"{self._label}: this {name} does not run on the text: {reason(error)}"
                 ) from error
 
-    def _write(self, layer: Layer, writers: Writers) -> None:
+    def _write(self, layer: SharedInput, writers: Writers) -> None:
         products = writers.get(layer.name + PRODUCTS)
         for expert in range(layer.experts):
-            sums = layer.sums.pop(expert, None) or Sums(layer.width, not products, "cpu")
+            sums = layer.sums.pop(expert, None) or InputSums(layer.width, not products, "cpu")
             layer.tokens.append(sums.tokens)
             if not np.isfinite(squares := sums.mean_squares()).all():
                 raise InputError(

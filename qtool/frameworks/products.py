@@ -68,7 +68,7 @@ def _layout(tensor: Any) -> object:
     return tensor.shape[-2:], tensor.stride()[-2:]
 
 
-class Sums:
+class InputSums:
     """Over the tokens that one matrix saw.
 
     PyTorch has no symmetric product. Bands of rows that end at the diagonal need little more

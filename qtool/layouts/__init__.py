@@ -94,6 +94,6 @@ def model_dtype(source: Input) -> str | None:
     """The type that the quantized weights of another program's checkpoint stand for."""
     if not (source.container and source.vendor and source.read_file(CONFIG)):
         return None
-    from qtool.layouts.compressed_tensors.model import Model
+    from qtool.layouts.compressed_tensors.model import Checkpoint
 
-    return Model(source).dtype.name
+    return Checkpoint(source).dtype.name

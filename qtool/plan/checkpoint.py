@@ -12,7 +12,7 @@ from qtool.errors import InputError
 from qtool.formats.base import Input
 from qtool.layouts import CONFIG, refuse_unread
 from qtool.layouts.compressed_tensors.consumers import doubt_about_negative_scales
-from qtool.layouts.compressed_tensors.model import Model
+from qtool.layouts.compressed_tensors.model import Checkpoint
 from qtool.layouts.compressed_tensors.writing import CompressedTensors
 from qtool.layouts.experts import split_experts
 from qtool.layouts.schemes import SCHEMES, Scheme
@@ -37,7 +37,7 @@ def plan_checkpoint(
         flag = f"--scheme {name}" if name else "--layout"
         raise InputError(f"{flag} needs a checkpoint folder with a {CONFIG}, not {source.label}")
     refuse_unread(source)
-    model, scheme = Model(source), SCHEMES[name] if name else None
+    model, scheme = Checkpoint(source), SCHEMES[name] if name else None
     if model.family.refusal:
         raise InputError(
             f"{source.label}: this family {model.family.refusal}, so this layout cannot hold "

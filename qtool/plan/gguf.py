@@ -13,7 +13,7 @@ from qtool.formats.activations import Activations
 from qtool.formats.base import Input
 from qtool.formats.gguf import GgufInput
 from qtool.layouts.llama_cpp.mixes import ALIASES, FILE_TYPES, MIXES, fitting_type
-from qtool.layouts.llama_cpp.model import Model
+from qtool.layouts.llama_cpp.model import LlamaCppModel
 from qtool.layouts.llama_cpp.writing import Intent, LlamaCpp
 from qtool.plan.cast import CastPlanner
 from qtool.plan.dequantize import DequantizePlanner
@@ -37,7 +37,7 @@ def plan_gguf(
     make_planner: MakePlanner,
 ) -> tuple[layouts.Layout, Planner, MakePlanner]:
     """The layout, the command's planner, and a maker of planners for its recipe's rules."""
-    model = Model(source)
+    model = LlamaCppModel(source)
     # In other containers, one of ggml's types selects tensors and refuses widths as any type does.
     as_llama_cpp = bool(scheme) or isinstance(source, GgufInput)
     dtype, intent = _ggml_type(options, floats=False), None
@@ -68,7 +68,7 @@ def plan_gguf(
 class MatrixPlanner(Planner):
     """Keeps another planner to the tensors that llama-quantize converts, so norms stay float32."""
 
-    def __init__(self, inner: Planner, model: Model) -> None:
+    def __init__(self, inner: Planner, model: LlamaCppModel) -> None:
         self.inner, self.model = inner, model
         self.options, self.scales = inner.options, inner.scales
 
@@ -104,7 +104,7 @@ class MixPlanner(Planner):
         options: QuantizeOptions,
         dtype: DType,
         types: Mapping[str, DType],
-        model: Model | None,
+        model: LlamaCppModel | None,
         idle: bool,
     ) -> None:
         self.options, self.dtype, self.types = options, dtype, types
@@ -165,7 +165,7 @@ def _ggml_type(options: Any, floats: bool) -> DType | None:
 
 
 def _mix(
-    name: str, options: QuantizeOptions, model: Model, seen: Activations | None
+    name: str, options: QuantizeOptions, model: LlamaCppModel, seen: Activations | None
 ) -> tuple[DType, Intent]:
     mix = MIXES[name]
     if options.dtype is not None:

@@ -40,10 +40,10 @@ def choose_planners(
     if op == "dequantize":
         options = replace(options, dtype=options.dtype or layouts.model_dtype(source))
     if activations:
-        from qtool.layouts.llama_cpp.model import Model
+        from qtool.layouts.llama_cpp.model import LlamaCppModel
         from qtool.plan.importance import check_same_model
 
-        check_same_model(activations, Model(source).shapes, source)
+        check_same_model(activations, LlamaCppModel(source).shapes, source)
         options = replace(options, seen=activations)
     if layout is not None:
         choice(layout, layouts.LAYOUTS, "--layout")

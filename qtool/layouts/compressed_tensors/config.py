@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from qtool.layouts.compressed_tensors.model import EXPERT, WEIGHT, Model, first_expert
+from qtool.layouts.compressed_tensors.model import EXPERT, WEIGHT, Checkpoint, first_expert
 from qtool.layouts.compressed_tensors.targets import Patterns
 from qtool.layouts.families import model_types, renamed
 
@@ -17,7 +17,7 @@ Groups = dict[str, dict[str, Any]]  # for each converted weight, its config grou
 _TABLES = re.compile(r"(.*\.)?(embed_tokens|embed_in|(word|position|token_type)_embeddings|w[tp]e)")
 
 
-def quantization_config(model: Model, groups: Groups) -> dict[str, Any]:
+def quantization_config(model: Checkpoint, groups: Groups) -> dict[str, Any]:
     """The last group takes the class `Linear`, and so whatever the other entries do not match."""
     members: dict[str | None, list[str]] = {None: []}  # None has what is not converted
     for module, group in dict(_modules(model, groups)).items():
@@ -50,7 +50,7 @@ def quantization_config(model: Model, groups: Groups) -> dict[str, Any]:
     }
 
 
-def _modules(model: Model, groups: Groups) -> Iterator[tuple[str, dict[str, Any] | None]]:
+def _modules(model: Checkpoint, groups: Groups) -> Iterator[tuple[str, dict[str, Any] | None]]:
     """Each module that a consumer may take for a linear layer, with its group if it has one.
 
     Expert 0 stands for all those of its layer, as it does for vLLM.

@@ -8,7 +8,7 @@ from typing import Any
 from qtool.errors import InputError
 from qtool.formats.base import listed
 from qtool.layouts.compressed_tensors.config import Groups
-from qtool.layouts.compressed_tensors.model import EXPERT, Model
+from qtool.layouts.compressed_tensors.model import EXPERT, Checkpoint
 from qtool.layouts.families import unknown_type
 
 # Nearly every model that vLLM serves has these fused, so a difference between them is refused.
@@ -16,7 +16,7 @@ _ALWAYS_FUSED = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 _KERNEL_BLOCKS = (None, 32, 64, 128)  # of integers, in vLLM's Marlin kernels
 
 
-def refuse_unloadable(model: Model, groups: Groups) -> None:
+def refuse_unloadable(model: Checkpoint, groups: Groups) -> None:
     for name, others in _uneven_sets(model, groups):
         if all(member.split(".")[-2] in _ALWAYS_FUSED for member in (name, *others)):
             raise InputError(_uneven(name, others))
@@ -45,7 +45,7 @@ def doubt_about_negative_scales(activations: bool) -> str | None:
     )
 
 
-def consumers_warnings(model: Model, groups: Groups) -> list[str]:
+def consumers_warnings(model: Checkpoint, groups: Groups) -> list[str]:
     found = [*_in_transformers(model, groups), *_in_vllm(model, groups)]
     if name := unknown_type(model.config):
         found.append(
@@ -67,7 +67,7 @@ def consumers_warnings(model: Model, groups: Groups) -> list[str]:
     return found
 
 
-def _in_transformers(model: Model, groups: Groups) -> Iterator[str]:
+def _in_transformers(model: Checkpoint, groups: Groups) -> Iterator[str]:
     family = model.family
     packed = {model.roles[name] for name, group in groups.items() if _is_packed(group)}
     if family.fault:
@@ -96,7 +96,7 @@ def _in_transformers(model: Model, groups: Groups) -> Iterator[str]:
         )
 
 
-def _merged_experts(model: Model, groups: Groups) -> Iterator[str]:
+def _merged_experts(model: Checkpoint, groups: Groups) -> Iterator[str]:
     """transformers merges a layer's experts, and decodes them on the way by code of its own."""
     experts = _distinct(groups.get(name) for name in model.roles if EXPERT.fullmatch(name))
     converted = [group for group in experts if group]
@@ -125,7 +125,7 @@ def _unread_in_experts(group: dict[str, Any]) -> str | None:
     return None if _is_packed(group) else "W8A8's unpacked integers"
 
 
-def _in_vllm(model: Model, groups: Groups) -> Iterator[str]:
+def _in_vllm(model: Checkpoint, groups: Groups) -> Iterator[str]:
     for name, others in _uneven_sets(model, groups):
         yield _uneven(name, others)
         break
@@ -157,7 +157,7 @@ def _in_vllm(model: Model, groups: Groups) -> Iterator[str]:
         )
 
 
-def _uneven_sets(model: Model, groups: Groups) -> Iterator[tuple[str, list[str]]]:
+def _uneven_sets(model: Checkpoint, groups: Groups) -> Iterator[tuple[str, list[str]]]:
     """Each converted weight that is fused with others which are stored in another way."""
     for name, own in groups.items():
         if others := [member for member in model.fused_set(name) if groups.get(member) != own]:

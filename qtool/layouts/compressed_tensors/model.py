@@ -71,7 +71,7 @@ def first_expert(name: str) -> str:
     return _EXPERT_NUMBER.sub("experts.0.", name)
 
 
-class Model:
+class Checkpoint:
     def __init__(self, source: Input) -> None:
         self.source = source
         where = os.path.join(source.label, CONFIG)

@@ -12,7 +12,7 @@ from qtool.formats import limits
 from qtool.formats.record import Retyped
 from qtool.layouts.compressed_tensors.model import WEIGHT
 from qtool.layouts.compressed_tensors.packing import PackedReader, WordPacking
-from qtool.layouts.vendors.parts import Config, Tensors, Unread, Weight, in_column_order
+from qtool.layouts.vendors.parts import Config, StoredWeight, Tensors, Unread, in_column_order
 from qtool.types.dtype import DType, Shape
 from qtool.types.grid import Granularity
 from qtool.types.table import (
@@ -31,7 +31,7 @@ from qtool.types.table import (
 SUFFIXES = ("", "_packed", "_shape", "_scale", "_zero_point", "_global_scale", "_g_idx")
 
 
-def weights(tensors: Tensors, config: Config) -> Iterator[Weight]:
+def weights(tensors: Tensors, config: Config) -> Iterator[StoredWeight]:
     sparsity = config.get("sparsity_config")
     if config.get("transform_config") or (
         isinstance(sparsity, dict) and sparsity.get("format", "dense") != "dense"
@@ -46,7 +46,7 @@ def weights(tensors: Tensors, config: Config) -> Iterator[Weight]:
             # Columns in their own order have no g_idx, or one that is filled with -1.
             if "_g_idx" in parts and (parts["_g_idx"].values() != -1).any():
                 entry = in_column_order(entry, tensors, weight + "_g_idx")
-            yield Weight(entry, [name, *(weight + end for end in parts)])
+            yield StoredWeight(entry, [name, *(weight + end for end in parts)])
 
 
 def _weight(module: str, parts: dict[str, Reader], config: Config) -> Entry[Reader]:

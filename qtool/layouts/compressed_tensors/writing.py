@@ -15,7 +15,7 @@ from qtool.formats.base import Output, Writers
 from qtool.layouts import Layout
 from qtool.layouts.compressed_tensors.config import Groups, quantization_config
 from qtool.layouts.compressed_tensors.consumers import consumers_warnings, refuse_unloadable
-from qtool.layouts.compressed_tensors.model import Model
+from qtool.layouts.compressed_tensors.model import Checkpoint
 from qtool.layouts.compressed_tensors.packing import PackedWriter, WordPacking
 from qtool.layouts.plain_model import ACTIVATIONS
 from qtool.types.dtype import DType, NDArray
@@ -113,7 +113,7 @@ class Storage(NamedTuple):
 
 
 class CompressedTensors(Layout):
-    def __init__(self, model: Model, dtype: DType, activations: DType | None = None) -> None:
+    def __init__(self, model: Checkpoint, dtype: DType, activations: DType | None = None) -> None:
         self.model = model
         self.dtype = dtype  # the one that the config will state
         self.activations = activations  # layers with weights of this type quantize their inputs too

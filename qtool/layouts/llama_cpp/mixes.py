@@ -71,7 +71,7 @@ FALLBACKS: dict[DType, DType] = {
 
 class MixRule(NamedTuple):
     mixes: str  # globs, separated by spaces
-    facts: str  # all of these must hold for the tensor; `Model.facts` says what each one means
+    facts: str  # all of these must hold for the tensor; `LlamaCppModel.facts` explains them
     dtype: DType | None  # None is the mix's own type
 
 

@@ -33,7 +33,7 @@ def trimmed(shape: Shape) -> Shape:
     return shape
 
 
-class Model:
+class LlamaCppModel:
     """All tensors of the input, so that a tensor's type never depends on which are selected."""
 
     def __init__(self, source: Input) -> None:

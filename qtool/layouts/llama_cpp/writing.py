@@ -14,7 +14,7 @@ from qtool.formats.base import Output, listed
 from qtool.formats.gguf import GgufInput
 from qtool.layouts import Layout
 from qtool.layouts.llama_cpp.mixes import FILE_TYPES, fitting_type
-from qtool.layouts.llama_cpp.model import Model, file_order, trimmed
+from qtool.layouts.llama_cpp.model import LlamaCppModel, file_order, trimmed
 from qtool.types.dtype import DType
 from qtool.types.table import FLOAT32
 
@@ -32,7 +32,7 @@ class Intent(NamedTuple):
 
 class LlamaCpp(Layout):
     def __init__(
-        self, model: Model, intent: Intent | None, activations: Activations | None
+        self, model: LlamaCppModel, intent: Intent | None, activations: Activations | None
     ) -> None:
         self.model, self.intent, self.activations = model, intent, activations
 

@@ -1,6 +1,6 @@
 """Checkpoints that other programs quantized, read as weights with their parameters.
 
-A method's module offers `weights(tensors, config)`, which yields a `Weight` for each set of stored
+A method's module offers `weights(tensors, config)`, which yields a weight for each set of stored
 tensors that belong together. A weight has the name and the shape that it has in the plain model.
 """
 
@@ -18,7 +18,7 @@ from qtool.formats.base import Input, Vendor
 from qtool.formats.folder import FolderInput
 from qtool.layouts import CONFIG, GPTQ_CONFIG
 from qtool.layouts.vendors import float8
-from qtool.layouts.vendors.parts import Unread, Weight
+from qtool.layouts.vendors.parts import StoredWeight, Unread
 
 # The module that reads each `quant_method`.
 METHODS = {
@@ -67,7 +67,7 @@ def _json_file(source: Input, name: str) -> dict[str, Any]:
     return {} if text is None else limits.json_object(text, os.path.join(source.label, name))
 
 
-def _join(source: Input, method: str | None, found: Iterable[Weight]) -> None:
+def _join(source: Input, method: str | None, found: Iterable[StoredWeight]) -> None:
     """Each weight takes the place, and the shard, of the tensor that holds its codes."""
     weights = {weight.parts[0]: weight for weight in found}
     if not (weights or method):

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 from qtool.arrays import Entry
 from qtool.layouts.vendors import parts
-from qtool.layouts.vendors.parts import Config, Tensors, Unread, Weight, part
+from qtool.layouts.vendors.parts import Config, StoredWeight, Tensors, Unread, part
 from qtool.layouts.vendors.views import Transposed, Unfolded
 from qtool.types.grid import Granularity, ceil_div
 from qtool.types.table import INT32, SCALE_TYPES, UINT8
@@ -21,7 +21,7 @@ from qtool.types.table import INT32, SCALE_TYPES, UINT8
 PLACES = {4: (0, 4, 1, 5, 2, 6, 3, 7), 8: (0, 2, 1, 3)}  # of each row's code, by the codes' bits
 
 
-def weights(tensors: Tensors, config: Config) -> Iterator[Weight]:
+def weights(tensors: Tensors, config: Config) -> Iterator[StoredWeight]:
     version = str(config.get("version") or config.get("format") or "gemm").lower()
     if config.get("backend") == "llm-awq":
         version = "llm-awq"
@@ -41,6 +41,6 @@ def weights(tensors: Tensors, config: Config) -> Iterator[Weight]:
         codes = Unfolded(dtype, Transposed(words), dtype.bits, places)
         offset = Unfolded(UINT8, Transposed(zeros), dtype.bits, places)
         parameters = {"scale": Transposed(scales), "offset": offset}
-        yield Weight(
+        yield StoredWeight(
             Entry(f"{module}.weight", codes, Granularity(None, size, 1), parameters), names
         )

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from qtool.arrays import Entry, Reader
 from qtool.formats.record import Retyped
-from qtool.layouts.vendors.parts import Config, Tensors, Unread, Weight, damaged, stems
+from qtool.layouts.vendors.parts import Config, StoredWeight, Tensors, Unread, damaged, stems
 from qtool.layouts.vendors.views import Mapped
 from qtool.types.dtype import NDArray, Shape
 from qtool.types.grid import PER_TENSOR, Granularity
@@ -19,7 +19,7 @@ from qtool.types.table import E8M0, FLOAT32, SCALE_TYPES, UINT8
 SUFFIXES = ("_scale_inv", "_scale")
 
 
-def weights(tensors: Tensors, config: Config) -> Iterator[Weight]:
+def weights(tensors: Tensors, config: Config) -> Iterator[StoredWeight]:
     if config.get("expert_dtype", "fp8") != "fp8":
         raise Unread(f"it reads float8 experts, not {config['expert_dtype']!r:.20}")
     tile = _tile(config.get("weight_block_size"))
@@ -40,10 +40,10 @@ def weights(tensors: Tensors, config: Config) -> Iterator[Weight]:
                 f"{scale_name!r} is {scale.dtype} {list(scale.shape)}, and cannot be the scale "
                 f"of {list(codes.shape)}{tiles}"
             )
-        yield Weight(_entry(name, codes, scale, grain), [name, scale_name])
+        yield StoredWeight(_entry(name, codes, scale, grain), [name, scale_name])
 
 
-def weights_without_config(tensors: Tensors) -> Iterator[Weight]:
+def weights_without_config(tensors: Tensors) -> Iterator[StoredWeight]:
     """Nothing says that these are quantized, so a pair that does not fit exactly is left apart."""
     for module in stems(tensors, ".weight_scale"):
         name, scale_name = f"{module}.weight", f"{module}.weight_scale"
@@ -52,7 +52,7 @@ def weights_without_config(tensors: Tensors) -> Iterator[Weight]:
             has_more = any(name + end in tensors for end in ("_scale_2", "_global_scale"))
             grain = _granularity(codes.shape, scale.shape, None)
             if grain is not None and not has_more:
-                yield Weight(_entry(name, codes, scale, grain), [name, scale_name])
+                yield StoredWeight(_entry(name, codes, scale, grain), [name, scale_name])
 
 
 def _is_float8(tensor: Reader) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 from qtool.arrays import Entry, Reader
 from qtool.layouts.families import CONV1D_MODELS
 from qtool.layouts.vendors import parts
-from qtool.layouts.vendors.parts import Config, Tensors, Unread, Weight, part
+from qtool.layouts.vendors.parts import Config, StoredWeight, Tensors, Unread, part
 from qtool.layouts.vendors.views import Mapped, Transposed, Unfolded
 from qtool.types.dtype import DType, NDArray
 from qtool.types.grid import Granularity, ceil_div
@@ -24,7 +24,7 @@ from qtool.types.table import INT32, SCALE_TYPES, UINT8
 SUFFIXES = (".qweight", ".qzeros", ".scales", ".g_idx")
 
 
-def weights(tensors: Tensors, config: Config) -> Iterator[Weight]:
+def weights(tensors: Tensors, config: Config) -> Iterator[StoredWeight]:
     version = str(config.get("checkpoint_format") or config.get("format") or "gptq").lower()
     if config.get("is_marlin_format"):
         version = "marlin"
@@ -41,7 +41,7 @@ def weights(tensors: Tensors, config: Config) -> Iterator[Weight]:
             entry = parts.in_column_order(entry, tensors, names[-1])
         if config["model_type"] in CONV1D_MODELS and module != "lm_head":
             entry = _as_k_by_n(entry, tensors[names[0]])
-        yield Weight(entry, [name for name in names if name in tensors])
+        yield StoredWeight(entry, [name for name in names if name in tensors])
 
 
 def _weight(tensors: Tensors, module: str, config: Config, less_one: bool) -> Entry[Reader]:

@@ -12,13 +12,13 @@ from collections.abc import Iterator
 
 from qtool.arrays import Entry
 from qtool.formats.record import Retyped
-from qtool.layouts.vendors.parts import Config, Tensors, Weight, part, require_absent, stems
+from qtool.layouts.vendors.parts import Config, StoredWeight, Tensors, part, require_absent, stems
 from qtool.layouts.vendors.views import Transposed, Unfolded
 from qtool.types.grid import Granularity
 from qtool.types.table import E8M0, MXFP4, UINT8
 
 
-def weights(tensors: Tensors, config: Config) -> Iterator[Weight]:
+def weights(tensors: Tensors, config: Config) -> Iterator[StoredWeight]:
     for name in stems(tensors, "_blocks", "_scales"):
         names = [f"{name}_blocks", f"{name}_scales"]
         require_absent(tensors, name, names[0])
@@ -28,4 +28,4 @@ def weights(tensors: Tensors, config: Config) -> Iterator[Weight]:
         pairs = Transposed(Retyped(UINT8, (experts, rows, 16 * count), blocks))
         codes = Unfolded(MXFP4, pairs, 4, (0, 1))
         scale = Transposed(Retyped(E8M0, scales.shape, scales))
-        yield Weight(Entry(name, codes, Granularity(None, 32, 1), {"scale": scale}), names)
+        yield StoredWeight(Entry(name, codes, Granularity(None, 32, 1), {"scale": scale}), names)

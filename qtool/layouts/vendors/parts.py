@@ -18,7 +18,7 @@ Tensors = Mapping[str, Reader]
 Config = Mapping[str, Any]  # the user's JSON, so any part of it may be missing or of another type
 
 
-class Weight(NamedTuple):
+class StoredWeight(NamedTuple):
     entry: Entry[Reader]
     parts: Sequence[str]  # the names of its stored tensors, that of the codes first
 
