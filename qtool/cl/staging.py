@@ -1,8 +1,8 @@
-"""Transfers between arrays and a device's buffers, through a small ring of pinned memory.
+"""Transfers between arrays and a device's buffers, through a ring of pinned memory.
 
 A GPU reaches only pinned memory at the speed of its bus, and pinning an array takes longer than
 copying it. So an array is copied through the ring in pieces, while the piece before is on the bus.
-A small ring stays in the CPU's cache, so that the array crosses main memory once, not three times.
+Pieces are large, since NVIDIA's driver spends about 0.1 ms on a transfer, for one thread at a time.
 """
 
 from __future__ import annotations

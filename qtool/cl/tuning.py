@@ -17,10 +17,10 @@ FOR_GPU = Tuning(
     threads=16,
     chunk_values=1 << 22,
     largest_chunk=1 << 23,
-    piece_bytes=1 << 21,
+    piece_bytes=1 << 23,
     pieces=2,
-    product_rows=512,
-    panel_values=1 << 21,
+    product_rows=1024,
+    panel_values=1 << 22,
 )
 FOR_CPU = Tuning(
     threads=2,
