@@ -48,9 +48,9 @@ def observe(
             f"{model} is no folder: observe takes a checkpoint folder, and its result serves "
             "that model's GGUF too"
         )
-    output = f"{os.path.abspath(model)}.seen.safetensors" if output is None else os.fspath(output)
+    output = _beside(model) if output is None else os.fspath(output)
     if not output.endswith(".safetensors"):
-        raise InputError(f"the statistics are a safetensors file: end {output!r} in .safetensors")
+        raise InputError(f"-o must end in .safetensors, the statistics' format, and is {output!r}")
     with file_errors(), closing(Files(read_options(output))) as files:
         source, words = files.open(model), _read(files, text)
         if source.vendor or any(entry.quantized for entry in source.entries.values()):
@@ -84,6 +84,13 @@ def observe(
     return report | {"dry_run": dry_run, "seconds": perf_counter() - started}
 
 
+def _beside(model: str) -> str:
+    """The default output. It takes the folder's own name, which `.` and `..` do not show."""
+    path = os.path.normpath(model)
+    named = os.path.abspath(path) if os.path.basename(path) in (".", "..") else path
+    return f"{named}.seen.safetensors"
+
+
 def _read(files: Files, path: str) -> str:
     file = InputFile(path, files.options.spool_folder)
     files.inputs.append(FileInput(file, ".txt", container=False))
@@ -110,7 +117,7 @@ def _prepare(
     texts = corpus.documents(words, text, list(fields), tokenizer) if in_records else [words]
     windows, whole = corpus.first_windows(texts, tokenizer, model.config, context, max_tokens)
     if not windows:
-        raise InputError(f"{text} has no text of two tokens or more")
+        raise InputError(f"{text} has no text of two tokens or more, by {folder}'s tokenizer")
     observer = Observer(model, tokenizer, source, windows)
     if not observer.weights:
         raise InputError(f"{folder}: the text reaches none of its matrices")

@@ -180,8 +180,9 @@ def test_a_shared_input_is_stored_once_and_the_size_is_said_first(run, report):
     assert run(OBSERVE).stdout.startswith("seen.safetensors will take 496.3 KiB")
     assert Path("seen.safetensors").stat().st_size == plan["bytes"]
     whole = load_file("seen.safetensors")
-    qtool.observe("model", "text.txt", context=65, diagonal=True)
-    diagonal = load_file("model.seen.safetensors")
+    beside = qtool.observe("model/", "text.txt", context=65, diagonal=True)["output"]
+    assert beside == "model.seen.safetensors"
+    diagonal = load_file(beside)
     assert diagonal.keys() == {name for name in whole if not name.endswith(".products")}
     assert all(np.array_equal(diagonal[name], whole[name]) for name in diagonal)
 
@@ -208,16 +209,40 @@ def test_only_one_block_has_its_sums_and_the_logits_are_not_computed(run, monkey
 
 
 @consumers
-def test_the_statistics_bring_the_model_nearer_its_original(run, report):
-    save("LlamaForCausalLM")
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "MixtralForCausalLM", "Llama4ForCausalLM"])
+def test_gptq_gives_a_model_that_loads_and_is_nearer_its_original(name, run, report):
+    import family_trials
+
+    save(name, "bfloat16")
     run(OBSERVE)
     with closing(Files(read_options())) as files:
         head = files.open("model").entries["lm_head.weight"]
         assert seen_of(files.activations("seen.safetensors"), head).tokens == (153,)
     run("quantize model --scheme W4A16 -o plain")
-    run("quantize model --scheme W4A16 -o gptq --activations seen.safetensors --calibrate gptq")
-    plain, gptq = (report("verify model --text text.txt", name)["kl"] for name in ("plain", "gptq"))
+    flags = "--scheme W4A16 --activations seen.safetensors --calibrate gptq"
+    assert not report("quantize model -o gptq", flags)["without_importance"]
+    plain, gptq = (report("verify model --text text.txt", out)["kl"] for out in ("plain", "gptq"))
     assert gptq < plain / 2
+    run("dequantize gptq -o back")
+    family_trials.compare(name, "gptq", "back")
+
+
+@consumers
+def test_a_tokenizer_need_not_know_every_text(run, report):
+    from tokenizers import Tokenizer, models
+
+    def use(vocabulary):
+        inner = Tokenizer.from_file("model/tokenizer.json")
+        inner.model = vocabulary
+        inner.save("model/tokenizer.json")
+
+    save("LlamaForCausalLM")
+    use(models.BPE({"w": 0, "1": 1, "<s>": 2}, []))  # it drops what it does not know
+    assert report(OBSERVE, "--context 512")["tokens"] == 1 + TEXT.count("w") + TEXT.count("1")
+    use(models.BPE({"<s>": 2}, []))
+    assert "no text of two tokens" in run(OBSERVE, status=2).stderr
+    use(models.WordLevel({"<s>": 2}, "?"))  # it raises an error
+    assert "tokenizer refuses the text" in run(OBSERVE, status=2).stderr
 
 
 PLAIN = ["w1 w2 user w3", "w4 w5"]

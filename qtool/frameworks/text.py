@@ -80,9 +80,11 @@ def windows(
     if tokenizer is None:
         tokens = [byte % getattr(config, "vocab_size", 256) for byte in text.encode()]
     else:
-        tokens = tokenizer(text, add_special_tokens=False)["input_ids"]
-        bare, framed = (tokenizer("a", add_special_tokens=on)["input_ids"] for on in (False, True))
-        start = framed.index(bare[0])
+        tokens = _tokens(tokenizer, text)
+        # The special tokens show around any text that has tokens. Not every vocabulary has an "a".
+        probe = "a" if _tokens(tokenizer, "a") else text
+        bare, framed = _tokens(tokenizer, probe), _tokens(tokenizer, probe, special=True)
+        start = framed.index(bare[0]) if bare else 0
         before, after = framed[:start], framed[start + len(bare) :]
         if tokens[: len(before)] == before:  # a chat template has written them already
             tokens = tokens[len(before) :]
@@ -91,3 +93,10 @@ def windows(
     step = max(2, length - len(before) - len(after))
     for first in range(0, len(tokens) - 1, step):
         yield torch.tensor([before + tokens[first : first + step] + after])
+
+
+def _tokens(tokenizer: Any, text: str, special: bool = False) -> list[int]:
+    try:
+        return list(tokenizer(text, add_special_tokens=special)["input_ids"])
+    except Exception as error:
+        raise InputError(f"the model's tokenizer refuses the text: {reason(error)}") from error
