@@ -11,6 +11,7 @@ from conftest import assert_same
 from gguf_models import noise
 from safetensors.numpy import save_file
 
+import qtool
 from qtool.errors import InputError
 from qtool.plan.importance import check_same_model, seen_of
 from qtool.run.files import Files, read_options
@@ -191,3 +192,74 @@ def test_a_stored_file_keeps_its_meaning():
         assert sum(seen.tokens[shared]) == seen.tokens["lm_head"][0] == 151
         diagonal = seen.products[shared].values()[:, [0, 2, 5, 9, 14, 20, 27, 35]]
         np.testing.assert_allclose(diagonal.ravel(), seen.importance[shared].values(), 1e-6)
+
+
+WITH_STATISTICS = "--activations seen.safetensors"
+INT4 = f"quantize model.safetensors -o out.npz --dtype int4 --block-size 32 {WITH_STATISTICS}"
+
+
+def by_name(report, key):
+    return {tensor["name"]: tensor.get(key) for tensor in report["tensors"]}
+
+
+@pytest.fixture
+def model(folder):
+    write_seen()
+    save_file(WEIGHTS, "model.safetensors")
+
+
+def test_statistics_make_mse_the_default_and_only_a_layout_signs_the_scales(model, report):
+    default = report(INT4)
+    assert by_name(default, "sqnr_db") == by_name(report(INT4, "--calibrate mse"), "sqnr_db")
+    assert by_name(default, "sqnr_db") != by_name(report(INT4, "--calibrate minmax"), "sqnr_db")
+    assert by_name(default, "scale")[Q]["min"] > 0
+    qtool.save("model/", WEIGHTS)
+    Path("model/config.json").write_text('{"model_type": "llama"}')
+    scheme = f"quantize model --scheme W4A16 --force {WITH_STATISTICS}"
+    assert by_name(report(scheme), "scale")[Q]["min"] < 0
+    assert by_name(report(scheme, "--no-signed-scales"), "scale")[Q]["min"] > 0
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        (INT4, DOWN),
+        (f"quantize m.gguf -o out.gguf --scheme Q4_0 {WITH_STATISTICS}", "blk.0.ffn_down.weight"),
+    ],
+)
+def test_the_command_reports_the_error_of_the_output_that_it_wrote(command, name, model, report):
+    gguf_models.write("m.gguf", IN_GGUF)
+    nearest, result = report(command), report(command, "--calibrate gptq")
+    reported = by_name(result, "output_sqnr_db")[name]
+    assert reported > by_name(nearest, "output_sqnr_db")[name] + 3
+    assert by_name(result, "on_host")[name] == ["gptq", "output error"]
+    restored = np.asarray(qtool.dequantize(qtool.load(f"{result['output']}:{name}")))
+    signal, error = (
+        np.trace(np.float64(w) @ products("down")[0] @ w.T)
+        for w in (WEIGHTS[DOWN], restored - WEIGHTS[DOWN])
+    )
+    assert reported == pytest.approx(10 * np.log10(signal / error), abs=1e-3)
+
+
+def test_a_rule_has_the_statistics_and_its_own_calibration(model, report):
+    rule = '[[rule]]\ntensor = "{}"\ndtype = "int8"\naxis = 0\n'
+    Path("r.toml").write_text(rule.format(Q) + rule.format(KEY) + 'calibrate = "gptq"')
+    result = report(INT4, "--calibrate gptq --recipe r.toml")
+    steps = by_name(result, "on_host")
+    assert ["gptq" in steps[name] for name in (Q, KEY, DOWN)] == [False, True, True]
+    assert Q in result["with_importance"]
+
+
+def test_statistics_that_go_unused_are_warned_of_with_the_reason(model, report):
+    [warning] = report(INT4, "--calibrate minmax --no-stats")["warnings"]
+    assert warning.endswith("so seen.safetensors is not used")
+    assert not report(INT4, "--calibrate minmax")["warnings"]
+
+    def turn(tensors, described):
+        described["weights"][Q] = {"input": "qk", "transposed": True}
+
+    write_seen(change=turn)
+    save_file(WEIGHTS | {Q: WEIGHTS[Q].T.copy()}, "model.safetensors")
+    result = report(INT4, "--block-size 4")
+    assert result["without_importance"] == [Q]
+    assert any(text.startswith(f"{Q!r}: stored as K x N") for text in result["warnings"])

@@ -57,6 +57,14 @@ def seen_of(activations: Activations, entry: Entry[Reader]) -> Seen | None:
     )
 
 
+def why_unseen(activations: Activations, entry: Entry[Reader]) -> str:
+    """The reason that `seen_of` has nothing for the tensor."""
+    weight = _weight_of(activations, entry)
+    if weight and weight.transposed:
+        return f"stored as K x N, and {activations.label} serves only N x K weights, as a GGUF has"
+    return f"no entry in {activations.label}"
+
+
 def check_same_model(seen: Activations, shapes: Mapping[str, Shape], source: Input) -> None:
     """Refuse statistics that cannot be those of the model with these tensors."""
     if problem := _difference(seen, shapes, source):

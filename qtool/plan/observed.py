@@ -17,7 +17,7 @@ from qtool.errors import InputError
 from qtool.layouts.llama_cpp.names import EMBEDDINGS, HEAD
 from qtool.plan.codes import CodesPlanner
 from qtool.plan.ggml import GgmlJob
-from qtool.plan.importance import Seen, seen_of
+from qtool.plan.importance import Seen, seen_of, why_unseen
 from qtool.plan.job import Job
 from qtool.plan.parsing import as_reader
 from qtool.plan.quantize import QuantizeJob
@@ -48,10 +48,13 @@ def plan_observed(
         warnings = list(job.warnings)
         # llama-imatrix passes over these by default.
         if not seen and entry.name not in (HEAD, *EMBEDDINGS):
-            warnings.append(f"no entry in {file.label}, so all columns count alike")
+            warnings.append(f"{why_unseen(file, entry)}, so all columns count alike")
         if seen and 0 in seen.tokens:
             warnings.append(UNSEEN)
         job = replace(job, weighted=seen is not None, warnings=tuple(warnings))
+    elif file and not (planner.stats or isinstance(job, GgmlJob)):  # q8_0 has its own warning
+        idle = f"no scale is searched for and no error is measured, so {file.label} is not used"
+        job = replace(job, warnings=(*job.warnings, idle))
     if not (seen and entry.values.size):
         return job
     if planner.gptq and not seen.products:

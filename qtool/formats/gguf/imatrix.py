@@ -39,7 +39,7 @@ class GgufMatrix(Activations):
         if not self.importance:
             raise InputError(
                 f"{self.label} is no importance matrix, as it has no tensor NAME{SUMS}: "
-                "llama-imatrix makes one"
+                "qtool observe or llama-imatrix makes one"
             )
         datasets = contents.keys.get("imatrix.datasets")
         self.dataset = str(datasets.value[0]) if datasets and datasets.length else ""
@@ -71,7 +71,8 @@ class OldMatrix(Activations):
             0 < count <= limits.TENSORS and 0 < int.from_bytes(file.peek(4, 4), "little") < 256
         ):
             raise InputError(
-                f"{self.label} is no importance matrix, in either of llama-imatrix's formats"
+                f"{self.label} is no importance matrix: qtool observe or llama-imatrix makes one "
+                "from a model and a text"
             )
         for _ in range(count):
             name, calls, size = cursor.name("I"), cursor.number("i"), cursor.number("I")
