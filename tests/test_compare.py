@@ -221,3 +221,10 @@ def test_only_a_name_that_is_too_long_gets_a_line_of_its_own(at_80_columns):
 def test_a_narrow_terminal_goes_without_spare_columns(at_80_columns, length):
     table = terminal.Table(("tensor", "shape"), [("n" * length, "4096x11008")], ["shape"])
     assert ("4096x11008" in at_80_columns(table)) == (length == 10)
+
+
+def test_text_wraps_so_that_short_names_stay_in_line(at_80_columns):
+    text = "word " * 16
+    rows = [(f"00{i}_conv_2d", text[:40], text[:40]) for i in range(9)] + [("n" * 40, text, text)]
+    lines = at_80_columns(terminal.Table(("layer", "parameters", "options"), rows)).splitlines()
+    assert [line for line in lines[2:] if "word" not in line] == ["n" * 40]

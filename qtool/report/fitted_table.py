@@ -17,6 +17,7 @@ from rich.text import Text
 Column = list[str]  # its title, then its cells; a title that ends in a space marks figures
 GAP = "  "
 NARROWEST = 18  # text does not wrap into a thinner column; this holds "scale 0.00390625,"
+JUDGED = 100  # rows, by which the way to fit with the fewest lines is chosen
 
 
 def show_table(columns: list[Column], spare: Sequence[str], file: TextIO) -> None:
@@ -24,8 +25,12 @@ def show_table(columns: list[Column], spare: Sequence[str], file: TextIO) -> Non
     for title in spare:
         if _total(list(map(_widest, columns))) > console.width:
             columns = [column for column in columns if column[0] != title]
-    widths = _widths(columns, console.width)
     titles, *rows = zip(*columns, strict=True)
+
+    def height(widths: list[int]) -> int:
+        return sum(1 for row in rows[:JUDGED] for _ in _lines(console, row, titles, widths))
+
+    widths = min(_fitting_widths(columns, console.width), key=height)
     for line in _lines(console, titles, titles, widths):
         console.print(Text(line, "bold"), soft_wrap=True)
     rule = "-" if console.options.ascii_only else "\N{BOX DRAWINGS LIGHT HORIZONTAL}"
@@ -34,14 +39,17 @@ def show_table(columns: list[Column], spare: Sequence[str], file: TextIO) -> Non
         print(*_lines(console, row, titles, widths), sep="\n", file=file)
 
 
-def _widths(columns: list[Column], room: int) -> list[int]:
+def _fitting_widths(columns: list[Column], room: int) -> Iterator[list[int]]:
+    """Where not all names fit, they get the room that the text leaves: whole, or wrapped."""
     widths = list(map(_widest, columns))
     wrapped = _narrowed(columns, widths, room, most_lines=3)
     if _total(wrapped) <= room:
-        return wrapped
-    left = max(room - _total([0, *widths[1:]]), cell_len(columns[0][0]))
-    widths[0] = _widest([name for name in columns[0] if cell_len(name) <= left])
-    return _narrowed(columns, widths, room, most_lines=room)
+        yield wrapped
+        return
+    for others in (widths[1:], wrapped[1:]):
+        left = max(room - _total([0, *others]), cell_len(columns[0][0]))
+        names = _widest([name for name in columns[0] if cell_len(name) <= left])
+        yield _narrowed(columns, [names, *widths[1:]], room, most_lines=room)
 
 
 def _narrowed(columns: list[Column], widths: list[int], room: int, most_lines: int) -> list[int]:
