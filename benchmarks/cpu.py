@@ -222,7 +222,7 @@ def measure(job):
     def speed_up(name):
         return timings[name].median / timings["qtool"].median
 
-    goals = [Goal("times the fastest peer", min(map(speed_up, job.peers)), 0.95)]
+    goals = [Goal("times the fastest peer", min(map(speed_up, job.peers)), 1)]
     if job.lead:
         goals.append(Goal(f"times {job.lead[0]}", speed_up(job.lead[0]), job.lead[1]))
     if job.copy_share:
@@ -270,7 +270,7 @@ def rows():
         row = measure(make())
         leads.append(row.goals[0].value)
         yield row
-    mean = Goal("times the fastest peer", statistics.geometric_mean(leads), 1.7)
+    mean = Goal("times the fastest peer", statistics.geometric_mean(leads), 2.5)
     yield Row(f"geometric mean of these {len(leads)} rows, {THREADS} threads", goals=[mean])
 
     yield choosing_scales("float32", "int4", "blocks of 32")
