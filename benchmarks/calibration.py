@@ -46,8 +46,9 @@ OURS = {
 THEIRS = {
     "peer-mse": ("mse", "weight", 0.01),
     "peer-imatrix": ("imatrix_mse", "weight", 0.01),
-    "peer-imatrix-damped": ("imatrix_mse", "weight", 0.05),
-    "peer-imatrix-unordered": ("imatrix_mse", "none", 0.05),
+    "peer-imatrix-less-damped": ("imatrix_mse", "weight", 0.002),
+    "peer-imatrix-more-damped": ("imatrix_mse", "weight", 0.05),
+    "peer-imatrix-unordered": ("imatrix_mse", "none", 0.01),
 }
 INT4_ROWS = [*OURS, *THEIRS]
 MIXES = {"135m": ["Q4_0"], "gpt2": ["Q4_0", "Q4_K_M", "Q3_K_M", "Q6_K", "IQ4_XS"]}

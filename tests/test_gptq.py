@@ -78,8 +78,8 @@ def choices(tensor):
 def plain_gptq(weights, products, allowed):
     """The method as published: one column at a time, with the inverse of H, in float64."""
     weights, result = weights.astype("f8"), np.empty(weights.shape)
-    squares = products.diagonal()
-    inverse = np.linalg.inv(products + 0.05 * squares.mean(dtype="f8") * np.eye(len(squares)))
+    squares = products.diagonal().astype("f8")
+    inverse = np.linalg.inv(products + 0.1 * np.diag(squares + np.median(squares)))
     for column in np.argsort(-squares):
         nearest = np.abs(allowed[:, :, column] - weights[:, column]).argmin(axis=0)
         result[:, column] = allowed[nearest, np.arange(len(weights)), column]
@@ -230,13 +230,25 @@ def test_the_size_of_the_statistics_does_not_matter(size):
     assert scaled.output_sqnr_db == pytest.approx(usual.output_sqnr_db, 1e-5)
 
 
+def test_a_huge_input_does_not_drown_the_others():
+    weights, inputs = layer(16, 256)
+    huge = inputs.copy()
+    huge[:, 0] = np.random.default_rng(1).normal(0, 1e3, len(huge))
+    weights[:, 0] = 0
+    usual, beside = (
+        values_of(qtool.quantize(weights, calibrate="gptq", products=products_of(x), **INT4))
+        for x in (inputs, huge)
+    )
+    assert output_sqnr(weights, beside, inputs) > output_sqnr(weights, usual, inputs) - 1
+
+
 def test_products_that_no_inputs_have_get_more_damping_or_an_error():
     weights, products = layer(4, 64)[0], np.eye(64)
-    products[0, 1] = products[1, 0] = 1.1
+    products[0, 1] = products[1, 0] = 1.3
     with warnings.catch_warnings(record=True, action="always") as caught:
         qtool.quantize(weights, calibrate="gptq", products=products, **INT4)
-    assert "needed a damping of 25%" in str(caught[-1].message)
-    products[0, 1] = products[1, 0] = 3
+    assert "needed a damping of 30%" in str(caught[-1].message)
+    products[0, 1] = products[1, 0] = 4
     with pytest.raises(InputError, match="no inputs can have these mean products"):
         qtool.quantize(weights, calibrate="gptq", products=products, **INT4)
 

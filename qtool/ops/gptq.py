@@ -25,9 +25,7 @@ from qtool.errors import InputError
 from qtool.ops.products import Each, diagonal, gather, panels
 from qtool.types.dtype import NDArray
 
-# Shares of the mean square that are added to H's diagonal: the first with which it can be factored.
-# The published 1% fits the observed text more closely, and other text less well.
-DAMPINGS = (0.05, 0.25, 1.0)
+DAMPINGS = (0.1, 0.3, 1.0)  # the first with which H can be factored is used
 STRIP = 32  # columns that are rounded between two matrix products
 TILE = 1024  # columns that one thread updates at a time
 DEPENDENT = 1e-6  # an input with less of its own variance than this follows from others
@@ -42,6 +40,18 @@ class Factor(NamedTuple):
     damping: float
 
 
+def damped(squares: NDArray, damping: float = DAMPINGS[0]) -> NDArray:
+    """H's diagonal, raised so that the codes do not fit the observed text alone.
+
+    Each mean square gains a share of itself and of the median one. The published method adds a
+    share of their mean, which a few huge inputs can make so large that it drowns all the others.
+    """
+    if not squares.any():
+        return np.ones(len(squares))
+    wide = squares.astype(np.float64)
+    return np.asarray(wide + damping * (wide + np.median(wide[wide != 0])))
+
+
 def factorize(products: NDArray, width: int, each: Each) -> Factor:
     """`products` is H's lower triangle, which is finite and not all zero."""
     squares = diagonal(products, width)
@@ -53,11 +63,13 @@ def factorize(products: NDArray, width: int, each: Each) -> Factor:
     def load(number: int) -> None:
         rows = parts[number]
         lower[number] = gather(products, order[rows], order[: rows.stop]) / mean
+        np.fill_diagonal(lower[number][:, rows], raised[rows])
 
     for damping in DAMPINGS:
+        raised = damped(squares[order] / mean, damping)
         each(reversed(range(len(parts))), load)
         try:
-            _cholesky(lower, damping, each)
+            _cholesky(lower, each)
         except np.linalg.LinAlgError:
             continue
         roots = np.concatenate([panel[:, -len(panel) :].diagonal() for panel in lower])
@@ -67,12 +79,11 @@ def factorize(products: NDArray, width: int, each: Each) -> Factor:
     raise InputError("no inputs can have these mean products: collect the statistics again")
 
 
-def _cholesky(lower: list[NDArray], damping: float, each: Each) -> None:
-    """Replace H with the C of H + damping * I = C C^T, one panel's width of columns at a time."""
+def _cholesky(lower: list[NDArray], each: Each) -> None:
+    """Replace H with the C of H = C C^T, one panel's width of columns at a time."""
     for number, own in enumerate(lower):
         left = own[:, : -len(own)]
-        corner = own[:, -len(own) :].astype(np.float64) - left @ left.T
-        corner = np.linalg.cholesky(corner + damping * np.eye(len(own)))
+        corner = np.linalg.cholesky(own[:, -len(own) :].astype(np.float64) - left @ left.T)
         own[:, -len(own) :] = corner
         if below := lower[number + 1 :]:
             each(below, _solver(left, _inverse(corner).T.astype(np.float32)))

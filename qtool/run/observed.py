@@ -34,7 +34,7 @@ BAND = 1 << 24  # values; longer columns spread Python's cost for each over more
 
 
 def run_observed(stream: Stream, job: ObservedJob, out: Entry[Writer]) -> list[str]:
-    layer, seen = Layer(stream, job), job.seen
+    layer, seen = HeldLayer(stream, job), job.seen
     statistics = seen.products or seen.importance
     length = statistics.shape[-1]
     rows = job.source.values.size // layer.width // (statistics.size // length)
@@ -53,7 +53,7 @@ def run_observed(stream: Stream, job: ObservedJob, out: Entry[Writer]) -> list[s
     return [text for text in dict.fromkeys(layer.warnings) if text not in job.warnings]
 
 
-class Layer:
+class HeldLayer:
     """A tensor's codes and scales in memory, beside its original values."""
 
     def __init__(self, stream: Stream, job: ObservedJob) -> None:
@@ -82,17 +82,17 @@ class Layer:
             )
         if tokens is not None and tokens < self.width:
             self.warnings.append(
-                "fewer tokens were seen than it has inputs, so its statistics are singular: the "
-                "result is sound, and more text would make it better"
+                "fewer tokens were seen than there are inputs, so the statistics are singular: "
+                "the result is sound, and more text would make it better"
             )
         elif gptq.has_dependent_inputs(products, self.width):
             self.warnings.append(
-                "some inputs follow from others, so its statistics are singular: the result is "
+                "some inputs follow from others, so the statistics are singular: the result is "
                 "sound, and more varied text may make it better"
             )
         factor = gptq.factorize(products, self.width, each)
         if factor.damping != gptq.DAMPINGS[0]:
-            self.warnings.append(f"its statistics needed a damping of {factor.damping:.0%}")
+            self.warnings.append(f"the statistics needed a damping of {factor.damping:.0%}")
         self._spend(started)
         for band in bands:
             weights, started, rounder = self._original(band), perf_counter(), self._rounder(band)
@@ -185,6 +185,4 @@ class Layer:
 
 def _damped(importance: Reader) -> Reader:
     """GPTQ moves errors to the columns that count least, so none may count for nothing."""
-    squares = importance.values().astype(np.float64)
-    mean = squares.mean(axis=-1, keepdims=True)
-    return Memory.of(squares + np.where(mean, gptq.DAMPINGS[0] * mean, 1), FLOAT32)
+    return Memory.of(np.apply_along_axis(gptq.damped, -1, importance.values()), FLOAT32)
