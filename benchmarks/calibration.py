@@ -4,6 +4,7 @@
     python -m benchmarks.calibration int4 135m [ROW...]    a checkpoint; ROW is a key of INT4_ROWS
     python -m benchmarks.calibration gguf gpt2 [MIX...]    a GGUF file
     python -m benchmarks.calibration time 135m             wall and CPU seconds, measured afresh
+    python -m benchmarks.calibration layer                 time and memory for an 8B model's layers
 
 See divergence.py for the text and the variables. Delete a file of the cache to measure it again.
 """
@@ -17,6 +18,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import save_file
 
 from benchmarks.checkpoint import INT4, PEER_PYTHON
 from benchmarks.divergence import (
@@ -32,7 +34,7 @@ from benchmarks.divergence import (
     mean_and_error,
     output_of,
 )
-from benchmarks.processes import QTOOL, compile_package
+from benchmarks.processes import QTOOL, compile_package, measured, peak_mib
 
 SEEN = "seen.safetensors"
 OURS = {
@@ -152,10 +154,43 @@ def time_table(model, *peers):
         print(f"| {row} | {wall:.1f} | {cpu:.1f} |")
 
 
+def write_layer(folder, outputs, inputs):
+    """Random weights, and the statistics of inputs that have 256 causes in common."""
+    rng = np.random.default_rng(0)
+    weights = rng.standard_normal((outputs, inputs), np.float32).astype(np.float16)
+    save_file({"layer.weight": weights}, folder / "layer.safetensors")
+    causes = rng.standard_normal((256, inputs), np.float32)
+    products = causes.T @ causes / 256 + np.eye(inputs, dtype=np.float32)
+    statistics = {
+        "x.tokens": np.int64([1 << 18]),
+        "x.squares": products.diagonal()[None].copy(),
+        "x.products": products[np.tri(inputs, dtype=bool)][None],
+    }
+    described = {"version": 1, "weights": {"layer.weight": {"input": "x"}}}
+    save_file(statistics, folder / SEEN, {"qtool.activations": json.dumps(described)})
+
+
+def layer_table():
+    """Whole processes, once each."""
+    compile_package()
+    print("\n| outputs x inputs | s | with --no-stats | peak MiB |\n|---|---|---|---|")
+    for shape in (4096, 14336), (14336, 4096), (4096, 4096), (1024, 4096):
+        with tempfile.TemporaryDirectory(prefix="qtool-benchmark-") as name:
+            folder = Path(name)
+            write_layer(folder, *shape)
+            command = (QTOOL, "quantize", folder / "layer.safetensors", "-q", "--dtype", "int4")
+            command += ("--block-size", 32, "--calibrate", "gptq", "--activations", folder / SEEN)
+            started = time.perf_counter()
+            peak = peak_mib(measured(*command, "--stats", "-o", folder / "a.safetensors"))
+            seconds = time.perf_counter() - started
+            bare = timed(*command, "--no-stats", "-o", folder / "b.safetensors")[0]
+        print("| {} x {} |".format(*shape), f"{seconds:.1f} | {bare:.1f} | {peak:.0f} |")
+
+
 def main():
-    tables = {"int4": int4_table, "gguf": gguf_table, "time": time_table}
-    every = [("int4", "135m"), ("int4", "360m"), ("gguf", "135m"), ("gguf", "gpt2")]
-    for table, *arguments in [sys.argv[1:]] if sys.argv[1:] else [*every, ("time", "135m")]:
+    tables = {"int4": int4_table, "gguf": gguf_table, "time": time_table, "layer": layer_table}
+    every = "int4 135m", "int4 360m", "gguf 135m", "gguf gpt2", "time 135m", "layer"
+    for table, *arguments in [sys.argv[1:]] if sys.argv[1:] else map(str.split, every):
         tables[table](*arguments)
 
 
