@@ -149,7 +149,11 @@ def test_a_scale_beyond_float16_is_an_error(name, device):
         (np.stack([X] * 2), {"importance": X}, r"or \[2, 768\] with a row for each expert"),
         (X, {"importance": -USUAL}, r"at \[0\], and must be from 0 to 1e.15"),
         (X, {"importance": USUAL * np.nan}, "importance is nan"),
-        (X, {"importance": USUAL, "dtype": "int8"}, "int8 needs --calibrate mse"),
+        (
+            X,
+            {"importance": USUAL, "dtype": "int8", "calibrate": "minmax"},
+            "int8 needs --calibrate mse",
+        ),
     ],
 )
 def test_what_does_not_fit_is_refused(x, options, message):

@@ -97,7 +97,10 @@ def test_an_input_takes_the_models_type_and_shape(images, name):
 @pytest.mark.parametrize(
     "given, message",
     [
-        ([np.zeros((1, 8, 8, 3), np.float32)], "qtool quantize --dtype int8 --scale 0.0199"),
+        (
+            [np.zeros((1, 8, 8, 3), np.float32)],
+            "qtool quantize --dtype int8 --scale 0.02 --offset -7",
+        ),
         ([np.full((1, 8, 8, 3), 200, np.uint8)], "holds 200"),
         ([np.zeros((1, 3, 8, 8), np.int8)], r"the model takes \[1, 8, 8, 3\]"),
         ([np.zeros((0, 8, 8, 3), np.int8)], r"the model takes \[1, 8, 8, 3\]"),
