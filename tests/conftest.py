@@ -8,6 +8,9 @@ import sys
 from pathlib import Path
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # as the command does, before NumPy loads
+# PoCL compiles a program a second time for qtool's cache, so the tests share PoCL's own instead.
+os.environ.setdefault("QTOOL_CACHE_DIR", os.devnull)
+os.environ.setdefault("POCL_CACHE_DIR", str(Path(__file__).resolve().parents[1] / "build/pocl"))
 
 import numpy as np
 import pytest

@@ -7,8 +7,12 @@ import numpy as np
 import pytest
 from conftest import assert_same
 
+from qtool.devices import MODULES
+
 DATA = Path(__file__).parent / "data"
 CASES = json.loads((DATA / "conformance.json").read_text())["cases"]
+# A CPU's OpenCL driver takes minutes to build the programs for all the rules.
+DEVICES = [pytest.param(name, marks=[pytest.mark.toolchain] * (name == "cl")) for name in MODULES]
 
 
 @pytest.fixture(scope="module")
@@ -17,6 +21,7 @@ def arrays():
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+@pytest.mark.parametrize("device", DEVICES, indirect=True)
 def test_recorded(case, arrays, device, run):
     for name, key in case["inputs"].items():
         np.save(f"{name}.npy", arrays[key])
