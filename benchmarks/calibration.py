@@ -53,7 +53,15 @@ THEIRS = {
     "peer-imatrix-unordered": ("imatrix_mse", "none", 0.01),
 }
 INT4_ROWS = [*OURS, *THEIRS]
-MIXES = {"135m": ["Q4_0"], "gpt2": ["Q4_0", "Q4_K_M", "Q3_K_M", "Q6_K", "IQ4_XS"]}
+# After a slash comes the type of the embedding. It is the head too, and llama-imatrix skips it.
+MIXES = {
+    "135m": ["Q4_0"],
+    "gpt2": ["Q4_0", "Q4_K_M"]
+    + [f"{mix}/f16" for mix in ("Q2_K", "Q3_K_M", "IQ4_XS", "Q4_0", "Q4_K_M", "Q6_K", "Q8_0")],
+}
+RECIPE = """
+rule = [{{tensor = "token_embd.weight", dtype = "{}"}}, {{tensor = "*", calibrate = "gptq"}}]
+"""
 
 
 def timed(*command):
@@ -114,22 +122,29 @@ def imatrix(model):
     )
 
 
-def gguf_figures(model, mix, tool):
+def gguf_figures(model, row, tool):
     """The KL divergence, its standard error and the file's size."""
+    mix, _, embedding = row.partition("/")
+    name = f"{model}-{row.replace('/', '-')}-{tool}"
 
     def convert(path):
         if tool == "peer":
             program = LLAMA_CPP / "bin/llama-quantize"
-            output_of(program, "--imatrix", imatrix(model), gguf(model), path, mix, THREADS)
+            flags = ("--imatrix", imatrix(model))
+            flags += ("--token-embedding-type", embedding) if embedding else ()
+            output_of(program, *flags, gguf(model), path, mix, THREADS)
         else:
             flags = ("--scheme", mix, "--activations", seen(model), "--calibrate", tool)
+            if embedding:
+                path.with_suffix(".toml").write_text(RECIPE.format(embedding))
+                flags += ("--recipe", path.with_suffix(".toml"))
             output_of(QTOOL, "quantize", gguf(model), "-o", path, *flags)
 
     def measure(path):
-        file = cached(f"{model}-{mix}-{tool}.gguf", convert)
+        file = cached(f"{name}.gguf", convert)
         path.write_text(json.dumps([*gguf_divergence(model, file), os.path.getsize(file)]))
 
-    return json.loads(cached(f"{model}-{mix}-{tool}.json", measure).read_text())
+    return json.loads(cached(f"{name}.json", measure).read_text())
 
 
 def gguf_table(model, *mixes):
