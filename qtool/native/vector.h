@@ -188,6 +188,9 @@ QT_INLINE Ints multiply_high(Ints a, Ints b, Ints c) {
 QT_INLINE void store_bytes(void *out, const void *from, i64 bytes, bool past_cache) {
 #ifdef __AVX2__
     if (past_cache) {
+#ifdef __clang__
+#pragma clang loop unroll(full) /* or a vector goes through the stack */
+#endif
         for (i64 i = 0; i < bytes / 16; i++)
             _mm_stream_si128((__m128i *)out + i, _mm_loadu_si128((const __m128i *)from + i));
         return;
