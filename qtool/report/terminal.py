@@ -35,6 +35,7 @@ def printable(text: str) -> str:
 
 def say(kind: str, message: str) -> None:
     show([f"{kind}: {message}"], sys.stderr)
+    sys.stderr.flush()
 
 
 def show(blocks: Sequence[Block], file: TextIO) -> None:
