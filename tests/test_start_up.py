@@ -21,8 +21,9 @@ NEEDED = {
     "qtool.storage": "disk input_file side_file sink standard",
     "qtool.types": "dtype element ggml grid packing scaling table",
 }
-# What these import differs between versions. click itself loads locale and difflib as it runs.
-LIBRARIES = "click, dataclasses, difflib, gc, json, locale, numpy, pathlib, signal"
+# What these import differs between versions. click itself loads locale and difflib as it runs,
+# and the finder of an editable install loads importlib.util.
+LIBRARIES = "click, dataclasses, difflib, gc, importlib.util, json, locale, numpy, pathlib, signal"
 SCRIPT = f"""
 import atexit, sys, {LIBRARIES}
 before = set(sys.modules)
