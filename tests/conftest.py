@@ -48,6 +48,14 @@ def device(request):
     return request.param
 
 
+# For a test whose many programs take a CPU driver long to build: `cl` runs with the toolchain.
+many_programs = pytest.mark.parametrize(
+    "device",
+    [pytest.param(name, marks=[pytest.mark.toolchain] * (name == "cl")) for name in MODULES],
+    indirect=True,
+)
+
+
 @pytest.fixture(scope="session")
 def llama_cpp():
     """The prefix in which llama.cpp is installed: $LLAMA_CPP, or that of `make test-consumers`."""

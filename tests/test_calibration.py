@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from conftest import assert_same
+from conftest import assert_same, many_programs
 
 import qtool
 
@@ -50,6 +50,7 @@ def test_the_range_includes_zero():
 
 
 @kinds
+@many_programs
 def test_hard_input_comes_back_finite(kind, device, rng):
     x = rng.standard_normal((4, 64)).astype(F)
     x[1] = 0

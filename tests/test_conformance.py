@@ -5,14 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import assert_same
-
-from qtool.devices import MODULES
+from conftest import assert_same, many_programs
 
 DATA = Path(__file__).parent / "data"
 CASES = json.loads((DATA / "conformance.json").read_text())["cases"]
-# A CPU's OpenCL driver takes minutes to build the programs for all the rules.
-DEVICES = [pytest.param(name, marks=[pytest.mark.toolchain] * (name == "cl")) for name in MODULES]
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +17,7 @@ def arrays():
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
-@pytest.mark.parametrize("device", DEVICES, indirect=True)
+@many_programs
 def test_recorded(case, arrays, device, run):
     for name, key in case["inputs"].items():
         np.save(f"{name}.npy", arrays[key])

@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 import onnx
 import pytest
+from conftest import many_programs
 from onnx.backend.test.case import node
 
 import qtool
@@ -83,6 +84,7 @@ def test_every_operator_has_cases():
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", CASES)
+@many_programs
 def test_node(name, device):
     [operator], [(inputs, outputs)] = CASES[name].model.graph.node, CASES[name].data_sets
     attributes = {a.name: onnx.helper.get_attribute_value(a) for a in operator.attribute}
