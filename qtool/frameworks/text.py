@@ -82,8 +82,10 @@ def windows(
     else:
         tokens = _tokens(tokenizer, text)
         # The special tokens show around any text that has tokens. Not every vocabulary has an "a".
-        probe = "a" if _tokens(tokenizer, "a") else text
-        bare, framed = _tokens(tokenizer, probe), _tokens(tokenizer, probe, special=True)
+        probe, bare = "a", _tokens(tokenizer, "a")
+        if not bare:
+            probe, bare = text, tokens
+        framed = _tokens(tokenizer, probe, special=True)
         start = framed.index(bare[0]) if bare else 0
         before, after = framed[:start], framed[start + len(bare) :]
         if tokens[: len(before)] == before:  # a chat template has written them already
