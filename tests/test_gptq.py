@@ -76,7 +76,7 @@ def choices(tensor):
 
 
 def plain_gptq(weights, products, allowed):
-    """The method as published: one column at a time, with the inverse of H, in float64."""
+    """The published method, with our damping: column by column, by H's inverse, in float64."""
     weights, result = weights.astype("f8"), np.empty(weights.shape)
     squares = products.diagonal().astype("f8")
     inverse = np.linalg.inv(products + 0.1 * np.diag(squares + np.median(squares)))
