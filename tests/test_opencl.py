@@ -205,6 +205,34 @@ def test_threads_share_the_upload_of_b_and_later_products_reuse_its_buffers(cl, 
         assert device._spares["b"] is first
 
 
+def test_a_queue_sends_parameters_again_only_when_its_buffer_has_changed(cl, rng, monkeypatch):
+    from qtool.cl.queues import Queue
+
+    def upload(queue, role, array, real=Queue.upload):
+        sent.append(role)
+        return real(queue, role, array)
+
+    monkeypatch.setattr(Queue, "upload", upload)
+    quantize = partial(qtool.quantize, rng.normal(size=512).astype("f4"), dtype="int8")
+    given, chosen = {"scale": 0.011}, {"block_size": 32}  # a kernel writes over the given scale
+    steps = [(given, True), (given, False), (chosen, False), (given, True), ({"scale": 0.5}, True)]
+    for options, is_sent in steps:
+        sent = []
+        ours, wanted = (quantize(device=device, **options) for device in ("cl", "cpu-ref"))
+        assert np.array_equal(ours.data, wanted.data) and ("scale" in sent) == is_sent
+
+
+def test_counts_stay_right_when_the_counters_of_a_queue_wrap(cl):
+    device, op = device_with(), Cast(FLOAT32, INT8)
+    chunk = 0, 500, np.full(500, 1e3, "f4"), np.empty(500, "i1")
+    run(device, op, *chunk)
+    (queue,) = device._idle
+    queue._counts[:] = 2**32 - 1
+    queue.upload("totals", queue._counts)
+    for _ in range(2):
+        run(device, op, *chunk)
+
+
 @pytest.mark.parametrize("pieces", [1, 3])
 def test_arrays_travel_in_pieces(cl, pieces, rng):
     device = device_with(tuning=cl.traits.tuning._replace(piece_bytes=1000, pieces=pieces))

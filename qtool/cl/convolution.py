@@ -33,7 +33,7 @@ class ConvolutionLauncher:
 
     def __call__(self, queue: Queue, chunk: Chunk) -> Tally:
         data, out = queue.upload("data", chunk.data), queue.buffer("out", chunk.out.nbytes)
-        result = chunk.count, _stage_struct(self.stage, chunk), *self._lists, out, queue.totals()
+        result = chunk.count, _stage_struct(self.stage, chunk), *self._lists, out, queue.totals
         groups = ceil_div(chunk.count, queue.traits.group_size)
         queue.launch(self._kernel, self._defines, (groups,), data, *self._operands, *result)
         queue.download("out", chunk.out)

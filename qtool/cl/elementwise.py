@@ -23,7 +23,7 @@ def cast(op: Cast, queue: Queue, chunk: Chunk) -> Tally:
         "ROUNDING": constant(op.rounding),
     }
     data, out = queue.upload("data", chunk.data), queue.buffer("out", chunk.out.nbytes)
-    queue.launch("cast", defines, launch.groups, data, chunk.count, out, queue.totals())
+    queue.launch("cast", defines, launch.groups, data, chunk.count, out, queue.totals)
     queue.download("out", chunk.out)
     tally = queue.finish()
     operands.clear_spare_bits(chunk, op.target)
@@ -51,10 +51,10 @@ def dequantize(op: Dequantize, queue: Queue, chunk: Chunk) -> Tally:
         chunk.count,
         index.grid,
         operands.encoding_struct(op.encoding),
-        queue.upload("scale", chunk.given.scale),
-        queue.upload("offset", chunk.given.offset),
+        queue.parameters("scale", chunk.given.scale),
+        queue.parameters("offset", chunk.given.offset),
         queue.buffer("out", chunk.out.nbytes),
-        queue.totals(),
+        queue.totals,
     )
     queue.download("out", chunk.out)
     return queue.finish()

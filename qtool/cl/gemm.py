@@ -95,7 +95,7 @@ class StageLauncher:
         index = geometry.Indexing.of(grid, chunk.start % columns, range(columns), width)
         defines = {**launch.defines, **index.defines, "SOURCE": op.source, **_stage_defines(op)}
         data, out = queue.upload("data", chunk.data), queue.buffer("out", chunk.out.nbytes)
-        arguments = data, chunk.count, index.grid, *self._arguments, out, queue.totals()
+        arguments = data, chunk.count, index.grid, *self._arguments, out, queue.totals
         queue.launch("stage", defines, launch.groups, *arguments)
         queue.download("out", chunk.out)
         return queue.finish()
@@ -174,7 +174,7 @@ class ProductLauncher:
         out = queue.buffer("out", rows * self.pitch * result.itemsize)
         arguments = a, self.b, problem.astype(np.uint32), a_sums, *self.arguments, out
         patches = ceil_div(op.columns, patch.columns), ceil_div(rows, patch.rows)
-        queue.launch(patch.kernel, self.defines, patches, *arguments, queue.totals())
+        queue.launch(patch.kernel, self.defines, patches, *arguments, queue.totals)
         if self.pitch == op.columns:
             queue.download("out", result)
         else:

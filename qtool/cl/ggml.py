@@ -46,13 +46,13 @@ def encode(op: EncodeBlocks, queue: Queue, chunk: Chunk) -> Tally:
         (ceil_div(blocks, size),),
         data,
         blocks,
-        queue.upload("type", ggml_type(dtype)),
+        queue.parameters("type", ggml_type(dtype)),
         columns,
-        queue.upload("importance", importance),
+        queue.parameters("importance", importance),
         means,
         op.stats,
         queue.buffer("out", chunk.out.nbytes),
-        queue.totals(),
+        queue.totals,
         queue.buffer("partials", partials.nbytes),
     )
     queue.download("out", chunk.out)
@@ -74,9 +74,9 @@ def decode(op: DecodeBlocks, queue: Queue, chunk: Chunk) -> Tally:
         (ceil_div(blocks, _group_size(queue)),),
         queue.upload("data", chunk.data),
         blocks,
-        queue.upload("type", ggml_type(op.source)),
+        queue.parameters("type", ggml_type(op.source)),
         queue.buffer("out", chunk.out.nbytes),
-        queue.totals(),
+        queue.totals,
     )
     queue.download("out", chunk.out)
     return queue.finish()

@@ -22,13 +22,13 @@ def quantize(op: Quantize, queue: Queue, chunk: Chunk) -> Tally:
     stored = chunk.chosen if op.fit else chunk.given
     assert stored
     traits, encoding = queue.traits, op.encoding
-    data, totals = queue.upload("data", chunk.data), queue.totals()
+    data, totals = queue.upload("data", chunk.data), queue.totals
     parameters = stored._asdict()
     if op.fit:
         scale, offset = (queue.buffer(role, 4 * stored.scale.size) for role in parameters)
     else:
         operands.check_scales(traits, encoding, stored.scale)
-        scale, offset = (queue.upload(role, array) for role, array in parameters.items())
+        scale, offset = (queue.parameters(role, array) for role, array in parameters.items())
 
     ranges = np.zeros(0, np.float32)
     layout: tuple[object, ...]
@@ -113,7 +113,7 @@ def _choose(
     defines = {**operands.encoding_defines(op.encoding), "SIGNED_SCALES": fit.signed}
     struct = operands.encoding_struct(op.encoding)
     ranges = reductions.enqueue_ranges(Ranges(op.source, op.encoding), queue, chunk, data, blocks)
-    inputs = ranges, blocks, queue.upload("ratios", np.array(fit.ratios, np.float32))
+    inputs = ranges, blocks, queue.parameters("ratios", np.array(fit.ratios, np.float32))
     costs = None
     if candidates > 1:
         tried = [queue.buffer(role, 4 * blocks * candidates) for role in ("scales", "offsets")]

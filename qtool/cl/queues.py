@@ -1,12 +1,12 @@
 """Queues: each carries one chunk at a time to the device, through kernels, and back.
 
 Each calling thread has a queue to itself, so one chunk's transfers overlap the work on the others.
-Queues are kept for later calls, because making their buffers is slow.
+Queues are kept for later calls, because making their buffers is slow. A chunk takes as few commands
+as it can: NVIDIA's driver runs those of all queues on one thread, and a small one holds it up too.
 """
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections import defaultdict
 from typing import Any
@@ -22,6 +22,7 @@ from qtool.types.grid import ceil_div
 
 Buffer = Any
 PADDING = 128  # bytes: kernels read and write whole vectors
+REMEMBERED = 1 << 16  # bytes: a queue compares parameters up to this size with the ones it has
 
 
 class GroupTooLarge(Exception):
@@ -47,11 +48,16 @@ class Queue:
         self._commands = cl.CommandQueue(programs.context, properties=profiling)
         self._staging = Staging(self._commands, traits.tuning)
         self._buffers: dict[str, Buffer] = {}
+        self._parameters: dict[str, bytes] = {}  # what the buffers of these roles hold
         self._kernels: dict[object, Any] = {}  # found here without putting their source together
         self._events: dict[str, list[Event]] = defaultdict(list)  # by phase
         self._unused = self.buffer("unused", 0)  # pyopencl before 2026.1.3 takes no null argument
+        # Counters for the kernels to add to. They run on: `finish` gives what they have gained.
+        self._counts = np.zeros(TOTALS, np.uint32)
+        self.totals = self.zeros("totals", self._counts.nbytes)
 
     def buffer(self, role: str, nbytes: int) -> Buffer:
+        self._parameters.pop(role, None)
         self._buffers[role] = self._large_enough(self._buffers.get(role), nbytes)
         return self._buffers[role]
 
@@ -76,16 +82,21 @@ class Queue:
     def zeros(self, role: str, nbytes: int) -> Buffer:
         return self.clear(self.buffer(role, nbytes), nbytes)
 
-    def totals(self) -> Buffer:
-        """Counters for the kernels to add to, which `finish` reads."""
-        return self.zeros("totals", 4 * math.prod(TOTALS))
-
     def upload(self, role: str, array: NDArray | None) -> Buffer:
         if array is None:
             return None
         buffer = self.buffer(role, array.nbytes)
         self._events["upload"] += self._staging.upload(buffer, np.ascontiguousarray(array))
         return buffer
+
+    def parameters(self, role: str, array: NDArray | None) -> Buffer:
+        """Upload an array that kernels only read, unless it is the same as for the chunk before."""
+        if array is None or array.nbytes > REMEMBERED:
+            return self.upload(role, array)
+        if self._parameters.get(role) != (content := array.tobytes()):
+            self.upload(role, array)
+            self._parameters[role] = content
+        return self._buffers[role]
 
     def download(self, role: str, array: NDArray) -> None:
         """Fill `array` by the end of `finish`."""
@@ -111,14 +122,14 @@ class Queue:
 
     def finish(self, counted: bool = True) -> Tally:
         """Wait for all commands. The tally has their times, and the totals if there are any."""
-        counts = np.zeros(TOTALS, np.uint32)
+        before = self._counts.copy()
         if counted:
-            self.download("totals", counts)
+            self.download("totals", self._counts)
         self._staging.drain()
         events, self._events = self._events, defaultdict(list)
         if events["compute"]:
             cl.wait_for_events(events["compute"])  # unlike clFinish, it reports failures
-        saturated, nans, unfit, subnormal = counts[:, :4].sum(axis=0).tolist()
+        saturated, nans, unfit, subnormal = (self._counts - before)[:, :4].sum(axis=0).tolist()
         tally = Tally(saturated, nans, unfit, subnormal)
         for phase, of_phase in events.items():
             tally.spend(phase, 1e-9 * sum(map(_nanoseconds, of_phase)))

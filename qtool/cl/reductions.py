@@ -54,7 +54,7 @@ def enqueue_costs(
     if chunk.weights is not None:  # a vector may run past the end of their period
         period = chunk.weights.size
         longer = np.resize(chunk.weights, period + geometry.vector_width(op.source.dtype))
-        weights = queue.upload("weights", longer)
+        weights = queue.parameters("weights", longer)
     defines = {**defines, "WEIGHTED": period > 0}
     _reduce("costs", defines, op, queue, chunk, data, scale, offset, weights, period, out)
     return out
@@ -90,7 +90,7 @@ def histogram(op: Histogram, queue: Queue, chunk: Chunk) -> Tally:
         op.shift,
         *map(int, op.prefixes),
         queue.zeros("out", chunk.out.nbytes),
-        queue.totals(),
+        queue.totals,
     )
     queue.download("out", chunk.out)
     return queue.finish()
