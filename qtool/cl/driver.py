@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
-from qtool.cl.tuning import FOR_CPU, FOR_GPU, Tuning
+from qtool.cl.tuning import FOR_CPU, FOR_GPU, FOR_NVIDIA, Tuning
 from qtool.errors import DeviceError, InputError
 
 HOW_TO_GET = (
@@ -135,8 +135,8 @@ class Traits(NamedTuple):
     @classmethod
     def of(cls, device: Any, disabled: frozenset[str]) -> Traits:
         single, extensions = device.single_fp_config, device.extensions.split()
-        ptx = 0
-        if device.platform.name == "NVIDIA CUDA" and "ptx" not in disabled:
+        ptx, nvidia = 0, device.platform.name == "NVIDIA CUDA"
+        if nvidia and "ptx" not in disabled:
             ptx = 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv
         rounded = cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         return cls(
@@ -146,5 +146,5 @@ class Traits(NamedTuple):
             ptx=ptx,
             gpu=is_gpu(device),
             units=device.max_compute_units,
-            tuning=FOR_GPU if is_gpu(device) else FOR_CPU,
+            tuning=FOR_NVIDIA if nvidia else FOR_GPU if is_gpu(device) else FOR_CPU,
         ).within(min(device.max_work_group_size, device.max_work_item_sizes[0]))

@@ -2,7 +2,7 @@
 
 A GPU reaches only pinned memory at the speed of its bus, and pinning an array takes longer than
 copying it. So an array is copied through the ring in pieces, while the piece before is on the bus.
-Pieces are large, since NVIDIA's driver spends about 0.1 ms on a transfer, for one thread at a time.
+Pieces are large, since each is one more command for the driver.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ class Staging:
     def __init__(self, commands: Any, tuning: Tuning) -> None:
         self._commands, self._piece_bytes = commands, tuning.piece_bytes
         self._blocking = tuning.pieces == 1  # there is no other piece to fill meanwhile
+        self._flushes = tuning.flushes and not self._blocking
         self._free = [self._pin() for _ in range(tuning.pieces)]
         # Each transfer under way: its event, its pinned memory, and where a download belongs.
         self._busy: deque[tuple[Event, NDArray, NDArray | None]] = deque()
@@ -58,8 +59,8 @@ class Staging:
 
     def _transfer(self, to: object, source: object, **offset: int) -> Event:
         event = cl.enqueue_copy(self._commands, to, source, is_blocking=self._blocking, **offset)
-        if not self._blocking:
-            self._commands.flush()  # a driver may hold a command back until it is waited for
+        if self._flushes:
+            self._commands.flush()
         return event
 
     def _take(self) -> NDArray:

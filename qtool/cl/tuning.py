@@ -11,6 +11,7 @@ class Tuning(NamedTuple):
     pieces: int  # that a queue may have under way
     product_rows: int  # in a chunk of a product
     panel_values: int  # how much of a product's B a thread uploads at a time
+    flushes: bool = True  # whether each transfer is flushed, lest the driver hold it back
 
 
 FOR_GPU = Tuning(
@@ -22,6 +23,7 @@ FOR_GPU = Tuning(
     product_rows=1024,
     panel_values=1 << 22,
 )
+FOR_NVIDIA = FOR_GPU._replace(flushes=False)  # its driver starts each command by itself
 FOR_CPU = Tuning(
     threads=2,
     chunk_values=1 << 20,
