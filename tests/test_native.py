@@ -116,18 +116,27 @@ def test_indices_beyond_32_bits(native):
         check(native.prepare(op), op, chunk)
 
 
-def test_large_calls_that_bypass_the_cache(native, rng):
-    count = 2**21 + 37
+@pytest.fixture
+def streaming(native):
+    """The core writes past the cache, as it does for large calls on some CPUs."""
+    limit = ctypes.c_int64.in_dll(native.core.library, "qt_streamed_from")
+    before, limit.value = limit.value, 1 << 15
+    yield
+    limit.value = before
+
+
+def test_large_calls_that_bypass_the_cache(native, streaming, rng):
+    count = 2**16 + 37
     x = rng.standard_normal(count, np.float32) * 90
     # Their strips are written twice: quickly, then with care.
-    x[[100_000, 200_000, 300_000, 400_000]] = 1e10, np.nan, -np.inf, -32768
+    x[[10_000, 20_000, 30_000, 40_000]] = 1e10, np.nan, -np.inf, -32768
     for name in ("float16", "fp8", "int32", "uint16", "int8", "uint8", "int4", "int2"):
         op = Cast(dtypes.FLOAT32, dtypes.parse(name))
         check(native.prepare(op), op, Chunk(0, count, x, output_of(op.target, count)))
 
 
-@pytest.mark.parametrize("rows, depth, columns", [(2100, 8, 1040), (2**19 + 1, 3, 4)])
-def test_large_products_that_bypass_the_cache(native, rng, rows, depth, columns):
+@pytest.mark.parametrize("rows, depth, columns", [(210, 8, 1040), (2**15 + 1, 3, 4)])
+def test_large_products_that_bypass_the_cache(native, streaming, rng, rows, depth, columns):
     b = Memory.of(rng.integers(-128, 128, (depth, columns)), dtypes.INT8)
     zeros = np.zeros(columns, np.int32)
     multiplier = rng.uniform(0.001, 0.01, columns).astype(np.float32)
@@ -162,9 +171,9 @@ def test_whole_strips_of_short_codes_under_every_rule(native, name, rng):
 
 @pytest.mark.parametrize("name", ["int4", "uint4", "mxfp4"])
 @pytest.mark.parametrize("target", [dtypes.FLOAT16, dtypes.BFLOAT16], ids=str)
-def test_four_bit_blocks_to_16_bit_floats(native, name, target, rng):
+def test_four_bit_blocks_to_16_bit_floats(native, streaming, name, target, rng):
     dtype = dtypes.parse(name)
-    for block, count in [(32, 2**21 + 96), (128, 6240), (4096, 8192), (None, 6240)]:
+    for block, count in [(32, 2**16 + 96), (128, 6240), (4096, 8192), (None, 6240)]:
         grid = Granularity(None, block, 0 if block else None).grid((count,))
         blocks = len(grid.window(0, count))
         scale = np.float32(10 ** rng.uniform(-9, 3, blocks))

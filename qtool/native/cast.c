@@ -39,7 +39,7 @@ QT_INLINE bool narrow_ordinary(const Cast *c, i32 *codes, const any_float *x, qt
     Ahead ahead = c->ahead;
     i64 n = c->n;
     EACH_VECTOR(n) {
-        prefetch(&ahead);
+        prefetch(&ahead, at);
         largest = keep_largest(largest, load_values(x, FLOAT32, at));
         EACH_LANE codes[i] = (i32)qt_narrow(x[i], t);
     }
@@ -88,8 +88,15 @@ QT_INLINE void float64_to_integer(const Cast *c, const any_double *x, i32 roundi
 
 static void float64_to_float32(const Cast *c, const any_double *x) {
     i64 n = c->n;
-    i32 overflows = 0, step_back = !c->op->wrap; /* the largest finite value precedes infinity */
     any_u32 *out = c->out.data;
+    i32 largest = 0;
+    EACH(n) {
+        i32 magnitude = magnitude_bits((float)x[i]);
+        largest = MAX(largest, magnitude);
+        out[i] = qt_bits((float)x[i]);
+    }
+    if (largest < (i32)QT_INFINITY_BITS) return;
+    i32 overflows = 0, step_back = !c->op->wrap; /* the largest finite value precedes infinity */
     EACH(n) {
         float nearest = (float)x[i];
         i32 over = (qt_abs(nearest) == INFINITY) & (fabs(x[i]) != INFINITY);
@@ -187,7 +194,7 @@ QT_INLINE i64 pack_integers(const Cast *c, const any_i32 *x, i32 lowest, i32 hig
     for (i64 first = 0, n = c->n; first < n; first += PACKED) {
         Ints codes[4];
         UNROLLED for (i64 k = 0; k < 4; k++) {
-            prefetch(&ahead);
+            prefetch(&ahead, first + k * LANES);
             Ints values = codes[k] = ((const Ints *)(x + first))[k];
             if (wrap)
                 codes[k] = ((Ints)((Words)values - (u32)lowest) & (highest - lowest)) + lowest;
@@ -214,7 +221,7 @@ static void int32_to_integer(const Cast *c, const any_i32 *x) {
     Ahead ahead = c->ahead;
     i64 n = c->n;
     EACH_VECTOR(n) {
-        prefetch(&ahead);
+        prefetch(&ahead, at);
         EACH_LANE {
             i32 value = x[i], above = MAX(value, lowest), clamped = MIN(above, highest);
             saturated[lane] += clamped != value;
@@ -259,7 +266,7 @@ i32 cast_chunk(const qt_op *op, qt_call *call) {
     for (i64 index = 0; index < call->count; index += STRIP) {
         const void *data = address(call->data, source, index);
         i64 n = MIN(STRIP, call->count - index);
-        Cast c = {op, call, output(op, call, index, n), n, look_ahead(op, call, index, LEAD)};
+        Cast c = {op, call, output(op, call, index, n), n, look_ahead(op, call, index, 0)};
         if (qt_is_float(source)) {
             source.bits == 64 ? from_float64(&c, data) : from_float32(&c, data);
             if (qt_nan_sign(source, op->target, op->as_onnx)) sign_nans(&c, data);

@@ -185,7 +185,7 @@ static void store_results(Work *w, i64 n) {
     for (i64 at = 0; call->table && at < n; at += STRIP) {
         i64 count = MIN(STRIP, n - at), index = w->done + at;
         if (wide) wide_stage_strip(w->op, call, w->totals + at, index, count);
-        else stage_strip(w->op, call, (i32 *)w->sums + at, index, count, stay_at(w->sums));
+        else stage_strip(w->op, call, (i32 *)w->sums + at, index, count, NOTHING_AHEAD);
     }
     w->done += n;
 }

@@ -1,10 +1,20 @@
-/* The two functions that the library exports. */
+/* What the library exports. */
 #include "core.h"
 
 #include <fenv.h>
 #include <string.h>
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#endif
+
+i64 qt_streamed_from = INT64_MAX;
+
+#ifdef __AVX2__
+/* An AMD core writes a large output faster past the cache. An Intel Xeon writes it slower. */
+__attribute__((constructor)) static void choose_stores(void) {
+    __builtin_cpu_init();
+    if (__builtin_cpu_is("amd")) qt_streamed_from = 1 << 21;
+}
 #endif
 
 i32 qt_execute(i32 routine, const qt_op *op, qt_call *call) {

@@ -18,7 +18,7 @@ QT_INLINE bool dequantize_as(Out out, qt_type target, Codes in, qt_type t, bool 
                              i32 distribute, Ahead ahead) {
     Ints largest = {0};
     EACH_VECTOR(in.n) {
-        prefetch(&ahead);
+        prefetch(&ahead, at);
         Floats values = dequantize_vector(load_values(in.data, t, at), in, SHIFTED, distribute, at);
         largest = keep_largest(largest, values);
         store_values(out.data, target, at, values, out.past_cache);
@@ -51,9 +51,8 @@ QT_INLINE bool look_up_as(Out out, qt_type target, Codes in, Floats every_code, 
                           Ahead ahead) {
     const Words twice_lane = {EVERY_OTHER(0)};
     Ints largest = {0};
-    ahead.data_step *= 2, ahead.out_step *= 2;
     for (i64 at = 0; at < in.n; at += 2 * LANES) {
-        prefetch(&ahead);
+        prefetch(&ahead, at);
         Floats table = dequantize_vector(every_code, in, true, distribute, at);
         largest = keep_largest(largest, table);
         const any_u8 *bytes = address(in.data, UINT(4), at);
@@ -115,7 +114,7 @@ i32 dequantize_chunk(const qt_op *op, qt_call *call) {
         const void *data = address(call->data, op->source, walk.index);
         Out out = output(op, call, walk.index, walk.n);
         Codes in = {data, spread(&scales, &walk), spread(&offsets, &walk), walk.n, walk.shift};
-        Ahead ahead = look_ahead(op, call, walk.index, LEAD);
+        Ahead ahead = look_ahead(op, call, walk.index, 0);
         if (!look_up_codes(out, op, &in, every_code, ahead) &&
             !dequantize_quickly(out, op, &in, ahead))
             call->saturated += dequantize_with_care(out, op, in);

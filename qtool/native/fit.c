@@ -126,7 +126,7 @@ i32 fit_chunk(const qt_op *op, qt_call *call) {
         if (asymmetric) parameter_move(&p.offset, s.best.offset);
         walk_start(&walk, op, call->start, index, count);
         /* Fetch the next span meanwhile, unless two spans would not stay in cache. */
-        quantize_walk(op, call, &walk, &p, count <= 16 * SPAN ? count : LEAD);
+        quantize_walk(op, call, &walk, &p, count <= 16 * SPAN ? count : 0);
     }
     free(s.memory);
     return 0;

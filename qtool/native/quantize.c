@@ -15,7 +15,7 @@ QT_INLINE bool quantize_as(i32 *codes, Operands in, FORM, qt_type t, float lowes
     i32 saturated[LANES] = {0};
     Floats zero = {0};
     EACH_VECTOR(in.n) {
-        prefetch(&ahead);
+        prefetch(&ahead, at);
         LOAD_OPERANDS;
         zero *= *(Floats *)x;
         EACH_LANE {
@@ -59,7 +59,7 @@ QT_INLINE void quantize_to_int32(i32 *codes, Operands in, FORM, i32 narrow, qt_r
     qt_type t = INT(32);
     t.narrow = narrow;
     EACH_VECTOR(in.n) {
-        prefetch(&ahead);
+        prefetch(&ahead, at);
         LOAD_OPERANDS;
         EACH_LANE {
             i32 outside;
@@ -111,7 +111,7 @@ QT_INLINE bool quantize_packed(Packer p, Operands in, FORM, qt_rule rule, Ahead 
     for (i64 first = 0; first < in.n; first += PACKED) {
         Ints codes[4];
         UNROLLED for (i64 k = 0, at = first; k < 4; k++, at += LANES) {
-            prefetch(&ahead);
+            prefetch(&ahead, at);
             LOAD_OPERANDS;
             ALL_LANES x[i] = qt_integer_code(x[i], factor[i], offset[i], rule);
             codes[k] = to_integers(x);
@@ -199,13 +199,13 @@ Operands load_operands(float *strip, const qt_op *op, const qt_call *call, const
     return (Operands){x, scale, factor, spread(&p->offset, walk), walk->n, walk->shift};
 }
 
-void quantize_walk(const qt_op *op, qt_call *call, Walk *walk, Parameters *p, i64 lead) {
+void quantize_walk(const qt_op *op, qt_call *call, Walk *walk, Parameters *p, i64 further) {
     float strip[STRIP] ALIGNED;
     i32 codes[STRIP] ALIGNED;
     while (walk_next(walk)) {
         Operands in = load_operands(strip, op, call, walk, p, op->stats);
         Out out = output(op, call, walk->index, in.n);
-        Ahead ahead = look_ahead(op, call, walk->index, lead);
+        Ahead ahead = look_ahead(op, call, walk->index, further);
         if (op->stats) {
             quantize_strip(codes, &in, op->target, op->rule, ahead, call);
             store_codes(out, op->target.bits, codes, in.n);
@@ -222,6 +222,6 @@ i32 quantize_chunk(const qt_op *op, qt_call *call) {
     walk_start(&walk, op, call->start, 0, call->count);
     parameters_start(&p, op, call->scale, op->scale_type, global_scale_of(op, op->target),
                      call->offset, op->offset_type);
-    quantize_walk(op, call, &walk, &p, LEAD);
+    quantize_walk(op, call, &walk, &p, 0);
     return 0;
 }

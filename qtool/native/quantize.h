@@ -57,7 +57,7 @@ void parameters_start(Parameters *p, const qt_op *op, const void *scale, qt_type
 Operands load_operands(float *strip, const qt_op *op, const qt_call *call, const Walk *walk,
                        Parameters *p, bool wanted);
 
-/* Quantizes the rest of a walk, and prefetches the input `lead` values ahead. */
-void quantize_walk(const qt_op *op, qt_call *call, Walk *walk, Parameters *p, i64 lead);
+/* Quantizes the rest of a walk, with `further` as for look_ahead. */
+void quantize_walk(const qt_op *op, qt_call *call, Walk *walk, Parameters *p, i64 further);
 
 #endif

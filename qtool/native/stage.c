@@ -41,7 +41,7 @@ QT_INLINE i64 stage_as(Out out, const qt_op *op, const any_i32 *accumulators, Co
         for (i64 first = 0; first < n; first += PACKED) {
             Ints four[4];
             UNROLLED for (i64 k = 0, at = first; k < 4; k++, at += LANES) {
-                prefetch(&ahead);
+                prefetch(&ahead, at);
                 i32 scaled[LANES];
                 scale_vector(scaled, accumulators, columns, at, offset, variant, rightward);
                 four[k] = *(Ints *)scaled;
@@ -53,7 +53,7 @@ QT_INLINE i64 stage_as(Out out, const qt_op *op, const any_i32 *accumulators, Co
 #endif
     i32 codes[STRIP] ALIGNED, saturated[LANES] = {0}, last[LANES] = {0};
     EACH_VECTOR(n) {
-        prefetch(&ahead);
+        prefetch(&ahead, at);
         i32 scaled[LANES];
         scale_vector(scaled, accumulators, columns, at, offset, variant, rightward);
         EACH_LANE {
@@ -104,7 +104,7 @@ i32 stage_chunk(const qt_op *op, qt_call *call) {
         i64 n = MIN(STRIP, call->count - index);
         const any_i32 *accumulators =
             load_integers(strip, address(call->data, op->source, index), op->source, n);
-        stage_strip(op, call, accumulators, index, n, look_ahead(op, call, index, LEAD));
+        stage_strip(op, call, accumulators, index, n, look_ahead(op, call, index, 0));
     }
     return 0;
 }

@@ -10,9 +10,7 @@
 #include "vector.h"
 
 #define STRIP 2048
-#define LEAD 2048       /* how many values ahead to prefetch */
-#define LARGE (1 << 21) /* values in a call whose output is not kept in cache */
-#define STREAMED 128    /* values in one piece of such an output */
+#define STREAMED 128 /* values in one piece of an output that goes past the cache */
 #define ALIGNED __attribute__((aligned(64)))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -37,7 +35,7 @@ QT_INLINE Ints keep_largest(Ints largest, Floats x) {
     return greater_ints(largest, (Ints)x & 0x7fffffff);
 }
 
-/* Where a strip goes. A large output is written faster past the cache. */
+/* Where a strip goes. */
 typedef struct {
     void *data;
     bool past_cache;
@@ -45,32 +43,52 @@ typedef struct {
 
 QT_INLINE Out output(const qt_op *op, const qt_call *call, i64 index, i64 n) {
     void *data = address(call->out, op->target, index);
-    bool large = LANES >= 8 && call->count >= LARGE && op->target.bits <= 32;
+    bool large = LANES >= 8 && call->count >= qt_streamed_from && op->target.bits <= 32;
     return (Out){data, large && (uintptr_t)data % 16 == 0 && n % STREAMED == 0};
 }
 QT_INLINE Out cached(void *data) { return (Out){data, false}; }
 
 /* The memory that later strips will need. A compute loop asks for it as it goes, so that memory and
- * arithmetic overlap. A prefetch is a hint: it reads nothing, and cannot fault. */
-typedef struct {
-    uintptr_t data, out;
-    i64 data_step, out_step;
-} Ahead;
+ * arithmetic overlap. A prefetch is a hint: it reads nothing, and cannot fault.
+ *
+ * A core reads several pages at once faster than one after another. So in the wider of the two
+ * arrays, each of FRONTS strips in a row fetches one part of all the next FRONTS, side by side. */
+#define FRONTS 4
+#define LEAD (FRONTS * STRIP)
+#define TURN 16 /* values in one fetch from the wider array: a cache line of float32 */
 
-QT_INLINE Ahead look_ahead(const qt_op *op, const qt_call *call, i64 index, i64 data_lead) {
+typedef struct {
+    uintptr_t next;
+    i64 step; /* the bytes of TURN values */
+} Cursor;
+typedef struct {
+    Cursor wider, narrower;
+} Ahead;
+#define NOTHING_AHEAD ((Ahead){0})
+
+QT_INLINE Cursor cursor(const void *array, i64 bits, i64 index) {
+    return (Cursor){(uintptr_t)array + (index * bits >> 3), bits * TURN / 8};
+}
+
+/* The input is fetched another `further` values ahead. */
+QT_INLINE Ahead look_ahead(const qt_op *op, const qt_call *call, i64 index, i64 further) {
     i64 from = op->source.bits, to = output(op, call, index, 0).past_cache ? 0 : op->target.bits;
-    uintptr_t data = (uintptr_t)call->data + ((index + data_lead) * from >> 3);
-    uintptr_t out = to ? (uintptr_t)call->out + ((index + LEAD) * to >> 3) : data;
-    return (Ahead){data, out, from * LANES / 8, to * LANES / 8};
+    i64 whole = index + LEAD, part = whole - index % LEAD + index % LEAD / FRONTS;
+    const void *data = call->data, *out = to ? call->out : data;
+    if (to > from) return (Ahead){cursor(out, to, part), cursor(data, from, whole + further)};
+    return (Ahead){cursor(data, from, part + further), cursor(out, to, whole)};
 }
-QT_INLINE Ahead stay_at(const void *strip) {
-    return (Ahead){(uintptr_t)strip, (uintptr_t)strip, 0, 0};
-}
-QT_INLINE void prefetch(Ahead *ahead) {
-    __builtin_prefetch((void *)ahead->data, 0, 2); /* into L2: L1 has too few misses in flight */
-    __builtin_prefetch((void *)ahead->out, 0, 2);
-    ahead->data += ahead->data_step;
-    ahead->out += ahead->out_step;
+
+/* Into L2, since L1 has too few misses in flight. */
+#define FETCH(address) __builtin_prefetch((void *)(address), 0, 2)
+
+/* A loop calls this with each vector. Two fetches cover a narrower array of up to 16 bits. */
+QT_INLINE void prefetch(Ahead *ahead, u64 at) {
+    if (at % (FRONTS * TURN)) return;
+    Cursor *wider = &ahead->wider, *narrower = &ahead->narrower;
+    UNROLLED for (i64 k = 0; k < FRONTS; k++) FETCH(wider->next + k * wider->step * (STRIP / TURN));
+    wider->next += wider->step;
+    UNROLLED for (i64 k = 0; k < 2; k++) FETCH(narrower->next += narrower->step * (FRONTS / 2));
 }
 
 /* Any float of 8 bits or fewer, said so that the compiler drops the branches for other types. */
