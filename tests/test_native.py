@@ -118,14 +118,14 @@ def test_indices_beyond_32_bits(native):
 
 @pytest.fixture
 def streaming(native):
-    """The core writes past the cache, as it does for large calls on some CPUs."""
+    """The core writes past the cache, as it does for large calls on most CPUs."""
     limit = ctypes.c_int64.in_dll(native.core.library, "qt_streamed_from")
-    before, limit.value = limit.value, 1 << 15
+    before, limit.value = limit.value, 1
     yield
     limit.value = before
 
 
-def test_large_calls_that_bypass_the_cache(native, streaming, rng):
+def test_calls_that_bypass_the_cache(native, streaming, rng):
     count = 2**16 + 37
     x = rng.standard_normal(count, np.float32) * 90
     # Their strips are written twice: quickly, then with care.
@@ -135,8 +135,23 @@ def test_large_calls_that_bypass_the_cache(native, streaming, rng):
         check(native.prepare(op), op, Chunk(0, count, x, output_of(op.target, count)))
 
 
+def test_a_streamed_output_starts_and_ends_anywhere_in_a_cache_line(native, streaming, rng):
+    kernel = native.prepare(Cast(dtypes.INT8, dtypes.INT16))
+    x = rng.integers(-128, 128, 6200, np.int8)
+    for first, count in itertools.product(range(64), [1, 31, 32, 33, 2048, 2049, 4100, 6200]):
+        memory = np.full(2 * count + 128, 0xA5, np.uint8)
+        wanted, place = memory.copy(), slice(first, first + 2 * count)
+        wanted[place] = x[:count].astype(np.int16).view(np.uint8)
+        kernel(Chunk(0, count, x[:count], memory[place].view(np.int16)))
+        assert np.array_equal(memory, wanted), (first, count)
+
+
+def test_every_kind_of_kernel_can_bypass_the_cache(native, streaming):
+    check_all(native, None, small=True)
+
+
 @pytest.mark.parametrize("rows, depth, columns", [(210, 8, 1040), (2**15 + 1, 3, 4)])
-def test_large_products_that_bypass_the_cache(native, streaming, rng, rows, depth, columns):
+def test_products_of_many_strips(native, rng, rows, depth, columns):
     b = Memory.of(rng.integers(-128, 128, (depth, columns)), dtypes.INT8)
     zeros = np.zeros(columns, np.int32)
     multiplier = rng.uniform(0.001, 0.01, columns).astype(np.float32)

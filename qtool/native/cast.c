@@ -11,12 +11,12 @@ static const float ONE = 1, ZERO = 0;
 typedef struct {
     const qt_op *op;
     qt_call *call;
-    Out out;
+    void *out;
     i64 n;
-    Ahead ahead;
+    Traffic traffic;
 } Cast;
 
-#define TO_BOOL(c, values) EACH((c)->n)((any_u8 *)(c)->out.data)[i] = (values)[i] != 0
+#define TO_BOOL(c, values) EACH((c)->n)((any_u8 *)(c)->out)[i] = (values)[i] != 0
 
 static bool fits_int32(qt_type t) { return t.bits < 32 || qt_same_element(t, INT(32)); }
 
@@ -24,7 +24,7 @@ static void store_wide_codes(const Cast *c, const any_i64 *codes) {
     i32 low[STRIP] ALIGNED;
     i64 n = c->n;
     if (c->op->target.bits == 64) {
-        memcpy(c->out.data, codes, n * sizeof(i64));
+        memcpy(c->out, codes, n * sizeof(i64));
         return;
     }
     EACH(n) low[i] = (i32)codes[i];
@@ -36,10 +36,10 @@ static void store_wide_codes(const Cast *c, const any_i64 *codes) {
 /* False if a value is NaN or beyond the type. */
 QT_INLINE bool narrow_ordinary(const Cast *c, i32 *codes, const any_float *x, qt_type t) {
     Ints largest = {0};
-    Ahead ahead = c->ahead;
+    Traffic traffic = c->traffic;
     i64 n = c->n;
     EACH_VECTOR(n) {
-        prefetch(&ahead, at);
+        move_traffic(&traffic, at);
         largest = keep_largest(largest, load_values(x, FLOAT32, at));
         EACH_LANE codes[i] = (i32)qt_narrow(x[i], t);
     }
@@ -88,7 +88,7 @@ QT_INLINE void float64_to_integer(const Cast *c, const any_double *x, i32 roundi
 
 static void float64_to_float32(const Cast *c, const any_double *x) {
     i64 n = c->n;
-    any_u32 *out = c->out.data;
+    any_u32 *out = c->out;
     i32 largest = 0;
     EACH(n) {
         i32 magnitude = magnitude_bits((float)x[i]);
@@ -114,7 +114,7 @@ static void from_float64(const Cast *c, const any_double *x) {
     } else if (!qt_is_float(t)) {
         WITH_ROUNDING(c->op->rule.rounding, float64_to_integer(c, x, ROUNDING))
     } else if (t.bits == 64) {
-        any_double *out = c->out.data;
+        any_double *out = c->out;
         EACH(n) out[i] = x[i] != x[i] ? NAN : x[i];
     } else if (t.bits == 32) {
         float64_to_float32(c, x);
@@ -131,7 +131,7 @@ static void from_float32(const Cast *c, const void *data) {
     float strip[STRIP] ALIGNED;
     i64 n = c->n;
     if (t.kind == QT_FLOAT && (t.bits == 16 || t.bits == 32) &&
-        dequantize_quickly(c->out, c->op, &(Codes){data, &ONE, &ZERO, n, EVERY_VALUE}, c->ahead))
+        dequantize_quickly(c->out, c->op, &(Codes){data, &ONE, &ZERO, n, EVERY_VALUE}, c->traffic))
         return;
     const any_float *x = load_floats(strip, data, c->op->source, n, padding(t));
     if (t.kind == QT_BOOL) {
@@ -141,7 +141,7 @@ static void from_float32(const Cast *c, const void *data) {
     } else if (fits_int32(t)) {
         qt_rule rule = {1, QT_OFFSET_AFTER, c->op->rule.rounding};
         Operands in = {{x, FLOAT32}, &ONE, &ONE, &ZERO, n, EVERY_VALUE};
-        quantize_into(c->out, &in, t, rule, c->ahead, c->call);
+        quantize_into(c->out, &in, t, rule, c->traffic, c->call);
     } else {
         double wide[STRIP] ALIGNED;
         EACH(n) wide[i] = x[i];
@@ -189,12 +189,12 @@ static void from_int64(const Cast *c, const any_i64 *x) {
 /* A value that has wrapped lies within the limits, so the packer does not count it again. */
 QT_INLINE i64 pack_integers(const Cast *c, const any_i32 *x, i32 lowest, i32 highest, bool wrap) {
     Packer p = packer(c->out, c->op->target.bits, lowest, highest);
-    Ahead ahead = c->ahead;
+    Traffic traffic = c->traffic;
     Ints wrapped = {0};
     for (i64 first = 0, n = c->n; first < n; first += PACKED) {
         Ints codes[4];
         UNROLLED for (i64 k = 0; k < 4; k++) {
-            prefetch(&ahead, first + k * LANES);
+            move_traffic(&traffic, first + k * LANES);
             Ints values = codes[k] = ((const Ints *)(x + first))[k];
             if (wrap)
                 codes[k] = ((Ints)((Words)values - (u32)lowest) & (highest - lowest)) + lowest;
@@ -218,10 +218,10 @@ static void int32_to_integer(const Cast *c, const any_i32 *x) {
     }
 #endif
     i32 codes[STRIP] ALIGNED, saturated[LANES] = {0};
-    Ahead ahead = c->ahead;
+    Traffic traffic = c->traffic;
     i64 n = c->n;
     EACH_VECTOR(n) {
-        prefetch(&ahead, at);
+        move_traffic(&traffic, at);
         EACH_LANE {
             i32 value = x[i], above = MAX(value, lowest), clamped = MIN(above, highest);
             saturated[lane] += clamped != value;
@@ -258,15 +258,17 @@ static void sign_nans(const Cast *c, const void *data) {
     float strip[STRIP] ALIGNED;
     const any_float *x = load_floats(strip, data, c->op->source, c->n, 0);
     for (i64 i = 0, bits = c->op->target.bits, top = bits - 1; i < c->n; i++, top += bits)
-        if (x[i] != x[i]) ((any_u8 *)c->out.data)[top / 8] |= 1 << top % 8;
+        if (x[i] != x[i]) ((any_u8 *)c->out)[top / 8] |= 1 << top % 8;
 }
 
 i32 cast_chunk(const qt_op *op, qt_call *call) {
     qt_type source = op->source;
+    Output output;
+    output_start(&output, op, call);
     for (i64 index = 0; index < call->count; index += STRIP) {
         const void *data = address(call->data, source, index);
         i64 n = MIN(STRIP, call->count - index);
-        Cast c = {op, call, output(op, call, index, n), n, look_ahead(op, call, index, 0)};
+        Cast c = {op, call, output_next(&output, index, n), n, traffic_at(&output, index, 0)};
         if (qt_is_float(source)) {
             source.bits == 64 ? from_float64(&c, data) : from_float32(&c, data);
             if (qt_nan_sign(source, op->target, op->as_onnx)) sign_nans(&c, data);
@@ -280,5 +282,6 @@ i32 cast_chunk(const qt_op *op, qt_call *call) {
             from_int64(&c, wide);
         }
     }
+    output_finish(&output);
     return 0;
 }

@@ -184,8 +184,9 @@ static void store_results(Work *w, i64 n) {
     else if (!call->table) memcpy((any_i32 *)call->out + w->done, w->sums, n * sizeof(i32));
     for (i64 at = 0; call->table && at < n; at += STRIP) {
         i64 count = MIN(STRIP, n - at), index = w->done + at;
+        void *out = address(call->out, w->op->target, index);
         if (wide) wide_stage_strip(w->op, call, w->totals + at, index, count);
-        else stage_strip(w->op, call, (i32 *)w->sums + at, index, count, NOTHING_AHEAD);
+        else stage_strip(out, w->op, call, (i32 *)w->sums + at, index, count, NO_TRAFFIC);
     }
     w->done += n;
 }

@@ -7,13 +7,15 @@
 #include <sys/auxv.h>
 #endif
 
+#define HAS __builtin_cpu_supports
+
 i64 qt_streamed_from = INT64_MAX;
 
 #ifdef __AVX2__
-/* An AMD core writes a large output faster past the cache. An Intel Xeon writes it slower. */
+/* Skylake's Xeons, the only CPUs with AVX-512 but not its VBMI, are slower past the cache. */
 __attribute__((constructor)) static void choose_stores(void) {
     __builtin_cpu_init();
-    if (__builtin_cpu_is("amd")) qt_streamed_from = 1 << 21;
+    if (!HAS("avx512f") || HAS("avx512vbmi")) qt_streamed_from = 1 << 21;
 }
 #endif
 
@@ -41,15 +43,11 @@ i32 qt_execute(i32 routine, const qt_op *op, qt_call *call) {
     i32 result =
         (routine == QT_QUANTIZE && op->candidates ? fit_chunk : routines[routine])(op, call);
     fesetenv(&callers);
-#ifdef __AVX2__
-    __builtin_ia32_sfence(); /* see store_bytes */
-#endif
     return result;
 }
 
 i32 qt_supports(const char *isa) {
 #if defined(__x86_64__)
-#define HAS __builtin_cpu_supports
     /* Every CPU with AVX2 and FMA has F16C, for which not every compiler has a test. */
     if (!strcmp(isa, "avx2")) return HAS("avx2") && HAS("fma");
     i32 avx512 = HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");

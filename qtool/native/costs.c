@@ -69,7 +69,7 @@ void find_costs(any_u64 *sums, const qt_op *op, const qt_call *call, Walk *walk,
     while (walk_next(walk)) {
         Operands in = load_operands(strip, op, call, walk, &p, true);
         const any_float *firsts = spread(&first, walk);
-        quantize_strip(codes, &in, op->target, op->rule, NOTHING_AHEAD, &unused);
+        quantize_strip(codes, &in, op->target, op->rule, NO_TRAFFIC, &unused);
         WITH_CODES(op->target, WITH_OPERANDS(&in, cost_strip(costs, codes, T, in, X, SHIFTED,
                                                              firsts, parts, is_first)))
         if (call->packed)

@@ -83,12 +83,12 @@ static void store_best(Candidate best, const qt_op *op, qt_call *call, i64 first
         i32 subnormal = 0;
         for (i64 i = 0; i < n; i++) subnormal += best.subnormal[from + i];
         call->subnormal += subnormal;
-        store_codes(cached(address(call->scale, op->scale_type, first + from)), op->scale_type.bits,
+        store_codes(address(call->scale, op->scale_type, first + from), op->scale_type.bits,
                     best.stored + from, n);
         if (!call->offset) continue;
         EACH_PADDED(n) offsets[i] = (i32)best.offset[from + i];
-        store_codes(cached(address(call->offset, op->offset_type, first + from)),
-                    op->offset_type.bits, offsets, n);
+        store_codes(address(call->offset, op->offset_type, first + from), op->offset_type.bits,
+                    offsets, n);
     }
 }
 
@@ -100,6 +100,8 @@ i32 fit_chunk(const qt_op *op, qt_call *call) {
     Walk walk;
     Parameters p;
     parameters_start(&p, op, NULL, FLOAT32, 1, call->offset, FLOAT32);
+    Output output;
+    output_start(&output, op, call);
     for (i64 index = 0, first = 0, count; index < call->count;
          index += count, first += walk.window) {
         count = whole_blocks(op, call, index, SPAN);
@@ -126,8 +128,9 @@ i32 fit_chunk(const qt_op *op, qt_call *call) {
         if (asymmetric) parameter_move(&p.offset, s.best.offset);
         walk_start(&walk, op, call->start, index, count);
         /* Fetch the next span meanwhile, unless two spans would not stay in cache. */
-        quantize_walk(op, call, &walk, &p, count <= 16 * SPAN ? count : 0);
+        quantize_walk(&output, &walk, &p, count <= 16 * SPAN ? count : 0);
     }
+    output_finish(&output);
     free(s.memory);
     return 0;
 }

@@ -186,7 +186,7 @@ i32 ggml_decode_chunk(const qt_op *op, qt_call *call) {
         }
         for (i64 at = 0, count = live * t->size; at < count; at += STRIP) {
             i64 length = MIN(STRIP, count - at);
-            Out out = output(op, call, first * t->size + at, length);
+            void *out = address(call->out, op->target, first * t->size + at);
             call->saturated += store_floats(out, op->target, values + at, length, true, false);
         }
     }

@@ -27,7 +27,7 @@ typedef __m256i Bits;
 typedef int16_t Twins VECTOR(i32); /* the lanes of two vectors */
 
 typedef struct {
-    Out out;
+    char *out;
     i32 bits;
     Bits lowest, highest, least; /* Ints for codes of 16 bits, and else Twins */
     Twins saturated;
@@ -37,7 +37,7 @@ QT_INLINE bool can_pack(qt_type t, i64 n) {
     return !qt_is_float(t) && t.bits >= 4 && t.bits <= 16 && n % PACKED == 0;
 }
 
-QT_INLINE Packer packer(Out out, i32 bits, i32 lowest, i32 highest) {
+QT_INLINE Packer packer(void *out, i32 bits, i32 lowest, i32 highest) {
     if (bits == 16)
         return (Packer){out, 16, X86(set1_epi32)(lowest), X86(set1_epi32)(highest), {0}, {0}};
     return (Packer){out, bits, X86(set1_epi16)(lowest), X86(set1_epi16)(highest), {0}, {0}};
@@ -66,21 +66,14 @@ QT_INLINE Shorts pack_one(Packer *p, Ints codes) {
 
 /* Stores four vectors of codes as the values from `at` on. */
 QT_INLINE void pack(Packer *p, i64 at, const Ints *codes) {
-    char *out = p->out.data;
     if (p->bits == 16) {
-        UNROLLED for (i64 k = 0; k < 4; k++, at += LANES) {
-            Shorts shorts = pack_one(p, codes[k]);
-            store_bytes(out + 2 * at, &shorts, sizeof shorts, p->out.past_cache);
-        }
+        UNROLLED for (i64 k = 0; k < 4; k++, at += LANES) * (Shorts *)(p->out + 2 * at) =
+            pack_one(p, codes[k]);
         return;
     }
     Twins pairs = (Twins)in_order(X86(packus_epi16)(pack_two(p, codes), pack_two(p, codes + 2)));
-    if (p->bits == 8) {
-        store_bytes(out + at, &pairs, PACKED, p->out.past_cache);
-    } else {
-        Shorts nibbles = low_bytes((pairs & 0x0f) | (pairs >> 4 & 0xf0));
-        store_bytes(out + at / 2, &nibbles, PACKED / 2, p->out.past_cache);
-    }
+    if (p->bits == 8) *(Twins *)(p->out + at) = pairs;
+    else *(Shorts *)(p->out + at / 2) = low_bytes((pairs & 0x0f) | (pairs >> 4 & 0xf0));
 }
 
 QT_INLINE i32 count_clamped(const Packer *p) {

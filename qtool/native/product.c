@@ -249,8 +249,8 @@ static void store_results(const qt_op *op, qt_call *call, const u32 *sums, i64 i
         return;
     }
     for (i64 at = 0; at < n; at += STRIP)
-        stage_strip(op, call, (const i32 *)sums + at, index + at, MIN(STRIP, n - at),
-                    NOTHING_AHEAD);
+        stage_strip(address(call->out, op->target, index + at), op, call, (const i32 *)sums + at,
+                    index + at, MIN(STRIP, n - at), NO_TRAFFIC);
 }
 
 /* `packed` and the columns' sums in `scale` are as pack_chunk left them, and `offset` holds B's

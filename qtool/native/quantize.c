@@ -11,11 +11,11 @@
 /* The loop for all but int32 codes. It takes a NaN for a saturated value, and returns whether
  * there may have been one: a product with zero is the cheapest way to see that. */
 QT_INLINE bool quantize_as(i32 *codes, Operands in, FORM, qt_type t, float lowest, float highest,
-                           float added_zero, qt_rule rule, Ahead ahead, qt_call *tally) {
+                           float added_zero, qt_rule rule, Traffic traffic, qt_call *tally) {
     i32 saturated[LANES] = {0};
     Floats zero = {0};
     EACH_VECTOR(in.n) {
-        prefetch(&ahead, at);
+        move_traffic(&traffic, at);
         LOAD_OPERANDS;
         zero *= *(Floats *)x;
         EACH_LANE {
@@ -54,12 +54,12 @@ QT_INLINE void mend_nans(i32 *codes, Operands in, FORM, float lowest, float high
 }
 
 QT_INLINE void quantize_to_int32(i32 *codes, Operands in, FORM, i32 narrow, qt_rule rule,
-                                 Ahead ahead, qt_call *tally) {
+                                 Traffic traffic, qt_call *tally) {
     i32 saturated[LANES] = {0}, nans[LANES] = {0};
     qt_type t = INT(32);
     t.narrow = narrow;
     EACH_VECTOR(in.n) {
-        prefetch(&ahead, at);
+        move_traffic(&traffic, at);
         LOAD_OPERANDS;
         EACH_LANE {
             i32 outside;
@@ -84,21 +84,21 @@ QT_INLINE void quantize_to_int32(i32 *codes, Operands in, FORM, i32 narrow, qt_r
     IF_RULE(1, QT_OFFSET_BEFORE, __VA_ARGS__) \
     IF_RULE(1, QT_OFFSET_FUSED, __VA_ARGS__)
 
-void quantize_strip(i32 *codes, const Operands *in, qt_type t, qt_rule rule, Ahead ahead,
+void quantize_strip(i32 *codes, const Operands *in, qt_type t, qt_rule rule, Traffic traffic,
                     qt_call *tally) {
     float lowest = qt_lowest(t), highest = qt_highest(t);
     bool suspect = false;
     if (t.kind == QT_FLOAT) {
         float zero = qt_added_zero(t); /* T states only the element */
-        WITH_SMALL_FLOAT(t,
-                         WITH_OPERANDS(in, suspect = quantize_as(codes, *in, X, SHIFTED, T, 0, 0,
-                                                                 zero, (qt_rule){0}, ahead, tally)))
+        WITH_SMALL_FLOAT(
+            t, WITH_OPERANDS(in, suspect = quantize_as(codes, *in, X, SHIFTED, T, 0, 0, zero,
+                                                       (qt_rule){0}, traffic, tally)))
     } else if (t.bits < 32) {
         WITH_RULE(WITH_OPERANDS(in, suspect = quantize_as(codes, *in, X, SHIFTED, INT(16), lowest,
-                                                          highest, 0, RULE, ahead, tally)))
+                                                          highest, 0, RULE, traffic, tally)))
     } else {
         WITH_RULE(WITH_SHIFT(in->shift, quantize_to_int32(codes, *in, FLOAT32, SHIFTED, t.narrow,
-                                                          RULE, ahead, tally)))
+                                                          RULE, traffic, tally)))
     }
     if (suspect) { WITH_OPERANDS(in, mend_nans(codes, *in, X, SHIFTED, lowest, highest, tally)) }
     tally->nans -= -in->n & (LANES - 1); /* the padding */
@@ -106,12 +106,12 @@ void quantize_strip(i32 *codes, const Operands *in, qt_type t, qt_rule rule, Ahe
 
 #ifdef PACKED
 /* False, with nothing tallied, if a code may be NaN or beyond int32. */
-QT_INLINE bool quantize_packed(Packer p, Operands in, FORM, qt_rule rule, Ahead ahead,
+QT_INLINE bool quantize_packed(Packer p, Operands in, FORM, qt_rule rule, Traffic traffic,
                                qt_call *tally) {
     for (i64 first = 0; first < in.n; first += PACKED) {
         Ints codes[4];
         UNROLLED for (i64 k = 0, at = first; k < 4; k++, at += LANES) {
-            prefetch(&ahead, at);
+            move_traffic(&traffic, at);
             LOAD_OPERANDS;
             ALL_LANES x[i] = qt_integer_code(x[i], factor[i], offset[i], rule);
             codes[k] = to_integers(x);
@@ -124,18 +124,19 @@ QT_INLINE bool quantize_packed(Packer p, Operands in, FORM, qt_rule rule, Ahead 
 }
 #endif
 
-void quantize_into(Out out, const Operands *in, qt_type t, qt_rule rule, Ahead ahead,
+void quantize_into(void *out, const Operands *in, qt_type t, qt_rule rule, Traffic traffic,
                    qt_call *tally) {
 #ifdef PACKED
     if (can_pack(t, in->n)) {
         Packer p = packer(out, t.bits, (i32)qt_lowest(t), (i32)qt_highest(t));
         bool done = false;
-        WITH_RULE(WITH_OPERANDS(in, done = quantize_packed(p, *in, X, SHIFTED, RULE, ahead, tally)))
+        WITH_RULE(
+            WITH_OPERANDS(in, done = quantize_packed(p, *in, X, SHIFTED, RULE, traffic, tally)))
         if (done) return;
     }
 #endif
     i32 codes[STRIP] ALIGNED;
-    quantize_strip(codes, in, t, rule, ahead, tally);
+    quantize_strip(codes, in, t, rule, traffic, tally);
     store_codes(out, t.bits, codes, in->n);
 }
 
@@ -199,19 +200,21 @@ Operands load_operands(float *strip, const qt_op *op, const qt_call *call, const
     return (Operands){x, scale, factor, spread(&p->offset, walk), walk->n, walk->shift};
 }
 
-void quantize_walk(const qt_op *op, qt_call *call, Walk *walk, Parameters *p, i64 further) {
+void quantize_walk(Output *output, Walk *walk, Parameters *p, i64 further) {
+    const qt_op *op = output->op;
+    qt_call *call = output->call;
     float strip[STRIP] ALIGNED;
     i32 codes[STRIP] ALIGNED;
     while (walk_next(walk)) {
         Operands in = load_operands(strip, op, call, walk, p, op->stats);
-        Out out = output(op, call, walk->index, in.n);
-        Ahead ahead = look_ahead(op, call, walk->index, further);
+        void *out = output_next(output, walk->index, in.n);
+        Traffic traffic = traffic_at(output, walk->index, further);
         if (op->stats) {
-            quantize_strip(codes, &in, op->target, op->rule, ahead, call);
+            quantize_strip(codes, &in, op->target, op->rule, traffic, call);
             store_codes(out, op->target.bits, codes, in.n);
             measure_strip(codes, op->target, &in, call);
         } else {
-            quantize_into(out, &in, op->target, op->rule, ahead, call);
+            quantize_into(out, &in, op->target, op->rule, traffic, call);
         }
     }
 }
@@ -222,6 +225,9 @@ i32 quantize_chunk(const qt_op *op, qt_call *call) {
     walk_start(&walk, op, call->start, 0, call->count);
     parameters_start(&p, op, call->scale, op->scale_type, global_scale_of(op, op->target),
                      call->offset, op->offset_type);
-    quantize_walk(op, call, &walk, &p, 0);
+    Output output;
+    output_start(&output, op, call);
+    quantize_walk(&output, &walk, &p, 0);
+    output_finish(&output);
     return 0;
 }

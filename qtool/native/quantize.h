@@ -2,6 +2,7 @@
 #ifndef QT_QUANTIZE_H
 #define QT_QUANTIZE_H
 
+#include "traffic.h"
 #include "walk.h"
 
 /* A strip's input and parameters. `factor` is as qt_factor gives it. */
@@ -19,11 +20,11 @@ typedef struct {
 #define FORM const qt_type X, const bool SHIFTED
 
 /* Writes the codes of a strip that is padded with NaN, and tallies `saturated` and `nans`. */
-void quantize_strip(i32 *codes, const Operands *in, qt_type t, qt_rule rule, Ahead ahead,
+void quantize_strip(i32 *codes, const Operands *in, qt_type t, qt_rule rule, Traffic traffic,
                     qt_call *tally);
 
 /* The same, and stores them. */
-void quantize_into(Out out, const Operands *in, qt_type t, qt_rule rule, Ahead ahead,
+void quantize_into(void *out, const Operands *in, qt_type t, qt_rule rule, Traffic traffic,
                    qt_call *tally);
 
 /* Compiles a statement with T as the type of codes in 32-bit lanes, where integers are all alike.
@@ -57,7 +58,7 @@ void parameters_start(Parameters *p, const qt_op *op, const void *scale, qt_type
 Operands load_operands(float *strip, const qt_op *op, const qt_call *call, const Walk *walk,
                        Parameters *p, bool wanted);
 
-/* Quantizes the rest of a walk, with `further` as for look_ahead. */
-void quantize_walk(const qt_op *op, qt_call *call, Walk *walk, Parameters *p, i64 further);
+/* Quantizes the rest of a walk, with `further` as for traffic_at. */
+void quantize_walk(Output *output, Walk *walk, Parameters *p, i64 further);
 
 #endif

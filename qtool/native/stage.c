@@ -32,8 +32,8 @@ QT_INLINE void scale_vector(i32 *codes, const any_i32 *accumulators, Columns col
 }
 
 /* Returns how many codes were clamped. */
-QT_INLINE i64 stage_as(Out out, const qt_op *op, const any_i32 *accumulators, Columns columns,
-                       i64 n, Ahead ahead, i32 variant, bool rightward) {
+QT_INLINE i64 stage_as(void *out, const qt_op *op, const any_i32 *accumulators, Columns columns,
+                       i64 n, Traffic traffic, i32 variant, bool rightward) {
     i32 offset = op->stage_offset, lowest = op->lowest, highest = op->highest;
 #ifdef PACKED
     if (can_pack(op->target, n)) {
@@ -41,7 +41,7 @@ QT_INLINE i64 stage_as(Out out, const qt_op *op, const any_i32 *accumulators, Co
         for (i64 first = 0; first < n; first += PACKED) {
             Ints four[4];
             UNROLLED for (i64 k = 0, at = first; k < 4; k++, at += LANES) {
-                prefetch(&ahead, at);
+                move_traffic(&traffic, at);
                 i32 scaled[LANES];
                 scale_vector(scaled, accumulators, columns, at, offset, variant, rightward);
                 four[k] = *(Ints *)scaled;
@@ -53,7 +53,7 @@ QT_INLINE i64 stage_as(Out out, const qt_op *op, const any_i32 *accumulators, Co
 #endif
     i32 codes[STRIP] ALIGNED, saturated[LANES] = {0}, last[LANES] = {0};
     EACH_VECTOR(n) {
-        prefetch(&ahead, at);
+        move_traffic(&traffic, at);
         i32 scaled[LANES];
         scale_vector(scaled, accumulators, columns, at, offset, variant, rightward);
         EACH_LANE {
@@ -71,9 +71,8 @@ QT_INLINE i64 stage_as(Out out, const qt_op *op, const any_i32 *accumulators, Co
     return sum_lanes(saturated);
 }
 
-void stage_strip(const qt_op *op, qt_call *call, const any_i32 *accumulators, i64 index, i64 n,
-                 Ahead ahead) {
-    Out out = output(op, call, index, n);
+void stage_strip(void *out, const qt_op *op, qt_call *call, const any_i32 *accumulators, i64 index,
+                 i64 n, Traffic traffic) {
     i64 length = op->stage_columns + STAGE_REPEAT,
         column = (call->start + index) % op->stage_columns;
     const any_i32 *table = call->table;
@@ -81,7 +80,7 @@ void stage_strip(const qt_op *op, qt_call *call, const any_i32 *accumulators, i6
     Columns columns = {table + column, table + length + column,
                        table + 2 * length + words * column};
 #define AS(variant, rightward) \
-    stage_as(out, op, accumulators, columns, n, ahead, variant, rightward)
+    stage_as(out, op, accumulators, columns, n, traffic, variant, rightward)
 #define PLAIN(variant) \
     case variant: call->saturated += AS(variant, false); break;
 #define FIXED_POINT(variant) \
@@ -100,11 +99,15 @@ void stage_strip(const qt_op *op, qt_call *call, const any_i32 *accumulators, i6
 
 i32 stage_chunk(const qt_op *op, qt_call *call) {
     i32 strip[STRIP] ALIGNED;
+    Output output;
+    output_start(&output, op, call);
     for (i64 index = 0; index < call->count; index += STRIP) {
         i64 n = MIN(STRIP, call->count - index);
         const any_i32 *accumulators =
             load_integers(strip, address(call->data, op->source, index), op->source, n);
-        stage_strip(op, call, accumulators, index, n, look_ahead(op, call, index, 0));
+        void *out = output_next(&output, index, n);
+        stage_strip(out, op, call, accumulators, index, n, traffic_at(&output, index, 0));
     }
+    output_finish(&output);
     return 0;
 }

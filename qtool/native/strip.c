@@ -74,7 +74,7 @@ Values load_source(float *strip, const qt_op *op, const qt_call *call, i64 index
     return (Values){strip, FLOAT32};
 }
 
-QT_INLINE void narrow_codes(void *out, i32 bits, const any_i32 *codes, i64 n) {
+void store_codes(void *out, i32 bits, const any_i32 *codes, i64 n) {
     if (bits == 2) {
         any_u32 fours[STRIP / 4] ALIGNED;
         fours[(n - 1) / 4] = 0;
@@ -90,26 +90,11 @@ QT_INLINE void narrow_codes(void *out, i32 bits, const any_i32 *codes, i64 n) {
         EACH(n) TO(u8) = (uint8_t)codes[i];
     } else if (bits == 16) {
         EACH(n) TO(u16) = (uint16_t)codes[i];
+    } else if (bits == 32) {
+        memcpy(out, codes, n * 4);
     } else {
         EACH(n) TO(i64) = codes[i];
     }
-}
-
-QT_INLINE void stream_codes(char *out, i32 bits, const any_i32 *codes, i64 n) {
-    for (i64 at = 0; at < n; at += STREAMED) {
-        any_u16 piece[STREAMED] ALIGNED;
-        narrow_codes(piece, bits, codes + at, STREAMED);
-        store_bytes(out + at * bits / 8, piece, STREAMED * bits / 8, true);
-    }
-}
-
-void store_codes(Out out, i32 bits, const any_i32 *codes, i64 n) {
-    if (bits == 32) store_bytes(out.data, codes, n * 4, out.past_cache);
-    else if (!out.past_cache) narrow_codes(out.data, bits, codes, n);
-    else if (bits == 2) stream_codes(out.data, 2, codes, n);
-    else if (bits == 4) stream_codes(out.data, 4, codes, n);
-    else if (bits == 8) stream_codes(out.data, 8, codes, n);
-    else stream_codes(out.data, 16, codes, n);
 }
 
 QT_INLINE i64 narrow(i32 *codes, qt_type t, const any_float *values, i64 n, i32 wrap, i32 as_onnx) {
@@ -122,7 +107,7 @@ QT_INLINE i64 narrow(i32 *codes, qt_type t, const any_float *values, i64 n, i32 
     return sum_lanes(overflows);
 }
 
-i64 store_floats(Out out, qt_type t, const any_float *values, i64 n, bool wrap, bool as_onnx) {
+i64 store_floats(void *out, qt_type t, const any_float *values, i64 n, bool wrap, bool as_onnx) {
     i32 codes[STRIP] ALIGNED;
     i64 overflows;
     IF_WIDE_FLOAT(t, overflows = narrow(codes, T, values, n, wrap, false))

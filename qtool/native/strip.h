@@ -10,7 +10,6 @@
 #include "vector.h"
 
 #define STRIP 2048
-#define STREAMED 128 /* values in one piece of an output that goes past the cache */
 #define ALIGNED __attribute__((aligned(64)))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -33,62 +32,6 @@ QT_INLINE i32 magnitude_bits(float x) { return (i32)(qt_bits(x) & 0x7fffffffu); 
 /* A running maximum of those. */
 QT_INLINE Ints keep_largest(Ints largest, Floats x) {
     return greater_ints(largest, (Ints)x & 0x7fffffff);
-}
-
-/* Where a strip goes. */
-typedef struct {
-    void *data;
-    bool past_cache;
-} Out;
-
-QT_INLINE Out output(const qt_op *op, const qt_call *call, i64 index, i64 n) {
-    void *data = address(call->out, op->target, index);
-    bool large = LANES >= 8 && call->count >= qt_streamed_from && op->target.bits <= 32;
-    return (Out){data, large && (uintptr_t)data % 16 == 0 && n % STREAMED == 0};
-}
-QT_INLINE Out cached(void *data) { return (Out){data, false}; }
-
-/* The memory that later strips will need. A compute loop asks for it as it goes, so that memory and
- * arithmetic overlap. A prefetch is a hint: it reads nothing, and cannot fault.
- *
- * A core reads several pages at once faster than one after another. So in the wider of the two
- * arrays, each of FRONTS strips in a row fetches one part of all the next FRONTS, side by side. */
-#define FRONTS 4
-#define LEAD (FRONTS * STRIP)
-#define TURN 16 /* values in one fetch from the wider array: a cache line of float32 */
-
-typedef struct {
-    uintptr_t next;
-    i64 step; /* the bytes of TURN values */
-} Cursor;
-typedef struct {
-    Cursor wider, narrower;
-} Ahead;
-#define NOTHING_AHEAD ((Ahead){0})
-
-QT_INLINE Cursor cursor(const void *array, i64 bits, i64 index) {
-    return (Cursor){(uintptr_t)array + (index * bits >> 3), bits * TURN / 8};
-}
-
-/* The input is fetched another `further` values ahead. */
-QT_INLINE Ahead look_ahead(const qt_op *op, const qt_call *call, i64 index, i64 further) {
-    i64 from = op->source.bits, to = output(op, call, index, 0).past_cache ? 0 : op->target.bits;
-    i64 whole = index + LEAD, part = whole - index % LEAD + index % LEAD / FRONTS;
-    const void *data = call->data, *out = to ? call->out : data;
-    if (to > from) return (Ahead){cursor(out, to, part), cursor(data, from, whole + further)};
-    return (Ahead){cursor(data, from, part + further), cursor(out, to, whole)};
-}
-
-/* Into L2, since L1 has too few misses in flight. */
-#define FETCH(address) __builtin_prefetch((void *)(address), 0, 2)
-
-/* A loop calls this with each vector. Two fetches cover a narrower array of up to 16 bits. */
-QT_INLINE void prefetch(Ahead *ahead, u64 at) {
-    if (at % (FRONTS * TURN)) return;
-    Cursor *wider = &ahead->wider, *narrower = &ahead->narrower;
-    UNROLLED for (i64 k = 0; k < FRONTS; k++) FETCH(wider->next + k * wider->step * (STRIP / TURN));
-    wider->next += wider->step;
-    UNROLLED for (i64 k = 0; k < 2; k++) FETCH(narrower->next += narrower->step * (FRONTS / 2));
 }
 
 /* Any float of 8 bits or fewer, said so that the compiler drops the branches for other types. */
@@ -170,9 +113,9 @@ Values load_source(float *strip, const qt_op *op, const qt_call *call, i64 index
                    bool widen);
 
 /* Stores the low bits of each code. */
-void store_codes(Out out, i32 bits, const any_i32 *codes, i64 n);
+void store_codes(void *out, i32 bits, const any_i32 *codes, i64 n);
 
 /* Stores any values as a float type of 32 bits or fewer. Returns how many were out of range. */
-i64 store_floats(Out out, qt_type t, const any_float *values, i64 n, bool wrap, bool as_onnx);
+i64 store_floats(void *out, qt_type t, const any_float *values, i64 n, bool wrap, bool as_onnx);
 
 #endif

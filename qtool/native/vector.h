@@ -183,21 +183,17 @@ QT_INLINE Ints multiply_high(Ints a, Ints b, Ints c) {
 #endif
 }
 
-/* With `past_cache`, `out` and `bytes` are multiples of 16, and the CPU need not read the memory
- * before it writes it. qt_execute orders such stores before it returns. */
-QT_INLINE void store_bytes(void *out, const void *from, i64 bytes, bool past_cache) {
-#ifdef __AVX2__
-    if (past_cache) {
-#ifdef __clang__
-#pragma clang loop unroll(full) /* or a vector goes through the stack */
+/* Copies 64 bytes to an address that is a multiple of 64: past the cache, where that is possible.
+ */
+QT_INLINE void stream_line(char *to, const char *from) {
+#if LANES == 16
+    _mm512_stream_ps((float *)to, *(const Floats *)from);
+#elif LANES == 8
+    _mm256_stream_ps((float *)to, *(const Floats *)from);
+    _mm256_stream_ps((float *)to + LANES, ((const Floats *)from)[1]);
+#else
+    memcpy(to, from, 64);
 #endif
-        for (i64 i = 0; i < bytes / 16; i++)
-            _mm_stream_si128((__m128i *)out + i, _mm_loadu_si128((const __m128i *)from + i));
-        return;
-    }
-#endif
-    (void)past_cache;
-    memcpy(out, from, bytes);
 }
 
 /* ---- Loads and stores for each type of 32 bits or fewer; `t` should be a constant. ---- */
@@ -277,10 +273,10 @@ QT_INLINE Shorts narrow_values(Floats values, qt_type t) {
 
 /* Rounds values to a float type of 16 or 32 bits. NaN and values beyond its limits give any code.
  */
-QT_INLINE void store_values(void *out, qt_type t, i64 at, Floats values, bool past_cache) {
+QT_INLINE void store_values(void *out, qt_type t, i64 at, Floats values) {
     void *p = address(out, t, at);
-    if (t.bits == 32) store_bytes(p, &values, sizeof(Floats), past_cache);
-    else store_bytes(p, (Shorts[]){narrow_values(values, t)}, sizeof(Shorts), past_cache);
+    if (t.bits == 32) *(Floats *)p = values;
+    else *(Shorts *)p = narrow_values(values, t);
 }
 
 #endif

@@ -26,7 +26,7 @@ void wide_stage_strip(const qt_op *op, qt_call *call, const any_i64 *accumulator
         saturated += clamped != code;
     }
     for (i64 i = n; i % LANES; i++) codes[i] = 0;
-    store_codes(output(op, call, index, n), op->target.bits, codes, n);
+    store_codes(address(call->out, op->target, index), op->target.bits, codes, n);
     call->saturated += saturated;
 }
 

@@ -1,0 +1,56 @@
+#include "traffic.h"
+
+#define LEAD (FRONTS * STRIP)
+
+void output_start(Output *o, const qt_op *op, qt_call *call) {
+    o->op = op, o->call = call;
+    o->past_cache =
+        call->count >= qt_streamed_from && (op->target.bits == 16 || op->target.bits == 32);
+    o->to = call->out;
+    o->waiting = o->rooms[0] + CACHE_LINE, o->newest = o->rooms[1] + CACHE_LINE;
+    o->length = o->sent = o->newest_length = 0;
+}
+
+/* Empties the older room. What does not fill a line goes in front of the newest strip. */
+static void change_rooms(Output *o) {
+    send_lines(o, o->length);
+    i64 rest = o->length - o->sent;
+    memcpy(o->newest - rest, o->waiting + o->sent, rest);
+    o->to += o->sent;
+    o->waiting = o->newest - rest, o->length = rest + o->newest_length;
+    o->newest = o->rooms[o->newest < o->rooms[1]] + CACHE_LINE;
+    /* The output may start within a line. */
+    o->sent = MIN((i64)(-(uintptr_t)o->to % CACHE_LINE), o->length);
+    memcpy(o->to, o->waiting, o->sent);
+}
+
+void *output_next(Output *o, i64 index, i64 n) {
+    if (!o->past_cache) return address(o->call->out, o->op->target, index);
+    change_rooms(o);
+    o->newest_length = n * o->op->target.bits / 8;
+    return o->newest;
+}
+
+void output_finish(Output *o) {
+    if (!o->past_cache) return;
+    change_rooms(o);
+    send_lines(o, o->length);
+    memcpy(o->to + o->sent, o->waiting + o->sent, o->length - o->sent);
+#ifdef __AVX2__
+    _mm_sfence(); /* other threads see the streamed lines from here on */
+#endif
+}
+
+static Cursor cursor(const void *array, i64 bits, i64 index) {
+    return (Cursor){(uintptr_t)array + (index * bits >> 3), bits * TURN / 8};
+}
+
+Traffic traffic_at(Output *o, i64 index, i64 further) {
+    const void *data = o->call->data, *out = o->call->out;
+    i64 from = o->op->source.bits, to = o->op->target.bits;
+    i64 whole = index + LEAD, part = whole - index % LEAD + index % LEAD / FRONTS;
+    if (to > from && !o->past_cache)
+        return (Traffic){cursor(out, to, part), cursor(data, from, whole + further), NULL};
+    Output *streamed = o->past_cache ? o : NULL;
+    return (Traffic){cursor(data, from, part + further), cursor(out, to, whole), streamed};
+}

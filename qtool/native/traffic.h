@@ -1,0 +1,75 @@
+/* Memory traffic that overlaps arithmetic. While a loop computes one strip, it fetches later ones,
+ * and sends the one before on to memory. */
+#ifndef QT_TRAFFIC_H
+#define QT_TRAFFIC_H
+
+#include "strip.h"
+
+#define CACHE_LINE 64 /* bytes */
+
+/* A call's output, which is written in order. A large one of 16 or 32 bits a value goes past the
+ * cache, so that the CPU need not read the memory first; narrower ones gain too little by it. That
+ * is fast only in whole cache lines, and the caller's buffer lies at any address. So each strip is
+ * written to one of two `rooms`, and sent from there. */
+typedef struct {
+    const qt_op *op;
+    qt_call *call;
+    bool past_cache;
+    char *waiting, *to; /* the bytes that wait in the older room, and where they belong */
+    i64 length, sent;
+    char *newest; /* the strip that is being written */
+    i64 newest_length;
+    char rooms[2][CACHE_LINE + STRIP * 4] ALIGNED;
+} Output;
+
+void output_start(Output *o, const qt_op *op, qt_call *call);
+
+/* Where to write the next strip: `n` values from `index` on. */
+void *output_next(Output *o, i64 index, i64 n);
+void output_finish(Output *o);
+
+/* Sends whole lines of those that wait, up to about `bytes`. */
+QT_INLINE void send_lines(Output *o, i64 bytes) {
+    char *to = o->to, *from = o->waiting;
+    i64 at = o->sent, stop = MIN(at + bytes, o->length - (CACHE_LINE - 1));
+    ROLLED for (; at < stop; at += CACHE_LINE) stream_line(to + at, from + at);
+    o->sent = at;
+}
+
+/* A core reads several pages at once faster than one after another. So in the wider of input and
+ * output, each of FRONTS strips in a row fetches one part of all the next FRONTS, side by side. */
+#define FRONTS 4
+#define TURN 16 /* values in one such fetch: a cache line of float32 */
+
+typedef struct {
+    uintptr_t next;
+    i64 step; /* the bytes of TURN values */
+} Cursor;
+
+/* What the loop over a strip has to move. If it moves less, nothing is lost but time. */
+typedef struct {
+    Cursor wider, narrower;
+    Output *streamed; /* if not NULL, `narrower` has only its step, which is the output's */
+} Traffic;
+#define NO_TRAFFIC ((Traffic){0})
+
+/* That of the strip at `index`. The input is fetched another `further` values ahead. */
+Traffic traffic_at(Output *o, i64 index, i64 further);
+
+/* A hint, which cannot fault. It goes into L2, since L1 has too few misses in flight. */
+#define FETCH(address) __builtin_prefetch((void *)(address), 0, 2)
+
+/* A loop calls this with each vector. Two fetches cover a narrower array of up to 16 bits. */
+QT_INLINE void move_traffic(Traffic *t, u64 at) {
+    if (at % (FRONTS * TURN)) return;
+    Cursor *wider = &t->wider, *narrower = &t->narrower;
+    UNROLLED for (i64 k = 0; k < FRONTS; k++) FETCH(wider->next + k * wider->step * (STRIP / TURN));
+    wider->next += wider->step;
+    if (t->streamed) {
+        send_lines(t->streamed, narrower->step * FRONTS);
+    } else {
+        UNROLLED for (i64 k = 0; k < 2; k++) FETCH(narrower->next += narrower->step * FRONTS / 2);
+    }
+}
+
+#endif
