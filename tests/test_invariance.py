@@ -4,9 +4,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import assert_same
+from conftest import assert_same, require_device
 
 import qtool
+from qtool.arrays import Memory
+from qtool.devices import open_device
+from qtool.devices.base import Device
+from qtool.run.stream import Stream
+from qtool.types.table import FLOAT32
 
 COMMANDS = [
     "quantize x.npy --scale 0.03 --offset 120",
@@ -71,3 +76,19 @@ def test_tensors_of_many_chunks(options, device, rng):
     for name in ("data", "scale", "offset", "saturated"):
         assert_same(getattr(got, name), getattr(want, name))
     assert round(got.sqnr_db - want.sqnr_db, 2) == 0
+
+
+def test_chunks_that_shrink_toward_the_end_of_an_array(rng, monkeypatch):
+    require_device("cpu-vectorised")
+    monkeypatch.setattr(Device, "chunk_values", 100)
+    monkeypatch.setattr(Device, "last_chunk", 200)
+    x, on = rng.standard_normal((99, 205), np.float32), {"device": "cpu-vectorised", "threads": 3}
+    values = Memory.of(x, FLOAT32)
+    parts = list(Stream(open_device("cpu-vectorised")[0], 3).parts(range(7, x.size), values))
+    assert [index for part in parts for index in part] == list(range(7, x.size))
+    assert (len(parts[0]), len(parts[-2])) == (3400, 200)
+
+    options = {"dtype": "int4", "axis": 0, "scale": rng.uniform(0.2, 0.4, 99).astype(np.float32)}
+    got, want = qtool.quantize(x, **options, **on), qtool.quantize(x, **options, device="cpu-ref")
+    assert_same(got.data, want.data)
+    assert_same(qtool.dequantize(got, **on), qtool.dequantize(want, device="cpu-ref"))

@@ -15,7 +15,7 @@ from qtool.ops.quantize import Quantize
 from qtool.plan.codes import WIDEN, Feed
 from qtool.plan.quantize import QuantizeJob
 from qtool.run.dequantize import call_given, dequantized, overflow_warnings
-from qtool.run.stream import Stream, cut
+from qtool.run.stream import Stream
 from qtool.types.table import FLOAT32, FLOAT64
 
 # Calls a kernel on a chunk, with the parameters of its blocks.
@@ -48,15 +48,15 @@ class Coder:
         self.stream, self.job, self.out = stream, job, out
         self.values = values_of(stream, job.feed)
         # With `fake` the codes need a buffer, which keeps the chunks small.
-        codes = Header(job.op.encoding.dtype, out.shape) if job.fake else out
-        self.step = stream.step(self.values, codes)
+        self._codes = Header(job.op.encoding.dtype, out.shape) if job.fake else out
+        self.step = stream.step(self.values, self._codes)
         self._first_nans: list[int] = []
         self._overflows: list[int] = []
 
     def write_given(self, op: Quantize, given: Mapping[str, Reader], span: range) -> None:
         """Quantize the values of `span` with parameters that are known."""
         call = partial(call_given, self.stream, given=given)
-        self.write(op, call, cut(span, self.step))
+        self.write(op, call, self.stream.parts(span, self.values, self._codes))
 
     def write(self, op: Quantize, call: Call, parts: Iterable[range]) -> None:
         stream, job = self.stream, self.job

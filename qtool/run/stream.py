@@ -103,12 +103,20 @@ class Stream:
                 results.append(compute())
         return cast(Item, results[0])
 
-    def step(self, reader: Reader, *others: Header) -> int:
+    def parts(self, span: range, reader: Reader, *others: Header) -> Iterator[range]:
+        """`span` in chunks. Large ones shrink toward its end, so that threads finish together."""
+        least = min(reader.size, 2 * self.threads * self.device.last_chunk)
+        while span:
+            step = self.step(reader, *others, among=max(least, span.stop - span.start))
+            yield span[:step]
+            span = span[step:]
+
+    def step(self, reader: Reader, *others: Header, among: int | None = None) -> int:
         """The chunk size between these arrays: large if none of them needs a buffer."""
         step = self.chunk_values
         direct = isinstance(reader, Memory) and all(isinstance(other, Memory) for other in others)
         if direct and self.device.any_chunk and not self.forced_chunk:
-            share = ceil_div(reader.size, 2 * self.threads * step)
+            share = ceil_div(among or reader.size, 2 * self.threads * step)
             step = max(step, min(share * step, self.device.largest_chunk))
         return step + -step % math.lcm(reader.group, *[other.dtype.group for other in others])
 
@@ -139,7 +147,7 @@ class Stream:
 
         if parts is None:
             source = reader.source or reader if isinstance(reader, Computed) else reader
-            parts = cut(range(reader.size), self.step(source, writer))
+            parts = self.parts(range(reader.size), source, writer)
         self.each(parts, move)
 
     def through(self, source: Reader, dtype: DType, apply: Callable[[Chunk], object]) -> Reader:
