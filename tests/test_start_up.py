@@ -10,13 +10,13 @@ NEEDED = {
     "qtool": "__main__ arrays cli conversion errors frozen interop",
     "qtool.commands": "common operation quantize",
     "qtool.devices": "base cpu_ref cpu_vectorised cpu_vectorised_abi kernel_type",
-    "qtool.formats": "activations base foreign limits npy npy_header record table",
+    "qtool.formats": "base foreign limits npy npy_header record table",
     "qtool.layouts": "llama_cpp llama_cpp.mixes schemes",
     "qtool.ops": "base calibrate cast convolution dequantize gemm ggml layer_rules quantize "
     "requantize rule runtimes",
     "qtool.plan": "codes dequantize files job likely operations options parameters parsing "
     "planners quantize select",
-    "qtool.report": "causes mix model run run_text terminal words",
+    "qtool.report": "mix run run_text terminal words",
     "qtool.run": "dequantize files jobs quantize stream workers",
     "qtool.storage": "disk input_file side_file sink standard",
     "qtool.types": "dtype element ggml grid packing scaling table",

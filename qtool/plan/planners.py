@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qtool import formats, layouts
 from qtool.errors import InputError, about
-from qtool.formats.activations import Activations
 from qtool.formats.base import Input
 from qtool.layouts.llama_cpp.mixes import ALIASES, MIXES
 from qtool.layouts.schemes import SCHEMES
 from qtool.plan.job import Planner
 from qtool.plan.parsing import Numbers, choice, refuse_unused
 from qtool.plan.select import RecipeRule, Selection
+
+if TYPE_CHECKING:
+    from qtool.formats.activations import Activations
 
 SCHEME_NAMES = [*SCHEMES, *MIXES, *ALIASES]
 

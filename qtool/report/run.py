@@ -20,7 +20,6 @@ from qtool.ops.runtimes import lookup
 from qtool.plan.files import FilePlan
 from qtool.plan.job import Job
 from qtool.report.mix import mix_facts
-from qtool.report.model import model_facts
 from qtool.run.jobs import Outcome, not_run
 from qtool.run.stream import Stream
 from qtool.types.dtype import NDArray
@@ -116,6 +115,11 @@ class RunReport:
         tensors = [self._tensor(outcome) for outcome in self.outcomes if not outcome.job.is_copy]
         unconverted = sum(o.job.source.nbytes for o in self.outcomes if o.job.is_copy)
         before = unconverted + sum(tensor["bytes_before"] for tensor in tensors)
+        of_model = {}
+        if len(tensors) > 1:
+            from qtool.report.model import model_facts
+
+            of_model = model_facts(self.op, tensors)
         return {
             "op": self.op,
             "device": stream.device.name,
@@ -130,7 +134,7 @@ class RunReport:
             "tensors": sorted(tensors, key=badness),
             "unconverted_share": unconverted / before if before else 0.0,
             "copied": [o.job.source.name for o in self.outcomes if o.job.is_copy],
-            **model_facts(self.op, tensors),
+            **of_model,
             **mix_facts(self.planned.plan.jobs),
             "warnings": warnings,
             "failures": [f"{o.job.source.name!r}: " * named + str(o.failure) for o in failed],

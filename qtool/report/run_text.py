@@ -6,9 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from qtool.report import words
-from qtool.report.causes import UNCONFIRMED, cause_lines
 from qtool.report.mix import mix_lines
-from qtool.report.model import module_table, scheme_table
 from qtool.report.terminal import Block, Table
 
 Report = dict[str, Any]
@@ -51,6 +49,8 @@ def run_blocks(report: Report) -> list[Block]:
 
 
 def expect_lines(expect: Report) -> list[str]:
+    from qtool.report.causes import UNCONFIRMED, cause_lines
+
     if expect["problems"]:
         lines = [f"{expect['file']}: {problem}" for problem in expect["problems"]]
         equal = expect["values_equal"]
@@ -129,6 +129,8 @@ def _plan(tensors: list[Report]) -> list[Block]:
 
 
 def _model(report: Report) -> list[Block]:
+    from qtool.report.model import module_table, scheme_table
+
     tensors, schemes = report["tensors"], scheme_table(report["by_scheme"])
     if report["dry_run"]:
         return [*_plan(tensors), schemes]

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from qtool import layouts
 from qtool.arrays import Entry, Header, Reader
 from qtool.errors import InputError
 from qtool.formats import limits, table
-from qtool.formats.activations import Activations, open_activations
 from qtool.formats.base import Input, ReadOptions, listed
 from qtool.plan.likely import option_types
 from qtool.plan.options import flags_of
@@ -23,6 +22,9 @@ from qtool.storage.input_file import InputFile
 from qtool.storage.sink import is_stream, spool_folder
 from qtool.types import table as dtypes
 from qtool.types.dtype import DType, Shape
+
+if TYPE_CHECKING:
+    from qtool.formats.activations import Activations
 
 FilePath = str | os.PathLike[str]
 
@@ -93,6 +95,8 @@ class Files:
         return next(iter(source.entries.values()))
 
     def activations(self, path: FilePath) -> Activations:
+        from qtool.formats.activations import open_activations
+
         if not os.fspath(path):
             raise InputError("--activations is empty: name a file")
         self._claim(os.fspath(path))
