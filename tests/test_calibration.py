@@ -147,6 +147,7 @@ def test_mse_takes_the_best_of_its_documented_candidates(dtype, width, ratios, r
 
 
 @kinds
+@many_programs
 def test_mse_gains_with_every_kind(kind, device, rng):
     # At 16 bits, only a very long block can make up for clipping its largest value.
     x = rng.standard_normal((100_000, 6) if kind["dtype"] == "int16" else (64, 256), F)
@@ -192,6 +193,7 @@ def test_nvfp4_by_its_formula(device, rng):
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 @pytest.mark.parametrize("options", [{"scale": 0.1, "offset": 7}, {"dtype": "int4", "axis": 0}])
+@many_programs
 def test_fake_is_the_round_trip_in_the_type_of_the_input(dtype, options, device, rng):
     x = rng.standard_normal((5, 33)).astype(dtype)
     fake = qtool.quantize(x, fake=True, device=device, **options)

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from conftest import assert_same
+from conftest import assert_same, many_programs
 
 import qtool
 
@@ -27,6 +27,7 @@ def test_no_narrow_intermediate_and_wrapping(k, want, device):
 
 
 @pytest.mark.parametrize("match", ["", "--match tflite", "--match onnx", "--match litert-ref"])
+@many_programs
 def test_three_commands_give_a_layer_and_two_steps_equal_one(match, device, run, rng):
     x, w, bias = rng.random((9, 40)), rng.standard_normal((40, 12)), rng.standard_normal(12)
     for name, array in {"x": x, "w": w, "bias": bias}.items():

@@ -33,7 +33,14 @@ from qtool.types.table import offset_dtype
 FLOATS = Loading(dtypes.FLOAT32)
 
 
-@pytest.fixture(params=abi.INSTRUCTION_SETS)
+# avx512 differs from avx512-vnni only in its products, so it runs with the slow tests.
+ISAS = [
+    pytest.param(isa, marks=[pytest.mark.toolchain] * (isa == "avx512"))
+    for isa in abi.INSTRUCTION_SETS
+]
+
+
+@pytest.fixture(params=ISAS)
 def native(request, monkeypatch):
     require_device("cpu-vectorised")
     if request.param not in abi.supported():

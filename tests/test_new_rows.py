@@ -4,7 +4,7 @@ import gfloat
 import gfloat.formats
 import numpy as np
 import pytest
-from conftest import assert_same, require_device
+from conftest import assert_same, many_programs, require_device
 from gfloat.types import Domain
 from kernel_inputs import probes
 
@@ -91,11 +91,13 @@ def assert_equals_gfloat(row, device):
 
 
 @pytest.mark.parametrize("name", NEW_FLOATS)
+@many_programs
 def test_a_new_small_float_equals_gfloat(name, device, add_row):
     assert_equals_gfloat(add_row(**NEW_FLOATS[name]), device)
 
 
 @pytest.mark.parametrize("name", ["e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"])
+@many_programs
 def test_the_tables_own_floats_equal_gfloat(name, device):
     assert_equals_gfloat(table.parse(name), device)
 

@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from conftest import assert_same
+from conftest import assert_same, many_programs
 from onnx import helper, numpy_helper
 from test_small_types import every_code, probes
 
@@ -47,6 +47,7 @@ def quantize_and_back(x, scale, offset, **attributes):
 
 @pytest.mark.parametrize("grain", GRAINS)
 @pytest.mark.parametrize("name", TYPES)
+@many_programs
 def test_quantize_and_dequantize(name, grain, device, rng):
     options, attributes, shape = GRAINS[grain]
     dtype = np.dtype(getattr(ml_dtypes, name, name))

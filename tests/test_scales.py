@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from conftest import assert_same
+from conftest import assert_same, many_programs
 
 import qtool
 from qtool.run import dequantize, fitting
@@ -31,6 +31,7 @@ def test_decoding_takes_any_finite_scale(device, run, report):
 
 
 @pytest.mark.parametrize("dtype, top", [("int2", 1), ("int4", 7), ("int8", 127), ("int16", 32767)])
+@many_programs
 def test_the_narrow_range_leaves_out_the_lowest_code(dtype, top, device):
     options = {"dtype": dtype, "narrow_range": True, "device": device}
     q = qtool.quantize(F([-1e9, -top - 1, -top, 1e9]), scale=1, **options)
