@@ -21,6 +21,7 @@ int main(int argc, char **argv) {
     if (!library) return FAILED;
     __typeof__(qt_execute) *execute = dlsym(library, "qt_execute");
     __typeof__(qt_supports) *supports = dlsym(library, "qt_supports");
+    i64 *streamed_from = dlsym(library, "qt_streamed_from");
     if (!supports(argv[2])) return UNSUPPORTED;
 
     for (i64 routine; fread(&routine, sizeof routine, 1, stdin); fflush(stdout)) {
@@ -40,6 +41,7 @@ int main(int argc, char **argv) {
         call.data = at[0], call.out = at[1], call.scale = at[2], call.offset = at[3];
         call.table = at[4], call.packed = at[5];
 
+        *streamed_from = *streamed_from ? 0 : INT64_MAX; /* every other call goes past the cache */
         i64 result = execute((i32)routine, &op, &call);
 
         fwrite(&result, sizeof result, 1, stdout);
