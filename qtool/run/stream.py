@@ -105,11 +105,13 @@ class Stream:
 
     def parts(self, span: range, reader: Reader, *others: Header) -> Iterator[range]:
         """`span` in chunks. Large ones shrink toward its end, so that threads finish together."""
-        least = min(reader.size, 2 * self.threads * self.device.last_chunk)
-        while span:
-            step = self.step(reader, *others, among=max(least, span.stop - span.start))
+        while (left := span.stop - span.start) > self.chunk_values:
+            least = min(reader.size, 2 * self.threads * self.device.last_chunk)
+            step = self.step(reader, *others, among=max(least, left))
             yield span[:step]
             span = span[step:]
+        if span:
+            yield span
 
     def step(self, reader: Reader, *others: Header, among: int | None = None) -> int:
         """The chunk size between these arrays: large if none of them needs a buffer."""
