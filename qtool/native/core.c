@@ -48,8 +48,8 @@ i32 qt_execute(i32 routine, const qt_op *op, qt_call *call) {
 
 i32 qt_supports(const char *isa) {
 #if defined(__x86_64__)
-    /* Every CPU with AVX2 and FMA has F16C, for which not every compiler has a test. */
-    if (!strcmp(isa, "avx2")) return HAS("avx2") && HAS("fma");
+    /* Every CPU with these three has F16C, for which not every compiler has a test. */
+    if (!strcmp(isa, "avx2")) return HAS("avx2") && HAS("fma") && HAS("bmi2");
     i32 avx512 = HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
     if (!strcmp(isa, "avx512")) return avx512;
     if (!strcmp(isa, "avx512-vnni")) return avx512 && HAS("avx512vnni");

@@ -1,3 +1,4 @@
+/* Where strips go, and what their loops fetch. */
 #include "traffic.h"
 
 #define LEAD (FRONTS * STRIP)
