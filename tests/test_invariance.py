@@ -10,7 +10,7 @@ import qtool
 from qtool.arrays import Memory
 from qtool.devices import open_device
 from qtool.devices.base import Device
-from qtool.run.stream import Stream
+from qtool.run import stream
 from qtool.types.table import FLOAT32
 
 COMMANDS = [
@@ -81,12 +81,12 @@ def test_tensors_of_many_chunks(options, device, rng):
 def test_chunks_that_shrink_toward_the_end_of_an_array(rng, monkeypatch):
     require_device("cpu-vectorised")
     monkeypatch.setattr(Device, "chunk_values", 100)
-    monkeypatch.setattr(Device, "last_chunk", 200)
+    monkeypatch.setattr(stream, "HALVED_VALUES", 100)
     x, on = rng.standard_normal((99, 205), np.float32), {"device": "cpu-vectorised", "threads": 3}
     values = Memory.of(x, FLOAT32)
-    parts = list(Stream(open_device("cpu-vectorised")[0], 3).parts(range(7, x.size), values))
+    parts = list(stream.Stream(open_device("cpu-vectorised")[0], 3).parts(range(7, x.size), values))
     assert [index for part in parts for index in part] == list(range(7, x.size))
-    assert (len(parts[0]), len(parts[-2])) == (3400, 200)
+    assert (len(parts[0]), len(parts[-2])) == (3400, 500)
 
     options = {"dtype": "int4", "axis": 0, "scale": rng.uniform(0.2, 0.4, 99).astype(np.float32)}
     got, want = qtool.quantize(x, **options, **on), qtool.quantize(x, **options, device="cpu-ref")

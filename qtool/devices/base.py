@@ -20,7 +20,6 @@ class Device:
     chunk_values = 1 << 18  # how many values a call should get
     any_chunk = False  # whether it may get more between arrays in memory, which need no buffers
     largest_chunk = 1 << 25  # and if so, up to how many; Ctrl-C waits for a chunk
-    last_chunk = 1 << 21  # and down to how many such chunks shrink at the end of an array
     max_threads: int | None = None  # more callers than this gain nothing
     product_rows = 256  # how many rows of a matrix product a call should get
     fewest_product_rows = 1  # and how few, so that more threads have work

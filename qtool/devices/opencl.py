@@ -69,7 +69,7 @@ class OpenCL(Device):
         self.traits = driver.Traits.of(device, disabled)
         tuning = self.traits.tuning
         self.max_threads, self.chunk_values = tuning.threads, tuning.chunk_values
-        self.largest_chunk = self.last_chunk = tuning.largest_chunk
+        self.largest_chunk = tuning.largest_chunk
         self.product_rows = self.fewest_product_rows = tuning.product_rows
         self.programs = Programs(driver.cl.Context([device]), self.traits)
         self._idle: list[Queue] = []

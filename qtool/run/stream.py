@@ -27,6 +27,8 @@ from qtool.types.grid import ceil_div
 
 Item = TypeVar("Item")
 Compute = Callable[[int, int, NDArray], None]
+# Times the threads, the least that a chunk is halved to: for each, they queue for Python's lock.
+HALVED_VALUES = 1 << 20
 
 
 class _Cancelled(Exception):
@@ -104,10 +106,12 @@ class Stream:
         return cast(Item, results[0])
 
     def parts(self, span: range, reader: Reader, *others: Header) -> Iterator[range]:
-        """`span` in chunks. Large ones shrink toward its end, so that threads finish together."""
+        """`span` in chunks. Large ones halve toward its end, so that threads finish together."""
+        among = reader.size
         while (left := span.stop - span.start) > self.chunk_values:
-            least = min(reader.size, 2 * self.threads * self.device.last_chunk)
-            step = self.step(reader, *others, among=max(least, left))
+            if among // 2 >= max(left, 2 * self.threads**2 * HALVED_VALUES):
+                among //= 2
+            step = self.step(reader, *others, among=among)
             yield span[:step]
             span = span[step:]
         if span:
