@@ -252,7 +252,7 @@ def test_a_driver_with_small_work_groups(limit, size, every_kernel):
 
 
 def test_a_kernel_whose_own_limit_is_lower_than_the_devices(monkeypatch):
-    device = device_with()
+    device = device_with(ptx=0)
     from qtool.cl.driver import cl
 
     def enqueue(queue, kernel, groups, size, original=cl.enqueue_nd_range_kernel, **options):
