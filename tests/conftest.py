@@ -116,6 +116,15 @@ def rng():
     return np.random.default_rng(2026)
 
 
+def downloaded(repository, *more):
+    """A folder with a public model's weights and config, and `more` of its files."""
+    from huggingface_hub import hf_hub_download
+
+    names = "config.json", "model.safetensors", *more
+    (folder,) = {Path(hf_hub_download(repository, name)).parent for name in names}
+    return folder
+
+
 def assert_same(got, want):
     """Equal in type, shape and bits, except that any NaN equals any other."""
     got, want = np.asarray(got), np.asarray(want)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import assert_same
+from conftest import assert_same, downloaded
 
 import qtool
 
@@ -132,12 +132,9 @@ def test_reads_what_the_compressed_tensors_library_writes(preset, run):
     "repository", ["sentence-transformers/all-MiniLM-L6-v2", "timm/resnet18.a1_in1k"]
 )
 def test_real_models_convert_and_come_back(repository, run):
-    from huggingface_hub import snapshot_download
     from safetensors.numpy import load_file
 
-    snapshot = Path(
-        snapshot_download(repository, allow_patterns=["model.safetensors", "config.json"])
-    )
+    snapshot = downloaded(repository)
     run("quantize", snapshot, "-o out --dtype int8 --axis 0 --scale-dtype float16")
     run("dequantize out -o back")
     before, codes, after = (

@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import repeat
 
 import pytest
+from conftest import downloaded
 
 import qtool
 from qtool.layouts.schemes import SCHEMES
@@ -143,14 +144,14 @@ def test_a_scheme_means_what_it_does_to_llm_compressor(name, run):
 def test_real_models_stay_close(repository, kind, scheme, least_sqnr, report):
     import family_trials
     import tiny_models
-    from huggingface_hub import snapshot_download
     from transformers import AutoTokenizer
 
-    original = snapshot_download(repository, allow_patterns=["*.json", "model.safetensors"])
+    tokenizer = [] if "ViT" in kind else ["tokenizer.json", "tokenizer_config.json"]
+    original = downloaded(repository, *tokenizer)
     done = report("quantize", original, "-o out --scheme", scheme, "--skip '*.1.*dense.weight'")
     model = family_trials.load(kind, "out")
     text = "The river rose in the night, and by morning the road to the village was under water."
-    tokens = [] if "ViT" in kind else AutoTokenizer.from_pretrained(original)(text)["input_ids"]
+    tokens = AutoTokenizer.from_pretrained(original)(text)["input_ids"] if tokenizer else []
     got, want = (
         tiny_models.outputs(m, tokens) for m in (model, family_trials.load(kind, original))
     )
