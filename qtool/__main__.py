@@ -1,6 +1,5 @@
 """Sets up the process, then runs the command line."""
 
-import atexit
 import gc
 import os
 import signal
@@ -49,22 +48,5 @@ def main() -> None:
         gc.freeze()  # spares the collection at exit
 
 
-def _leave() -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(0)
-
-
-def script() -> None:
-    """`main` as a whole process. A good run skips Python's teardown, a twentieth of a tiny one."""
-    atexit.register(_leave)  # it runs once the threads have ended, and after all later handlers
-    try:
-        main()
-    except BaseException as error:
-        if not (isinstance(error, SystemExit) and error.code == 0):
-            atexit.unregister(_leave)
-        raise
-
-
 if __name__ == "__main__":
-    script()
+    main()

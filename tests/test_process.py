@@ -4,7 +4,6 @@ import json
 import os
 import resource
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -136,22 +135,3 @@ def test_threads_follow_the_cpu_quota(report, folder, monkeypatch, groups, files
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     np.save("x.npy", floats(4))
     assert report("quantize x.npy -d cpu-vectorised")["threads"] == cpus
-
-
-@pytest.mark.parametrize("name, status", [("x.npy", 0), ("missing.npy", 2)])
-def test_what_a_run_leaves_for_its_exit_is_done(name, status, folder):
-    program = """
-import atexit, threading, qtool.conversion as conversion, qtool.__main__
-
-def convert(*arguments, real=conversion.convert, **options):
-    atexit.register(print, "handler", end="")
-    threading.Timer(0.2, print, ["thread"]).start()
-    return real(*arguments, **options)
-
-conversion.convert = convert
-qtool.__main__.script()
-"""
-    np.save("x.npy", floats(4))
-    command = [sys.executable, "-c", program, "quantize", name]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (status, "thread\nhandler")

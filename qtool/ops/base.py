@@ -9,7 +9,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from qtool.frozen import Frozen
 from qtool.types.dtype import DType, NDArray
 from qtool.types.grid import Grid
 from qtool.types.table import FLOAT32
@@ -93,7 +92,8 @@ def decibels(signal: float, noise: float) -> float | None:
 Kernel = Callable[[Chunk], Tally]
 
 
-class Op(Frozen):
+@dataclass(frozen=True)
+class Op:
     """Frozen parameters, and in `reference` the NumPy definition of what they mean."""
 
     def reference(self, chunk: Chunk) -> Tally:

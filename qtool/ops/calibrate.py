@@ -7,6 +7,7 @@ summed as integers. So every device, thread count and chunk size chooses the sam
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -188,6 +189,7 @@ def block_costs(
     return costs
 
 
+@dataclass(frozen=True)
 class Ranges(Op):
     """Writes `block_ranges` of the chunk's window into float32 `out`: all lows, then all highs."""
 
@@ -200,6 +202,7 @@ class Ranges(Op):
         return Tally()
 
 
+@dataclass(frozen=True)
 class Costs(Op):
     """Writes `block_costs` of the chunk into uint64 `out`.
 
@@ -221,6 +224,7 @@ class Costs(Op):
         return Tally()
 
 
+@dataclass(frozen=True)
 class Histogram(Op):
     """One step of a radix search for two ranks, over keys that sort as the float32 values do.
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from qtool.ops.base import Chunk, Op, Rounding, Tally, clamp, count, round_to_integer
@@ -10,6 +12,7 @@ from qtool.types.element import PowerOfTwo
 from qtool.types.table import FLOAT64
 
 
+@dataclass(frozen=True)
 class Cast(Op):
     """Tallies the values out of range as `saturated`, and `nans` where the target has no NaN."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple, TypeGuard
 
 import numpy as np
@@ -53,7 +54,8 @@ def padded(images: NDArray, down: Axis, across: Axis, fill: int) -> NDArray:
     return result
 
 
-class Convolution(Op, eq=False):
+@dataclass(frozen=True, eq=False)
+class Convolution(Op):
     """`sum((x - offset) * weights)` over each window, then `stage` if there is one.
 
     The input's channels and the filters are each cut into `groups`, and a filter sees only its own

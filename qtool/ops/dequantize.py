@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from qtool.ops.base import Chunk, Encoding, Op, Tally, count
 from qtool.types.dtype import DType
 
 
+@dataclass(frozen=True)
 class Dequantize(Op):
     """`float32(q - z) * s`, then rounded to `target`. Overflow to infinity is `saturated`.
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -29,7 +30,8 @@ FAMILIES: dict[str, tuple[Variant, ...]] = {
 WIDE_SHIFTS = range(-7, 32)  # those that TFLite's rule for int64 accumulators takes
 
 
-class Stage(Op, eq=False):
+@dataclass(frozen=True, eq=False)
+class Stage(Op):
     """Accumulators to codes. A value's column is its flat index modulo the length of `bias`.
 
     `bias`, `multiplier` and `shift` are equally long: one per column, or 1 if all columns agree.
@@ -60,6 +62,7 @@ class Stage(Op, eq=False):
         return scaled_by(self.variant, a, m, n, self.offset)
 
 
+@dataclass(frozen=True, eq=False)
 class WideStage(Stage):
     """A stage for int64 accumulators and biases. Its variant is "single" or "float64".
 
@@ -77,7 +80,8 @@ class WideStage(Stage):
         return np.asarray(((a * short + (1 << (14 + n))) >> (15 + n)) + self.offset)
 
 
-class Product(Op, eq=False):
+@dataclass(frozen=True, eq=False)
+class Product(Op):
     """`sum((A - a_offset) * (B - b_offset))` in its `accumulator`, then `stage` if there is one.
 
     A chunk is whole rows of the result: `start` and `count` are multiples of N, and `data` holds

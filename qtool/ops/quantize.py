@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from qtool.ops.base import Chunk, Encoding, Loading, Op, Tally, count
@@ -10,6 +12,7 @@ from qtool.ops.rule import Rule
 from qtool.types.dtype import NDArray
 
 
+@dataclass(frozen=True)
 class Quantize(Op):
     """Writes the code of 0.0 for a NaN, and tallies it.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import get_args
 
 from qtool.arrays import Entry, Header, Reader
@@ -15,7 +16,8 @@ from qtool.plan.parsing import choice
 from qtool.types import table as dtypes
 
 
-class CastJob(Job, kw_only=True):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CastJob(Job):
     """With `strict`, a value that does not fit is an error."""
 
     op: Cast

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from qtool.arrays import Entry, Header, Reader
@@ -25,7 +27,8 @@ QUANTIZED_AGAIN = (
 )
 
 
-class DequantizeJob(Job, kw_only=True):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DequantizeJob(Job):
     """Its `given` parameters are the stored ones, or the user's in their place."""
 
     op: Dequantize | DecodeBlocks

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,7 +29,8 @@ WIDE_RULE = (
 ACCUMULATORS = (INT32, INT64)
 
 
-class GemmJob(Job, kw_only=True):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GemmJob(Job):
     """A product's `op` holds the first of B's matrices."""
 
     op: Stage | Product

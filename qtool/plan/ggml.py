@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import dataclass, fields
 
 from qtool.arrays import Entry, Header, Reader
 from qtool.errors import InputError
@@ -33,7 +33,8 @@ APPLICABLE = (
 )
 
 
-class GgmlJob(Job, kw_only=True):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GgmlJob(Job):
     """`importance` has one row, or one for each matrix of a stack of experts."""
 
     feed: Feed

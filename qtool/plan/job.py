@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from qtool.arrays import NO_PARAMETERS, Entry, Header, Reader
-from qtool.frozen import Frozen
 from qtool.ops.base import Op
 from qtool.types.dtype import DType
 from qtool.types.grid import PER_TENSOR, Granularity
 
 
-class Job(Frozen, kw_only=True, eq=False):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Job:
     """Its subclasses add what their operation needs, and run/jobs.py carries each kind out."""
 
     source: Entry[Reader]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
@@ -28,7 +28,8 @@ ASYMMETRY = 1e-4  # of the geometric mean of two inputs' squares: more than roun
 UNSEEN = "an expert or a layer saw no input, so all its columns count alike: observe more text"
 
 
-class ObservedJob(Job, kw_only=True):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ObservedJob(Job):
     inner: QuantizeJob | GgmlJob  # it makes the scales and the nearest codes, and measures nothing
     seen: Seen
     gptq: bool

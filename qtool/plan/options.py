@@ -6,13 +6,12 @@ A field's name is the keyword; with dashes, it is the flag and the recipe's key.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import MISSING, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast, get_args
 
 from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
-from qtool.frozen import Frozen
 from qtool.ops import runtimes
 from qtool.ops.base import Rounding
 from qtool.ops.gemm import FAMILIES
@@ -54,7 +53,8 @@ def _option(kind: Kind, metavar: str, help: str, default: object = None, **more:
     return Flag(kind, metavar, help, **more).option(default)
 
 
-class Options(Frozen, eq=False):
+@dataclass(frozen=True, eq=False)
+class Options:
     def __post_init__(self) -> None:
         for name, flag in flags_of(cast(Any, type(self))).items():
             value = getattr(self, name)
@@ -70,7 +70,8 @@ def flags_of(kind: Any) -> dict[str, Flag]:
 
 
 # fmt: off
-class QuantizeOptions(Options, kw_only=True):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class QuantizeOptions(Options):
     """Without `scale`, the scales and offsets are chosen from the data."""
 
     dtype: object = _option(
@@ -122,7 +123,8 @@ class QuantizeOptions(Options, kw_only=True):
     products: Numbers | None = None
 
 
-class DequantizeOptions(Options, kw_only=True):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DequantizeOptions(Options):
     """Parameters that are given replace the stored ones."""
 
     dtype: object = _option(
@@ -138,7 +140,8 @@ class DequantizeOptions(Options, kw_only=True):
     match: str | None = MATCH.option()
 
 
-class CastOptions(Options, kw_only=True):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CastOptions(Options):
     """Only `dtype` is required."""
 
     dtype: object = _option(
@@ -154,7 +157,8 @@ class CastOptions(Options, kw_only=True):
         choices=[name for name, row in runtimes.RUNTIMES.items() if row.onnx_cast])
 
 
-class GemmOptions(Options, kw_only=True):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GemmOptions(Options):
     """With `b`, the input is the matrix A. Without, it holds the accumulators."""
 
     b: Entry[Reader] | None = None

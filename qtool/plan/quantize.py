@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import get_args
 
@@ -33,7 +33,8 @@ STORED: tuple[str, ...] = ("scale", "offset", "global_scale")  # in the order of
 Planned = tuple[dict[str, Reader], dict[str, Header], int | None]
 
 
-class QuantizeJob(Job, kw_only=True):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class QuantizeJob(Job):
     """If it has `chosen` parameters, `op.fit` says how they are chosen."""
 
     feed: Feed

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
-
-from qtool.frozen import Frozen
 
 NDArray = np.ndarray[Any, np.dtype[Any]]
 
@@ -58,7 +57,8 @@ class Integer(Element):
         return codes & ((1 << self.bits) - 1) if self.bits < 8 else codes
 
 
-class Float(Frozen, Element, kw_only=True):
+@dataclass(frozen=True, kw_only=True)
+class Float(Element):
     """A sign, an exponent and a mantissa, with subnormals. Its special codes are one of:
 
     ieee  the top exponent holds the infinities and the NaNs

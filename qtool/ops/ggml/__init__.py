@@ -5,6 +5,8 @@ fits.py has the searches for a scale, and blocks.py says how each type puts them
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from qtool.ops.base import Chunk, Loading, Op, Tally, count
@@ -15,6 +17,7 @@ TOO_LARGE = 2.0**30  # no block reaches this: the most is 65504 * 128 * 32, in q
 MOST_IMPORTANCE = 1e15  # with more, the weighted sums could overflow float32
 
 
+@dataclass(frozen=True)
 class EncodeBlocks(Op):
     """Floats to whole blocks. A NaN is taken for 0.0, and tallied.
 
@@ -54,6 +57,7 @@ class EncodeBlocks(Op):
         return tally
 
 
+@dataclass(frozen=True)
 class DecodeBlocks(Op):
     """Whole blocks to float32, then rounded to `target`. Overflow to infinity is `saturated`."""
 
