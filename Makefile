@@ -22,7 +22,7 @@ test-oldest: .venv/installed
 	.venv-oldest/bin/pip install -q -r .venv-oldest/pins.txt cmake hypothesis pytest
 	CMAKE_ARGS=-DCMAKE_C_COMPILER=NOTFOUND .venv-oldest/bin/pip install -q --no-build-isolation --no-deps .
 	cp qtool/native/*.so .venv-oldest/lib/python*/site-packages/qtool/native/
-	.venv-oldest/bin/pytest -q tests/test_dependencies.py
+	.venv-oldest/bin/pytest -q tests/project/test_dependencies.py
 
 # Needs the system packages that .ci/run installs.
 test-toolchain: .venv/with-pocl .venv/with-test

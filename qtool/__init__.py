@@ -8,11 +8,11 @@ from qtool.errors import CheckError, DeviceError, Error, InputError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from qtool.api import cast, dequantize, load, load_all, quantize, requantize_gemm, save
-    from qtool.conversion import convert
-    from qtool.observing import observe
-    from qtool.tensor import Tensor
-    from qtool.tracing import trace
+    from qtool.api.arrays import cast, dequantize, load, load_all, quantize, requantize_gemm, save
+    from qtool.api.convert import convert
+    from qtool.api.observe import observe
+    from qtool.api.tensor import Tensor
+    from qtool.api.trace import trace
 
 __version__ = "0.2.0"
 
@@ -33,13 +33,13 @@ __all__ = [
     "save",
     "trace",
 ]
-_MODULES = {"convert": "conversion", "observe": "observing", "trace": "tracing"}
+_OWN_MODULES = ("convert", "observe", "trace")  # the other names are in api/arrays.py
 
 
 def __getattr__(name: str) -> object:
     # The command sets up its process before NumPy loads, so importing the package must not load it.
     if name in __all__:
-        module = importlib.import_module(f"qtool.{_MODULES.get(name, 'api')}")
+        module = importlib.import_module(f"qtool.api.{name if name in _OWN_MODULES else 'arrays'}")
         return globals().setdefault(name, getattr(module, name))
     raise AttributeError(f"module 'qtool' has no attribute {name!r}")
 

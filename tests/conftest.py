@@ -30,6 +30,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+ROOT = Path(__file__).resolve().parents[1]
+DATA = ROOT / "tests/data"
 COMMAND = str(Path(sys.executable).with_name("qtool"))
 
 
@@ -59,7 +61,7 @@ many_programs = pytest.mark.parametrize(
 @pytest.fixture(scope="session")
 def llama_cpp():
     """The prefix in which llama.cpp is installed: $LLAMA_CPP, or that of `make test-consumers`."""
-    prefix = Path(os.environ.get("LLAMA_CPP") or Path(__file__).parents[1] / ".llama-cpp")
+    prefix = Path(os.environ.get("LLAMA_CPP") or ROOT / ".llama-cpp")
     if not (prefix / "bin/llama-quantize").exists():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{prefix} has no llama.cpp")
     return prefix.resolve()

@@ -108,3 +108,10 @@ def write_all(target, entries, step=1 << 18, **options):
             for reader, writer in [*pairs, (entry.values, out.values)]:
                 for start in range(0, reader.size, step):
                     writer.write(start, reader.chunk(start, min(step, reader.size - start)))
+
+
+def refusal(run, *args):
+    before = snapshot(".")
+    message = " ".join(run(*args, status=2).stderr.split())
+    assert snapshot(".") == before
+    return message

@@ -1,5 +1,6 @@
 """Hard values for kernels: every code, midpoints and their neighbours, the ends of each type."""
 
+import ml_dtypes
 import numpy as np
 
 from qtool.types import table as dtypes
@@ -147,3 +148,8 @@ FIT_STYLES = {
     "nan": lambda rng, blocks: _sprinkled(rng, blocks, np.nan),
     "infinite": lambda rng, blocks: _sprinkled(rng, blocks, pick(rng, [np.inf, -np.inf, 1e4])),
 }
+
+
+def every_numpy_code(name):
+    dtype = np.dtype(getattr(ml_dtypes, name, name))
+    return np.arange(256**dtype.itemsize).astype(f"u{dtype.itemsize}").view(dtype)

@@ -14,7 +14,7 @@ from qtool.errors import InputError
 from qtool.report import terminal, words
 
 if TYPE_CHECKING:
-    from qtool.conversion import Progress
+    from qtool.api.convert import Progress
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

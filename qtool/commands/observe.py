@@ -61,7 +61,7 @@ def command(as_json: bool, quiet: bool, **values: Any) -> None:
     checkpoint or of its GGUF. It uses a GPU if PyTorch has one. It needs the extra
     `transformers`, runs no model's own code and downloads nothing.
     """
-    from qtool.observing import observe
+    from qtool.api.observe import observe
 
     shown = None if quiet or as_json else sys.stdout
 

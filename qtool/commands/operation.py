@@ -11,9 +11,9 @@ from typing import Any
 
 import click
 
+from qtool.api.convert import convert
 from qtool.commands import common
 from qtool.commands.common import FILE, emit, named, stack
-from qtool.conversion import convert
 from qtool.errors import CheckError, Notice
 from qtool.plan.parsing import flag_of
 from qtool.report import terminal

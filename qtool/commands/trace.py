@@ -70,8 +70,8 @@ def command(quiet: bool, as_json: bool, **values: Any) -> None:
     output under a name like 003_add. An input whose first dimension is N where the model's is 1
     is N inputs.
     """
+    from qtool.api.trace import trace_files
     from qtool.report.trace import trace_blocks  # `qtool --help` loads this module, but no schema
-    from qtool.tracing import trace_files
 
     report = trace_files(progress=common.progress_bar("trace", quiet, as_json), **values)
     emit(report, as_json, lambda: trace_blocks(report), None if quiet else sys.stderr)

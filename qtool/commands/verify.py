@@ -8,7 +8,6 @@ from typing import Any
 
 import click
 
-from qtool import frameworks
 from qtool.commands.common import (
     FILE,
     Command,
@@ -19,6 +18,7 @@ from qtool.commands.common import (
     say_all,
 )
 from qtool.errors import InputError
+from qtool.models import frameworks
 from qtool.report.verify_text import verify_blocks
 
 
@@ -54,7 +54,7 @@ def command(**values: Any) -> None:
         if not os.path.isdir(folder):
             raise InputError(f"{folder} is no folder: verify takes two checkpoint folders")
     with frameworks.session("verify"):
-        from qtool.frameworks.verify import verify
+        from qtool.models.frameworks.verify import verify
 
         report = verify(*folders, values["text"], max_kl)
     shown = None if values["quiet"] else sys.stdout

@@ -1,6 +1,6 @@
 """What a checkpoint does not say about its model, by the `model_type` in its config.
 
-These are facts about transformers 5.27. tests/test_families.py loads every family and checks them.
+These are facts about transformers 5.27. test_families.py loads every family and checks them.
 """
 
 from __future__ import annotations

@@ -92,9 +92,8 @@ def decibels(signal: float, noise: float) -> float | None:
 Kernel = Callable[[Chunk], Tally]
 
 
-@dataclass(frozen=True)
 class Op:
-    """Frozen parameters, and in `reference` the NumPy definition of what they mean."""
+    """A subclass is a frozen dataclass of parameters. `reference` defines them in NumPy."""
 
     def reference(self, chunk: Chunk) -> Tally:
         raise NotImplementedError

@@ -1,0 +1,1 @@
+"""The library: one module for each job. The package exports their public names."""

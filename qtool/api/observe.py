@@ -1,0 +1,156 @@
+"""`qtool.observe`: a checkpoint and some text to the file of `--activations`."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import closing, nullcontext, redirect_stderr
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from qtool import formats
+from qtool.api.convert import Progress
+from qtool.errors import InputError, Notice, file_errors
+from qtool.formats import observed
+from qtool.formats.base import FileInput, Input, Output, listed
+from qtool.models import frameworks
+from qtool.plan.parsing import as_list, integer
+from qtool.run.files import FilePath, Files, read_options
+from qtool.storage.input_file import InputFile
+
+if TYPE_CHECKING:
+    from qtool.models.frameworks.observe import Observer
+
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+
+def observe(
+    model: FilePath,
+    text: FilePath,
+    output: FilePath | None = None,
+    *,
+    field: str | Iterable[str] = (),
+    diagonal: bool = False,
+    context: int = 512,
+    max_tokens: int = 262_144,
+    dry_run: bool = False,
+    announce: Callable[[dict[str, Any]], None] = lambda report: None,
+    progress: Progress = lambda target, total: nullcontext(lambda done: None),
+) -> dict[str, Any]:
+    """Do what `qtool observe` does, and return its report. `announce` gets that before the run."""
+    started, model, text = perf_counter(), os.fspath(model), os.fspath(text)
+    for flag, value in (("--context", context), ("--max-tokens", max_tokens)):
+        if integer(value, flag) < 2:
+            raise InputError(f"{flag} must be 2 or more, not {value}")
+    if not os.path.isdir(model):
+        raise InputError(
+            f"{model} is no folder: observe takes a checkpoint folder, and its result serves "
+            "that model's GGUF too"
+        )
+    output = _beside(model) if output is None else os.fspath(output)
+    if not output.endswith(".safetensors"):
+        raise InputError(f"-o must end in .safetensors, the statistics' format, and is {output!r}")
+    with file_errors(), closing(Files(read_options(output))) as files:
+        source, words = files.open(model), _read(files, text)
+        if source.vendor or any(entry.quantized for entry in source.entries.values()):
+            raise InputError(
+                f"{model} is quantized: observe its original, or the result of qtool dequantize"
+            )
+        target = Output(output, [], None, tuple(files.inputs))
+        formats.check_output(target)
+        with frameworks.session("observe", "greenlet"):
+            observer, report = _prepare(source, words, text, as_list(field), context, max_tokens)
+        layers = observer.layers.values()
+        entries = [
+            entry
+            for layer in layers
+            for entry in observed.tensors_of(layer.name, layer.experts, layer.width, diagonal)
+        ]
+        metadata = observed.metadata_of(observer.weights, os.path.basename(text), report["windows"])
+        target = formats.check_output(target._replace(entries=entries, metadata=metadata))
+        report |= {"output": output, "bytes": target.placement.size, "diagonal": diagonal}
+        announce(report)
+        if not dry_run:
+            _write(observer, target, diagonal, progress)
+    if idle := [layer.name for layer in layers if 0 in layer.tokens]:
+        count = sum(layer.tokens.count(0) for layer in layers)
+        report["warnings"].append(
+            f"{count:,} inputs of experts saw no token, in {listed(idle, 2)}: give more text, "
+            "or more varied text"
+        )
+    for warning in report["warnings"]:
+        warnings.warn(warning, Notice, stacklevel=2)
+    return report | {"dry_run": dry_run, "seconds": perf_counter() - started}
+
+
+def _beside(model: str) -> str:
+    """The default output. It takes the folder's own name, which `.` and `..` do not show."""
+    path = os.path.normpath(model)
+    named = os.path.abspath(path) if os.path.basename(path) in (".", "..") else path
+    return f"{named}.seen.safetensors"
+
+
+def _read(files: Files, path: str) -> str:
+    file = InputFile(path, files.options.spool_folder)
+    files.inputs.append(FileInput(file, ".txt", container=False))
+    file.spool()
+    return frameworks.decoded(file.read(0, file.size), file.label)
+
+
+def _prepare(
+    source: Input, words: str, text: str, fields: Iterable[str], context: int, max_tokens: int
+) -> tuple[Observer, dict[str, Any]]:
+    from qtool.models.frameworks import corpus
+    from qtool.models.frameworks.models import load_model
+    from qtool.models.frameworks.observe import Observer
+    from qtool.models.frameworks.samples import LENGTHS, kind_of
+    from qtool.models.frameworks.text import load_tokenizer
+
+    folder, cautions = source.label, []
+    model, missing, _ = load_model(folder, attention=None, experts_implementation="eager")
+    if kind_of(model) not in LENGTHS:
+        raise InputError(f"{folder} is a model for {kind_of(model)}, and observe has only text")
+    if (tokenizer := load_tokenizer([folder])) is None:
+        raise InputError(f"{folder} has no tokenizer: copy the model's tokenizer files into it")
+    in_records = fields or text.lower().endswith(JSON_SUFFIXES)
+    texts = corpus.documents(words, text, list(fields), tokenizer) if in_records else [words]
+    windows, whole = corpus.first_windows(texts, tokenizer, model.config, context, max_tokens)
+    if not windows:
+        raise InputError(f"{text} has no text of two tokens or more, by {folder}'s tokenizer")
+    observer = Observer(model, tokenizer, source, windows)
+    if not observer.weights:
+        raise InputError(f"{folder}: the text reaches none of its matrices")
+    if missing:
+        cautions.append(f"{folder} lacks weights, which are random: {listed(sorted(missing), 3)}")
+    if not whole:
+        cautions.append(f"only the first {max_tokens:,} tokens are used: --max-tokens takes more")
+    return observer, {
+        "op": "observe",
+        "model": folder,
+        "text": text,
+        "device": observer.device.type,
+        "tokens": sum(window.numel() for window in windows),
+        "windows": len(windows),
+        "inputs": len(observer.layers),
+        "weights": len(observer.weights),
+        "warnings": cautions,
+    }
+
+
+def _write(observer: Observer, target: Output, diagonal: bool, progress: Progress) -> None:
+    stderr = sys.stderr
+
+    def step() -> None:
+        with redirect_stderr(stderr):  # the session has silenced it
+            advance(1)
+
+    with (
+        progress(target.target, observer.steps) as advance,
+        formats.create_output(target) as writers,
+        frameworks.session("observe"),
+    ):
+        observer.run(writers, diagonal, step)
+        for opened in target.inputs:
+            opened.finish()

@@ -1,0 +1,185 @@
+"""`qtool.trace` on arrays, and `trace_files`, which is the command's own entry point."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from contextlib import closing, nullcontext
+from fnmatch import fnmatchcase
+from time import perf_counter
+from typing import Any, cast
+
+from numpy.typing import ArrayLike
+
+from qtool import formats
+from qtool.api.convert import Progress
+from qtool.api.tensor import Tensor, as_entry
+from qtool.arrays import Entry, Header, Memory, Reader, Writer, in_memory
+from qtool.checks.layers import LayerCheck
+from qtool.devices import open_device
+from qtool.errors import InputError, Notice, about, file_errors
+from qtool.formats.base import Output, listed
+from qtool.formats.tflite import TfliteInput
+from qtool.formats.tflite_model import Model, Value
+from qtool.graph.inputs import ModelInput, feeds_of, needed_inputs
+from qtool.graph.operators import runtime_for
+from qtool.graph.trace import KEEPS, Trace, prepare_all
+from qtool.plan.parsing import as_list, choice, refuse_unused
+from qtool.report.trace import SHIFTS, trace_report
+from qtool.run.files import FilePath, Files, read_options
+from qtool.run.stream import Stream
+
+Given = FilePath | Tensor | ArrayLike
+
+
+def trace(
+    model: FilePath,
+    *inputs: Given,
+    match: str = "tflite",
+    keep: str | Iterable[str] = (),
+    tensor: str | Iterable[str] = (),
+    device: str | None = None,
+    threads: int | None = None,
+) -> dict[str, Tensor]:
+    """Each layer's output by name, for a `.tflite` model and an array or a file for each input."""
+    runtime, kept = runtime_for(match), _kept(keep)
+    with file_errors(), closing(Files(read_options())) as files:
+        graph = open_model(files, model)
+        with about(os.fspath(model)):
+            steps = prepare_all(graph, runtime)
+        traced = Trace(steps, open_feeds(files, graph, inputs), kept)
+        opened, notice = open_device(device)
+        stream = Stream(opened, threads)
+        traced.check_support(stream)
+        entries = _selected(traced, tensor)
+        values = {entry.name: Memory(entry.values.dtype, entry.values.shape) for entry in entries}
+        traced.run(stream, {name: Entry[Writer](name, array) for name, array in values.items()})
+        for source in files.inputs:
+            source.finish()
+    for warning in filter(None, (notice, *(feed.caution() for feed in traced.feeds))):
+        warnings.warn(warning, Notice, stacklevel=2)
+    return {entry.name: _tensor(entry, values[entry.name]) for entry in entries}
+
+
+def trace_files(
+    model: FilePath,
+    inputs: Sequence[FilePath],
+    output: str | None = None,
+    *,
+    match: str = "tflite",
+    keep: str | Iterable[str] = (),
+    tensor: str | Iterable[str] = (),
+    force: bool = False,
+    bare: bool = False,
+    device: str | None = None,
+    threads: int | None = None,
+    follow_external: bool = False,
+    word_bits: int | None = None,
+    expect: str | None = None,
+    dry_run: bool = False,
+    progress: Progress = lambda target, total: nullcontext(lambda done: None),
+) -> dict[str, Any]:
+    """Write each layer's output to a container, or the model's to a lone file. Gives the report."""
+    started, runtime, kept = perf_counter(), runtime_for(match), _kept(keep)
+    reading = read_options(output, follow_external=follow_external, word_bits=word_bits)
+    writes = expect is None or output is not None
+    if not writes:
+        refuse_unused("says what to write: give -o", keep=kept or None, tensor=tensor or None)
+    with file_errors(), closing(Files(reading)) as files:
+        graph = open_model(files, model)
+        with about(os.fspath(model)):
+            steps = prepare_all(graph, runtime) if writes else []
+        traced = Trace(steps, open_feeds(files, graph, inputs), kept)
+        check = None if expect is None else LayerCheck(files, expect, graph, traced.feeds, runtime)
+        output = output or (_default_output(files) if writes else "")
+        formats.check_word_bits(word_bits, files.inputs, output)
+        entries = _selected(traced, tensor)
+        if not (tensor or kept or formats.is_container(output, None)):
+            last = {step.layer.name for step in steps if step.layer.output in graph.outputs}
+            entries = [entry for entry in entries if entry.name in last]
+        target = Output(output, entries, None, tuple(files.inputs), force, bare)
+        notes = {entry.name: SHIFTS for entry in entries if entry.name.endswith(".shift")}
+        target = target._replace(word_bits=word_bits, notes=notes)
+        if writes:
+            formats.check_output(target)
+        opened, notice = open_device(device)
+        stream = Stream(opened, threads, reading.spool_folder)
+        traced.check_support(stream)
+        found: dict[str, Any] = {"expect": check.run(stream)} if check and not dry_run else {}
+        if writes and not dry_run:
+            with (
+                progress(output, traced.examples) as stream.advance,
+                formats.create_output(target) as writers,
+            ):
+                traced.run(stream, writers)
+                for source in files.inputs:
+                    source.finish()
+        for source in files.inputs if not writes else ():
+            source.finish()
+    report = trace_report(traced, runtime, stream, target, notice) | found
+    if check and check.unmatched:
+        unmatched = listed(check.unmatched, show=str)
+        report["warnings"].append(f"these are no layer's output, and were not checked: {unmatched}")
+    return report | {
+        "model": os.fspath(model),
+        "dry_run": dry_run,
+        "seconds": perf_counter() - started,
+    }
+
+
+def open_model(files: Files, path: FilePath) -> Model:
+    source = files.open(os.fspath(path))
+    if not isinstance(source, TfliteInput):
+        raise InputError(
+            f"{source.label} is no TFLite model: name the model first, then its inputs"
+        )
+    return source.model
+
+
+def open_feeds(files: Files, model: Model, inputs: Sequence[Given]) -> list[ModelInput]:
+    values = needed_inputs(model, len(inputs))
+    entries = [
+        _read_input(files, os.fspath(given), value)
+        if isinstance(given, str | os.PathLike)
+        else as_entry(given, f"input {position}")
+        for position, (value, given) in enumerate(zip(values, inputs, strict=True))
+    ]
+    return feeds_of(values, entries)
+
+
+def _read_input(files: Files, spec: str, value: Value) -> Entry[Reader]:
+    """A file that states no type, such as raw values, has that of the model's input."""
+    source = files.open_like(spec, Header(value.dtype, value.shape), stacked=True)
+    source.spool()
+    if len(source.entries) != 1:
+        raise InputError(f"{spec} holds {listed(source.entries)}: pick one with FILE:NAME")
+    [entry] = source.entries.values()
+    return Entry(source.label, entry.values, entry.granularity, entry.parameters)
+
+
+def _default_output(files: Files) -> str:
+    """Beside the first input."""
+    path = next((source.path for source in files.inputs[1:] if source.path), None)
+    if path is None or not path.is_file():
+        raise InputError("the input is no file, so the output needs a name: give -o")
+    return str(path.with_suffix(".trace.npz"))
+
+
+def _kept(keep: str | Iterable[str]) -> list[str]:
+    words = (word.strip() for text in as_list(keep) for word in text.split(","))
+    return [choice(word, KEEPS, "--keep") for word in words]
+
+
+def _selected(traced: Trace, tensor: str | Iterable[str]) -> list[Entry[Header]]:
+    entries, globs = list(traced.entries()), as_list(tensor)
+    for glob in globs:
+        if not any(fnmatchcase(entry.name, glob) for entry in entries):
+            names = listed(entry.name for entry in entries)
+            raise InputError(f"--tensor {glob!r} matches none of {names}")
+    return [e for e in entries if not globs or any(fnmatchcase(e.name, glob) for glob in globs)]
+
+
+def _tensor(entry: Entry[Header], values: Memory) -> Tensor:
+    parameters = {name: in_memory(cast(Reader, part)) for name, part in entry.parameters.items()}
+    return Tensor(Entry(entry.name, values, entry.granularity, parameters))

@@ -1,0 +1,1 @@
+"""What qtool knows of language models."""

@@ -1,0 +1,104 @@
+"""Text as a model's tokens: a user's file, or the sample here."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from qtool.errors import InputError
+from qtool.models.frameworks import decoded
+from qtool.models.frameworks.models import LOCAL, reason
+
+_TOKENIZER_FILE = re.compile(r"(tokenizer|vocab|tekken)\.(json|txt)|.*\.(model|spm)")
+
+SAMPLE = """\
+The ferry leaves the island at seven in the morning, and in winter it is still dark when the first \
+passengers walk down to the harbour. Most of them work in the town on the other side of the bay. \
+They know each other by sight, and they sit in the same places every day. The crossing takes forty \
+minutes if the sea is calm, and more than an hour if the wind comes from the west.
+
+Water boils at a lower temperature on a high mountain than it does at sea level, because the air \
+above it presses down with less force. That is why rice and potatoes take longer to cook there. A \
+pressure cooker does the opposite: it traps the steam, so that the water gets hotter before it \
+boils.
+
+"Have you seen my keys?" she asked.
+"They were on the kitchen table last night," said her brother. "Did you look in your coat?"
+She had not, and of course that was where she found them.
+
+To find the average of a list of numbers, add them up and divide the sum by how many there are. \
+For example, the average of 2, 4 and 9 is 15 divided by 3, which is 5. In Python:
+
+def average(numbers):
+    if not numbers:
+        raise ValueError("the list is empty")
+    return sum(numbers) / len(numbers)
+
+The city council met on Tuesday to discuss next year's budget. After a long debate, its members \
+voted to repair the old bridge, to keep the library open on Sundays, and to plant two hundred \
+trees along the river. The work is expected to begin in the spring.
+"""
+
+
+def read_text(path: str | None) -> str:
+    return SAMPLE if path is None else decoded(Path(path).read_bytes(), path)
+
+
+def load_tokenizer(folders: Sequence[str]) -> Any:
+    """That of the first folder that has one, or None. transformers would make up an empty one."""
+    for folder in folders:
+        if any(map(_TOKENIZER_FILE.fullmatch, os.listdir(folder))):
+            try:
+                return transformers.AutoTokenizer.from_pretrained(folder, **LOCAL)
+            except Exception as error:
+                raise InputError(
+                    f"the tokenizer of {folder} does not load: {reason(error)}"
+                ) from error
+    return None
+
+
+def windows(
+    text: str, tokenizer: Any, config: Any, length: int, allow_none: bool = False
+) -> Iterator[Any]:
+    """The text in pieces of shape [1, at most `length`], each with the model's special tokens.
+
+    Without a tokenizer, each byte of the text stands for a token.
+    """
+    config = config.get_text_config()
+    positions = getattr(config, "max_position_embeddings", None)
+    positions = getattr(config, "max_target_positions", positions)
+    if isinstance(positions, int) and positions > 0:
+        length = min(length, positions - 2)  # RoBERTa's first two are not for tokens
+    before: list[int] = []
+    after: list[int] = []
+    if tokenizer is None:
+        tokens = [byte % getattr(config, "vocab_size", 256) for byte in text.encode()]
+    else:
+        tokens = _tokens(tokenizer, text)
+        # The special tokens show around any text that has tokens. Not every vocabulary has an "a".
+        probe, bare = "a", _tokens(tokenizer, "a")
+        if not bare:
+            probe, bare = text, tokens
+        framed = _tokens(tokenizer, probe, special=True)
+        start = framed.index(bare[0]) if bare else 0
+        before, after = framed[:start], framed[start + len(bare) :]
+        if tokens[: len(before)] == before:  # a chat template has written them already
+            tokens = tokens[len(before) :]
+    if len(tokens) < 2 and not allow_none:
+        raise InputError("the text has fewer than two tokens: give a longer one")
+    step = max(2, length - len(before) - len(after))
+    for first in range(0, len(tokens) - 1, step):
+        yield torch.tensor([before + tokens[first : first + step] + after])
+
+
+def _tokens(tokenizer: Any, text: str, special: bool = False) -> list[int]:
+    try:
+        return list(tokenizer(text, add_special_tokens=special)["input_ids"])
+    except Exception as error:
+        raise InputError(f"the model's tokenizer refuses the text: {reason(error)}") from error

@@ -1,0 +1,323 @@
+"""`qtool observe` on tiny models, against hooks on the model as transformers runs it."""
+
+import json
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import qtool
+from qtool.plan.importance import seen_of
+from qtool.run.files import Files, read_options
+
+consumers = pytest.mark.consumers
+
+WORDS = [f"w{number}" for number in range(200)]
+TEXT = " ".join(np.random.default_rng(0).choice(WORDS, 150))
+CHAT = "<s>{% for turn in messages %} {{ turn.role }} {{ turn.content }}{% endfor %}"
+OBSERVE = "observe model --text text.txt -o seen.safetensors --context 65"
+# Sliding windows, fused and K x N layers, shared blocks, two stacks, renamed tensors.
+DENSE = [
+    "LlamaForCausalLM",
+    "Gemma3ForCausalLM",
+    "Phi3ForCausalLM",
+    "GPT2LMHeadModel",
+    "FalconForCausalLM",
+    "AlbertForMaskedLM",
+    "BertModel",
+    "T5ForConditionalGeneration",
+    "LlavaForConditionalGeneration",
+]
+WITH_EXPERTS = [
+    "MixtralForCausalLM",
+    "Qwen3MoeForCausalLM",
+    "DeepseekV3ForCausalLM",
+    "GptOssForCausalLM",
+    "Llama4ForCausalLM",
+    "SwitchTransformersForConditionalGeneration",
+]
+
+
+def save(name, dtype="float32", change=lambda model: None):
+    """Write `model` with a tokenizer, and `text.txt`. Gives both."""
+    import tiny_models
+    import torch
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+    from transformers import PreTrainedTokenizerFast
+
+    model = tiny_models.build(name).to(getattr(torch, dtype))
+    with torch.no_grad():
+        change(model)
+    model.save_pretrained("model")
+    words = ["?", "??", "<s>", "user", "assistant", *WORDS]
+    inner = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "?"))
+    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 2)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=CHAT)
+    tokenizer.save_pretrained("model")
+    Path("text.txt").write_text(TEXT)
+    return type(model).from_pretrained("model"), tokenizer
+
+
+def run_hooked(model, tokenizer, hooks):
+    """TEXT in the windows of OBSERVE, one after another."""
+    import torch
+
+    for module, hook in hooks:
+        module.register_forward_pre_hook(hook)
+    tokens = tokenizer(TEXT, add_special_tokens=False).input_ids
+    for first in range(0, len(tokens), 64):
+        inputs = {"input_ids": torch.tensor([[2, *tokens[first : first + 64]]])}
+        if model.config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = (
+                inputs["input_ids"].roll(1).index_fill(1, torch.tensor(0), 0)
+            )
+        with torch.no_grad():
+            model(**inputs)
+
+
+def found_for_each_tensor():
+    """By the name of each weight, its tokens and its triangles."""
+    with closing(Files(read_options())) as files:
+        statistics, found = files.activations("seen.safetensors"), {}
+        for name, weight in statistics.weights.items():
+            tokens, products = statistics.tokens[weight.input], statistics.products[weight.input]
+            part = slice(None) if weight.expert is None else slice(weight.expert, weight.expert + 1)
+            found[name] = tokens[part], products.values()[part]
+        return found
+
+
+def assert_mean_products(found, rows):
+    """Sums of 150 float32 products, of inputs that were computed in other batches."""
+    (tokens,), (triangle,) = found
+    x = np.concatenate([np.float64(part).reshape(-1, part.shape[-1]) for part in rows])
+    want = x.T @ x / max(1, len(x))
+    assert tokens == len(x)
+    np.testing.assert_allclose(triangle, want[np.tril_indices(len(want))], 0, 1e-4 * want.max())
+
+
+@consumers
+@pytest.mark.parametrize("name", DENSE)
+def test_each_layer_has_the_mean_products_of_its_inputs(name, run):
+    import torch
+    from transformers.pytorch_utils import Conv1D
+
+    model, tokenizer = save(name)
+    run(OBSERVE)
+    found, stored = found_for_each_tensor(), load_file("model/model.safetensors")
+    inputs = {m: [] for m in model.modules() if isinstance(m, torch.nn.Linear | Conv1D)}
+    run_hooked(model, tokenizer, [(m, lambda m, x: inputs[m].append(x[0].numpy())) for m in inputs])
+    for module, rows in inputs.items():
+        weight = module.weight.detach().numpy()
+        [name] = [name for name, array in stored.items() if np.array_equal(array, weight)]
+        if rows:
+            assert_mean_products(found.pop(name), rows)
+    assert not found
+
+
+@consumers
+def test_each_expert_has_the_tokens_that_were_routed_to_it(run):
+    import torch
+
+    model, tokenizer = save("MixtralForCausalLM")
+    run(OBSERVE)
+    experts, calls = model.model.layers[1].mlp.experts, []
+    run_hooked(model, tokenizer, [(experts, lambda m, given: calls.append(given))])
+    found = found_for_each_tensor()
+    for expert in range(4):
+        x = torch.cat([x[(chosen == expert).any(dim=1)] for x, chosen, _ in calls])
+        gate, up = (x @ experts.gate_up_proj.data[expert].T).chunk(2, dim=1)
+        for part, rows in {"w1": x, "w3": x, "w2": torch.nn.functional.silu(gate) * up}.items():
+            name = f"model.layers.1.block_sparse_moe.experts.{expert}.{part}.weight"
+            assert_mean_products(found[name], [rows.numpy()])
+
+
+@consumers
+@pytest.mark.parametrize("name", WITH_EXPERTS)
+def test_every_expert_is_found_in_the_checkpoint(name, report):
+    model, _ = save(name, "bfloat16")
+    tokens = report(OBSERVE)["tokens"]
+    found = found_for_each_tensor()
+    with closing(Files(read_options())) as files:
+        shapes = {name: entry.values.shape for name, entry in files.open("model").entries.items()}
+    experts = [
+        n for n, shape in shapes.items() if ".experts." in n and "bias" not in n and shape[1:]
+    ]
+    assert experts and set(experts) <= found.keys()
+    layer = experts[0].partition(".experts.")[0]
+    down = [
+        n for n in experts if n.startswith(layer) and {"down_proj", "w2", "wo"} & {*n.split(".")}
+    ]
+    each = getattr(model.config, "num_experts_per_tok", 1)
+    assert sum(sum(found[name][0]) for name in down) == tokens * each
+
+
+@consumers
+def test_experts_that_are_copies_keep_their_own_statistics_and_idle_ones_are_reported(report):
+    def upcycle(model):
+        for layer in model.model.layers:
+            layer.mlp.gate.weight.zero_()
+            for stack in layer.mlp.experts.parameters():
+                stack[1:] = stack[0]
+
+    save("Qwen3MoeForCausalLM", change=upcycle)
+    assert "8 inputs of experts saw no token" in report(OBSERVE)["warnings"][0]
+    with closing(Files(read_options())) as files:
+        weights = files.activations("seen.safetensors").weights
+    for expert in range(4):
+        assert weights[f"model.layers.1.mlp.experts.{expert}.up_proj.weight"].expert == expert
+
+
+@consumers
+def test_a_shared_input_is_stored_once_and_the_size_is_said_first(run, report):
+    save("LlamaForCausalLM")
+    plan = report(OBSERVE, "--dry-run")
+    assert not Path("seen.safetensors").exists()
+    assert (plan["inputs"], plan["weights"], plan["tokens"], plan["windows"]) == (9, 15, 153, 3)
+    assert run(OBSERVE).stdout.startswith("seen.safetensors will take 496.3 KiB")
+    assert Path("seen.safetensors").stat().st_size == plan["bytes"]
+    whole = load_file("seen.safetensors")
+    beside = qtool.observe("model/", "text.txt", context=65, diagonal=True)["output"]
+    assert beside == "model.seen.safetensors"
+    diagonal = load_file(beside)
+    assert diagonal.keys() == {name for name in whole if not name.endswith(".products")}
+    assert all(np.array_equal(diagonal[name], whole[name]) for name in diagonal)
+
+
+@consumers
+def test_only_one_block_has_its_sums_and_the_logits_are_not_computed(run, monkeypatch):
+    import weakref
+
+    import torch
+
+    from qtool.models.frameworks.products import InputSums
+
+    save("LlamaForCausalLM")
+    alive, counts, heads, add = weakref.WeakSet(), [], [], InputSums.add
+    monkeypatch.setattr(
+        InputSums, "add", lambda s, x: (alive.add(s), counts.append(len(alive)), add(s, x))
+    )
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda module, x, y: heads.append(1) if getattr(module, "out_features", 0) == 320 else None
+    ):
+        run(OBSERVE)
+    assert max(counts) == 4 + 1  # a block's inputs, and the head's after the last one
+    assert heads == [1]  # the trial run
+
+
+@consumers
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "MixtralForCausalLM", "Llama4ForCausalLM"])
+def test_gptq_gives_a_model_that_loads_and_is_nearer_its_original(name, run, report):
+    import family_trials
+
+    save(name, "bfloat16")
+    run(OBSERVE)
+    with closing(Files(read_options())) as files:
+        head = files.open("model").entries["lm_head.weight"]
+        assert seen_of(files.activations("seen.safetensors"), head).tokens == (153,)
+    run("quantize model --scheme W4A16 -o plain")
+    flags = "--scheme W4A16 --activations seen.safetensors --calibrate gptq"
+    assert not report("quantize model -o gptq", flags)["without_importance"]
+    plain, gptq = (report("verify model --text text.txt", out)["kl"] for out in ("plain", "gptq"))
+    assert gptq < plain / 2
+    run("dequantize gptq -o back")
+    family_trials.compare(name, "gptq", "back")
+
+
+@consumers
+def test_a_tokenizer_need_not_know_every_text(run, report):
+    from tokenizers import Tokenizer, models
+
+    def use(vocabulary):
+        inner = Tokenizer.from_file("model/tokenizer.json")
+        inner.model = vocabulary
+        inner.save("model/tokenizer.json")
+
+    save("LlamaForCausalLM")
+    use(models.BPE({"w": 0, "1": 1, "<s>": 2}, []))  # it drops what it does not know
+    assert report(OBSERVE, "--context 512")["tokens"] == 1 + TEXT.count("w") + TEXT.count("1")
+    use(models.BPE({"<s>": 2}, []))
+    assert "no text of two tokens" in run(OBSERVE, status=2).stderr
+    use(models.WordLevel({"<s>": 2}, "?"))  # it raises an error
+    assert "tokenizer refuses the text" in run(OBSERVE, status=2).stderr
+
+
+PLAIN = ["w1 w2 user w3", "w4 w5"]
+TURNS = [{"role": "user", "content": "w3"}, {"role": "assistant", "content": "w4"}]
+
+
+@consumers
+def test_records_give_the_same_statistics_however_they_are_saved(run):
+    save("LlamaForCausalLM")
+
+    def lines(records, end="\n"):
+        return end.join(map(json.dumps, records))
+
+    def statistics(content, flags="", name="text.jsonl"):
+        Path(name).write_bytes(content.encode())
+        run("observe model --diagonal -o seen.safetensors --text", name, flags)
+        return load_file("seen.safetensors")["lm_head.squares"].tolist()
+
+    records = [{"id": 7, "text": text} for text in PLAIN]
+    want = statistics(lines(PLAIN))
+    assert statistics("\ufeff" + lines(records, "\r\n\r\n") + "\r\n") == want
+    assert statistics(lines([*records, {"text": ""}, {"text": None}])) == want
+    assert statistics(json.dumps(records, indent=2), name="text.JSON") == want
+    parts = [{"q": "w1 w2", "a": "user w3", "text": "w9"}, {"q": "w4", "a": "w5"}]
+    assert statistics(lines(parts), "--field q --field a", "parts.txt") == want
+    chat = statistics("user w3 assistant w4", name="chat.txt")
+    shared = [{"from": "human", "value": "w3"}, {"from": "gpt", "value": "w4"}]
+    assert statistics(lines([{"messages": TURNS}])) == statistics(lines([TURNS])) == chat != want
+    assert statistics(lines([{"conversations": shared}])) == chat
+
+
+@consumers
+def test_bad_input_gets_one_error_and_writes_nothing(run, report):
+    def refusal(flags=""):
+        message = run(OBSERVE, flags, status=2).stderr
+        assert message.count("\n") == 1 and not Path("seen.safetensors").exists()
+        return message
+
+    save("LlamaForCausalLM", change=lambda m: m.model.layers[0].mlp.up_proj.weight[5].fill_(np.nan))
+    assert "'model.layers.0.mlp.down_proj' hold NaN" in refusal()
+    save("LlamaForCausalLM")
+    assert "first 70 tokens" in report(OBSERVE, "--max-tokens 70 --dry-run")["warnings"][0]
+    for content, words in {
+        b'{"text": "w1 w2"}\n{"body": "w1"}': "line 2: the record has 'body'",
+        b'{"text": "w1 w2"}\n{"text": ': "not JSON lines: Expecting value: line 2",
+        b'{"text": 5}': "neither text nor",
+        b'{"text": "w1"}': "no text of two tokens",
+        b" \n": "holds no text",
+        TEXT.encode("utf-16"): "not UTF-8",
+    }.items():
+        Path("bad.jsonl").write_bytes(content)
+        assert words in refusal("--text bad.jsonl")
+    assert "is an input of this run" in refusal("-o model/model.safetensors")
+    run("quantize model --scheme W4A16 -o small")
+    assert "is quantized" in run("observe small --text text.txt", status=2).stderr
+    Path("model/tokenizer.json").unlink()
+    assert "has no tokenizer" in refusal()
+    save("ViTForImageClassification")
+    assert "is a model for vision" in refusal()
+    Path("model/config.json").write_text('{"model_type": "own", "auto_map": {}}')
+    assert "runs no model's own code" in refusal()
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("observe model.gguf --text text.txt", "takes a checkpoint folder"),
+        (f"{OBSERVE} -o seen.npz", "in .safetensors"),
+        (f"{OBSERVE} --context 1", "--context must be 2 or more"),
+        (f"{OBSERVE} --text gone.txt", "gone.txt: No such file"),
+        (OBSERVE, "needs qtool's extra 'transformers'"),
+    ],
+)
+def test_refusals_that_need_no_framework(command, words, run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    qtool.save("model/", {"w": np.ones((2, 2), np.float32)})
+    Path("text.txt").write_text(TEXT)
+    assert words in run(command, status=2).stderr

@@ -1,0 +1,61 @@
+"""The layers of docs/development.md: imports run from the top down, and the plan only plans."""
+
+import ast
+import graphlib
+import re
+
+import pytest
+from conftest import ROOT
+
+TABLE = (ROOT / "docs/development.md").read_text().partition("## Architecture")[2].split("\n\n")[2]
+LAYERS = [re.findall(r"`(\w+)(?:\.py|/)`", row.split("|")[1]) for row in TABLE.splitlines()[2:]]
+DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (ROOT / "qtool").rglob("*.py")
+}
+
+
+def imports(module, at_load_only=False):
+    """The modules that it imports: anywhere, or only as it loads."""
+    tree = ast.parse(MODULES[module].read_text())
+    for node in tree.body if at_load_only else ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                whole = f"{node.module}.{alias.name}"
+                yield whole if whole in MODULES else node.module
+
+
+def layer(module):
+    return module.split(".")[1]
+
+
+@pytest.mark.parametrize("name", sorted({layer(m) for m in MODULES if m != "qtool"}))
+def test_imports_run_down(name):
+    upward = {
+        (module, used)
+        for module in MODULES
+        if module != "qtool" and layer(module) == name
+        for used in imports(module)
+        if used.startswith("qtool.") and DEPTH[layer(used)] < DEPTH[name]
+    }
+    assert name in DEPTH and not upward
+
+
+def test_there_is_no_cycle():
+    graph = {module: set(imports(module, at_load_only=True)) for module in MODULES}
+    assert set(MODULES) <= set(graphlib.TopologicalSorter(graph).static_order())
+
+
+@pytest.mark.parametrize(
+    "libraries, allowed",
+    [
+        ({"torch", "transformers"}, lambda name: name == "models"),
+        ({"threading", "concurrent"}, lambda name: name not in ("plan", "ops", "types")),
+    ],
+)
+def test_frameworks_and_threads_stay_in_their_layers(libraries, allowed):
+    users = {m for m in MODULES if libraries & {used.split(".")[0] for used in imports(m)}}
+    assert [module for module in users if not allowed(layer(module))] == []

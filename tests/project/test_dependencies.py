@@ -1,0 +1,59 @@
+"""The main job through each library that qtool needs. `make test-oldest` runs it on the oldest."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import DATA, require_device
+
+import qtool
+
+VALUES, CODES = np.float32([[0, 0.25], [0.75, 200]]), [[1, 1], [3, 255]]
+MAIN_JOB = "quantize in.npy --scale 0.5 --offset 1"
+
+
+@pytest.fixture(autouse=True)
+def input_file(folder):
+    np.save("in.npy", VALUES)
+
+
+@pytest.mark.parametrize("suffix", ["npy", "npz", "safetensors", "h5", "bin"])
+def test_the_main_job_in_each_format(run, device, suffix):
+    run(MAIN_JOB, f"-d {device} -o codes.{suffix}")
+    raw = "--input-dtype uint8 --shape 2,2 --scale 0.5 --offset 1" if suffix == "bin" else ""
+    run(f"dequantize codes.{suffix} {raw} -d {device} -o back.npy")
+    assert np.load("back.npy").tolist() == [[0, 0], [1, 127]]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_main_job_on_each_opencl_driver():
+    require_device("cl")
+    from qtool.devices.opencl import list_devices
+
+    for number in range(len(list_devices())):
+        codes = qtool.quantize(VALUES, scale=0.5, offset=1, device=f"cl:{number}")
+        assert codes.data.tolist() == CODES
+
+
+def test_tables_help_and_errors(run):
+    assert "float32" in run("inspect in.npy").stdout
+    assert "cpu-vectorised" in run("devices").stdout
+    assert "--scale" in run("quantize --help").stdout
+    assert "--scale" in run("quantize in.npy --scael 1", status=2).stderr
+
+
+def test_a_plot(run):
+    run(MAIN_JOB, "-o codes.npz")
+    run("compare in.npy codes.npz --plot errors.png", status=1)
+    assert Path("errors.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_tflite_model(run):
+    """The model is `tflite_models.small_resnet`, and the scores are TFLite Micro's."""
+    model = DATA / "small.tflite"
+    np.save("in.npy", np.arange(192).astype(np.int8))
+    assert "003_add" in run("inspect", model).stdout
+    run("trace", model, "in.npy -o scores.npy")
+    assert np.load("scores.npy").tolist() == [
+        [-128, -128, -128, -128, -128, 127, -128, -128, -128, -128]
+    ]
