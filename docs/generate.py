@@ -13,7 +13,7 @@ from qtool.ops.layer_rules import MOVING
 from qtool.ops.runtimes import RUNTIMES
 from qtool.report.runtimes import facts
 
-DOCS = Path(__file__).parent
+DOCS = Path(__file__).parent / "reference"
 
 
 def help_pages(command, name="qtool", parent=None):

@@ -1,4 +1,4 @@
-"""Bit-exact quantization. docs/python.md describes what is exported here; the rest is private."""
+"""Bit-exact quantization. What docs/reference/python.md does not describe is private."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The statistics that `qtool observe` writes. docs/calibration.md specifies the layout.
+"""The statistics that `qtool observe` writes. docs/reference/calibration.md specifies the layout.
 
 It is a safetensors file. Each input, which several weights may share, has the tensors
 NAME.tokens [experts], NAME.squares [experts, K] and perhaps NAME.products [experts, K(K+1)/2].

@@ -1,4 +1,4 @@
-"""Each runtime's rule for each operator of a model. docs/trace.md explains the rules' names.
+"""The rule of each runtime for each operator. docs/reference/trace.md explains their names.
 
 A runtime has sets of kernels, and a layer goes to the first set that takes it. graph/kernels.py
 has the conditions under which a set passes a layer on. `requantize` is quantize on codes.

@@ -1,4 +1,4 @@
-"""Files of statistics, written as docs/calibration.md says, and the models that they serve."""
+"""Files of statistics, written as the docs say, and the models that they serve."""
 
 import json
 from contextlib import closing
@@ -176,7 +176,7 @@ def test_a_model_in_place_of_the_statistics_is_refused(look_up):
 
 
 def test_the_example_in_the_guide_writes_a_file_that_serves(look_up):
-    guide, example = (ROOT / "docs/calibration.md").read_text(), {}
+    guide, example = (ROOT / "docs/reference/calibration.md").read_text(), {}
     exec(guide.partition("```python")[2].partition("```")[0], example)
     [seen] = look_up({f"{LAYER}mlp.up_proj.weight": noise("up", 4, 64)}).values()
     assert_same(seen.products.values()[0], example["products"][np.tril_indices(64)])

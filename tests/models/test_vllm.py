@@ -26,7 +26,7 @@ OTHERS = {
     "--dtype fp8 --block-size 32": (False, False),
     "--dtype int4 --block-size 16": (False, False),
 }
-# The kernels whose source was read, as docs/checkpoints.md says. Read any new one that vLLM picks.
+# The kernels whose source was read, as checkpoints.md says. Read any new one that vLLM picks.
 TAKE_NEGATIVE_SCALES = {"MarlinLinearKernel", "MacheteLinearKernel", "MarlinExperts", "unquantized"}
 RECIPE = """
 [[rule]]

@@ -13,7 +13,7 @@ from conftest import COMMAND, ROOT
 
 import qtool
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def example(name, *args, status=0):
@@ -37,7 +37,9 @@ def test_conversion_pipeline(folder, rng):
     example("convert_model.sh", "in.safetensors", "out.safetensors")
     out = qtool.load_all("out.safetensors")
     assert [out[name].dtype for name in names] == ["float32", "int8", "int4"]
-    assert blocks("checkpoints.md", "toml")[0] in (ROOT / "examples/recipe.toml").read_text()
+    assert (
+        blocks("reference/checkpoints.md", "toml")[0] in (ROOT / "examples/recipe.toml").read_text()
+    )
 
 
 def test_smoke_check(folder, device):
@@ -49,9 +51,9 @@ def test_golden_vectors_guide(folder, rng):
         np.save(name, rng.standard_normal(shape, np.float32))
     log = example("golden_layer.sh").stderr
     assert np.load("golden.npy").shape == (4, 8)
-    assert log.endswith(blocks("golden-vectors.md", "text")[1])
+    assert log.endswith(blocks("chips.md", "text")[1])
     script = (ROOT / "examples/golden_layer.sh").read_text()
-    assert all(block.strip() in script for block in blocks("golden-vectors.md", "sh")[-3:])
+    assert all(block.strip() in script for block in blocks("chips.md", "sh")[-3:])
 
 
 @pytest.mark.toolchain
@@ -62,12 +64,12 @@ def test_the_bug_in_a_verilog_stage_is_named(folder, rng):
     np.save("in.npy", rng.integers(-128, 128, (1, 8, 8, 3), np.int8))
     arguments = "verilog_stage.sh", "m.tflite", "in.npy", "002_conv_2d"
     assert example(*arguments, "-DFIXED").stdout.startswith("0 of 512 codes differ")
-    assert example(*arguments, status=1).stderr == blocks("golden-vectors.md", "text")[0]
+    assert example(*arguments, status=1).stderr == blocks("chips.md", "text")[0]
 
 
 def test_the_python_page_runs_and_names_all_that_is_exported(folder):
-    exec(blocks("python.md", "python")[0], {})
-    words = set(re.findall(r"\w+", (ROOT / "docs/python.md").read_text()))
+    exec(blocks("reference/python.md", "python")[0], {})
+    words = set(re.findall(r"\w+", (ROOT / "docs/reference/python.md").read_text()))
     functions = filter(inspect.isfunction, (getattr(qtool, name) for name in qtool.__all__))
     keywords = {name for function in functions for name in inspect.signature(function).parameters}
     attributes = {name for name in dir(qtool.cast([1], "int8")) if not name.startswith("_")}

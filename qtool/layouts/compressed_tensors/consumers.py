@@ -34,7 +34,7 @@ def refuse_unloadable(model: Checkpoint, groups: Groups) -> None:
 def doubt_about_negative_scales(activations: bool) -> str | None:
     """Why vLLM may misread integers with negative scales, or None where its source shows it won't.
 
-    `activations` says whether the layer quantizes its inputs too. docs/checkpoints.md names the
+    `activations` says whether the layer quantizes its inputs too. checkpoints.md names the
     kernels that were read.
     """
     if not activations:
