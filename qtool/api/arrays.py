@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
 
-from qtool import formats, layouts
+from qtool import formats
 from qtool.api.tensor import Tensor, as_entry, destination, held_entry
 from qtool.arrays import Entry, Memory, Writer
 from qtool.devices import open_device
 from qtool.errors import CheckError, InputError, Notice, file_errors
 from qtool.formats.base import Input, Output, ReadOptions, listed
+from qtool.models import layouts
 from qtool.plan.job import Plan, copy_job
 from qtool.plan.operations import planner_for
 from qtool.plan.options import (
@@ -133,7 +134,7 @@ def save(path: FilePath, tensors: Values | Mapping[str, Values], *, bare: bool =
         plan = Plan(tuple(map(copy_job, entries)))
         run_plan(Stream(open_device("cpu-ref")[0]), plan, lambda job: writers[job.result.name])
     if formats.is_gguf(output.target, None):
-        from qtool.layouts.llama_cpp.writing import bare_cautions
+        from qtool.models.targets.llama_cpp.writing import bare_cautions
 
         for warning in bare_cautions(output):
             warnings.warn(warning, Notice, stacklevel=2)

@@ -128,7 +128,7 @@ def _saved_order(source: Input) -> list[str]:
 
 def _shaped_as(a: Entry[Reader], b: Entry[Reader]) -> Entry[Reader]:
     """`b` in the shape of `a`, if they differ only in the leading 1s that llama-quantize drops."""
-    from qtool.layouts.llama_cpp.model import trimmed
+    from qtool.models.targets.llama_cpp.model import trimmed
 
     shape, other = a.values.shape, b.values.shape
     same = shape != other and trimmed(shape) == trimmed(other)

@@ -8,7 +8,7 @@ import click
 
 from qtool.commands import operation
 from qtool.commands.common import FILE, Command, named
-from qtool.layouts import LAYOUTS
+from qtool.models.layouts import LAYOUTS
 from qtool.plan.options import QuantizeOptions
 from qtool.plan.planners import SCHEME_NAMES
 

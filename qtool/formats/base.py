@@ -41,7 +41,7 @@ class Opaque(NamedTuple):
 
 
 class Vendor(NamedTuple):
-    """What layouts/ found in an input that another program quantized."""
+    """What models/vendors found in an input that another program quantized."""
 
     method: str | None  # its `quant_method`; None if no config states one
     stored: Mapping[str, Entry[Reader]]  # the tensors as the files hold them

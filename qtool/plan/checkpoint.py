@@ -10,12 +10,12 @@ from functools import partial
 from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
 from qtool.formats.base import Input
-from qtool.layouts import CONFIG, refuse_unread
-from qtool.layouts.compressed_tensors.consumers import doubt_about_negative_scales
-from qtool.layouts.compressed_tensors.model import Checkpoint
-from qtool.layouts.compressed_tensors.writing import CompressedTensors
-from qtool.layouts.experts import split_experts
-from qtool.layouts.schemes import SCHEMES, Scheme
+from qtool.models.experts import split_experts
+from qtool.models.layouts import CONFIG, refuse_unread
+from qtool.models.schemes import SCHEMES, Scheme
+from qtool.models.targets.compressed_tensors.consumers import doubt_about_negative_scales
+from qtool.models.targets.compressed_tensors.model import Checkpoint
+from qtool.models.targets.compressed_tensors.writing import CompressedTensors
 from qtool.plan.dequantize import DequantizePlanner
 from qtool.plan.job import Job, Planner
 from qtool.plan.options import DequantizeOptions, QuantizeOptions

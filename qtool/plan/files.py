@@ -8,7 +8,7 @@ from typing import NamedTuple
 from qtool import formats
 from qtool.errors import InputError, about
 from qtool.formats.base import Input, Output
-from qtool.layouts import Layout, outdated_files
+from qtool.models.layouts import Layout, outdated_files
 from qtool.plan.job import Plan, Planner, copy_job
 from qtool.plan.select import Selection
 

@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from qtool import layouts
 from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
 from qtool.formats.activations import Activations
 from qtool.formats.base import Input
 from qtool.formats.gguf import GgufInput
-from qtool.layouts.llama_cpp.mixes import ALIASES, FILE_TYPES, MIXES, fitting_type
-from qtool.layouts.llama_cpp.model import LlamaCppModel
-from qtool.layouts.llama_cpp.writing import Intent, LlamaCpp
+from qtool.models import layouts
+from qtool.models.targets.llama_cpp.mixes import ALIASES, FILE_TYPES, MIXES, fitting_type
+from qtool.models.targets.llama_cpp.model import LlamaCppModel
+from qtool.models.targets.llama_cpp.writing import Intent, LlamaCpp
 from qtool.plan.cast import CastPlanner
 from qtool.plan.dequantize import DequantizePlanner
 from qtool.plan.ggml import GgmlPlanner

@@ -19,9 +19,9 @@ from qtool.errors import InputError
 from qtool.formats.activations import Activations, Weight
 from qtool.formats.base import Input, listed
 from qtool.formats.observed import sample_of
-from qtool.layouts.llama_cpp.checkpoint_names import gguf_names
-from qtool.layouts.llama_cpp.model import layer_of
-from qtool.layouts.llama_cpp.names import EMBEDDINGS, HEAD
+from qtool.models.targets.llama_cpp.checkpoint_names import gguf_names
+from qtool.models.targets.llama_cpp.model import layer_of
+from qtool.models.targets.llama_cpp.names import EMBEDDINGS, HEAD
 from qtool.ops.products import triangle
 from qtool.types.dtype import NDArray, Shape
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from qtool.arrays import Entry, Memory, Reader, position
 from qtool.errors import InputError
-from qtool.layouts.llama_cpp.names import EMBEDDINGS, HEAD
+from qtool.models.targets.llama_cpp.names import EMBEDDINGS, HEAD
 from qtool.plan.codes import CodesPlanner
 from qtool.plan.ggml import GgmlJob
 from qtool.plan.importance import Seen, seen_of, why_unseen

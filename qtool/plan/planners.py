@@ -7,11 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qtool import formats, layouts
+from qtool import formats
 from qtool.errors import InputError, about
 from qtool.formats.base import Input
-from qtool.layouts.llama_cpp.mixes import ALIASES, MIXES
-from qtool.layouts.schemes import SCHEMES
+from qtool.models import layouts
+from qtool.models.schemes import SCHEMES
+from qtool.models.targets.llama_cpp.mixes import ALIASES, MIXES
 from qtool.plan.job import Planner
 from qtool.plan.parsing import Numbers, choice, refuse_unused
 from qtool.plan.select import RecipeRule, Selection
@@ -42,7 +43,7 @@ def choose_planners(
     if op == "dequantize":
         options = replace(options, dtype=options.dtype or layouts.model_dtype(source))
     if activations:
-        from qtool.layouts.llama_cpp.model import LlamaCppModel
+        from qtool.models.targets.llama_cpp.model import LlamaCppModel
         from qtool.plan.importance import check_same_model
 
         check_same_model(activations, LlamaCppModel(source).shapes, source)

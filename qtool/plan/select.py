@@ -9,7 +9,7 @@ from typing import NamedTuple
 from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
 from qtool.formats.base import Input, listed
-from qtool.layouts import refuse_unread
+from qtool.models.layouts import refuse_unread
 from qtool.plan.job import Planner
 from qtool.types.table import FLOAT32
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from qtool import layouts
 from qtool.arrays import Entry, Header, Reader
 from qtool.errors import InputError
 from qtool.formats import limits, table
 from qtool.formats.base import Input, ReadOptions, listed
+from qtool.models import layouts
 from qtool.plan.likely import option_types
 from qtool.plan.options import flags_of
 from qtool.plan.parsing import Numbers, flag_of, integer, parse_numbers

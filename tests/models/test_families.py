@@ -1,4 +1,4 @@
-"""Every family of transformers, shrunk, converted and loaded. It checks layouts/families.py."""
+"""Every family of transformers, shrunk, converted and loaded. It checks models/families.py."""
 
 import multiprocessing
 import os
@@ -10,7 +10,7 @@ import pytest
 from conftest import downloaded
 
 import qtool
-from qtool.layouts.schemes import SCHEMES
+from qtool.models.schemes import SCHEMES
 
 pytestmark = pytest.mark.consumers
 

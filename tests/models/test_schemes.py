@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import qtool
-from qtool.layouts import experts
+from qtool.models import experts
 
 DENSE = [f"self_attn.{x}_proj" for x in "qkvo"] + [f"mlp.{x}_proj" for x in ("gate", "up", "down")]
 SPARSE = [*DENSE[:4], "mlp.gate", *(f"mlp.experts.{e}.w{n}" for e in "01" for n in "123")]

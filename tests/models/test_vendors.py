@@ -12,7 +12,7 @@ from vendor_checkpoints import E4M3, awq, compressed, fp8, gptq, mxfp4, write_fo
 
 import qtool
 from qtool.arrays import Memory
-from qtool.layouts.vendors import views
+from qtool.models.vendors import views
 from qtool.types.table import INT32
 
 MODULES = [f"model.layers.0.mlp.{name}_proj" for name in ("gate", "up", "down")]

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from conftest import ROOT
 
-from qtool.layouts.compressed_tensors.model import FUSED
-from qtool.layouts.schemes import SCHEMES
+from qtool.models.schemes import SCHEMES
+from qtool.models.targets.compressed_tensors.model import FUSED
 
 pytestmark = pytest.mark.consumers
 

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from qtool.layouts.compressed_tensors.model import EXPERT, WEIGHT, Checkpoint, first_expert
-from qtool.layouts.compressed_tensors.targets import Patterns
-from qtool.layouts.families import model_types, renamed
+from qtool.models.families import model_types, renamed
+from qtool.models.targets.compressed_tensors.model import EXPERT, WEIGHT, Checkpoint, first_expert
+from qtool.models.targets.compressed_tensors.targets import Patterns
 
 Groups = dict[str, dict[str, Any]]  # for each converted weight, its config group less the targets
 

@@ -8,8 +8,8 @@ from collections import Counter
 from qtool.formats.base import Input
 from qtool.formats.gguf import GgufInput
 from qtool.formats.gguf.keys import ARCHITECTURE, whole_number
-from qtool.layouts.llama_cpp import names
-from qtool.layouts.llama_cpp.mixes import type_in_mix
+from qtool.models.targets.llama_cpp import names
+from qtool.models.targets.llama_cpp.mixes import type_in_mix
 from qtool.types.dtype import DType, Shape
 
 # With this many layers, llama.cpp takes a model of the architecture for one of "70B".

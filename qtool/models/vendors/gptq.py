@@ -13,10 +13,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from qtool.arrays import Entry, Reader
-from qtool.layouts.families import CONV1D_MODELS
-from qtool.layouts.vendors import parts
-from qtool.layouts.vendors.parts import Config, StoredWeight, Tensors, Unread, part
-from qtool.layouts.vendors.views import Mapped, Transposed, Unfolded
+from qtool.models.families import CONV1D_MODELS
+from qtool.models.vendors import parts
+from qtool.models.vendors.parts import Config, StoredWeight, Tensors, Unread, part
+from qtool.models.vendors.views import Mapped, Transposed, Unfolded
 from qtool.types.dtype import DType, NDArray
 from qtool.types.grid import Granularity, ceil_div
 from qtool.types.table import INT32, SCALE_TYPES, UINT8

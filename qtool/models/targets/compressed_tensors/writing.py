@@ -12,12 +12,12 @@ from qtool import formats
 from qtool.arrays import Entry, Header, Writer
 from qtool.errors import InputError
 from qtool.formats.base import Output, Writers
-from qtool.layouts import Layout
-from qtool.layouts.compressed_tensors.config import Groups, quantization_config
-from qtool.layouts.compressed_tensors.consumers import consumers_warnings, refuse_unloadable
-from qtool.layouts.compressed_tensors.model import Checkpoint
-from qtool.layouts.compressed_tensors.packing import PackedWriter, WordPacking
-from qtool.layouts.plain_model import ACTIVATIONS
+from qtool.models.layouts import Layout
+from qtool.models.targets.compressed_tensors.config import Groups, quantization_config
+from qtool.models.targets.compressed_tensors.consumers import consumers_warnings, refuse_unloadable
+from qtool.models.targets.compressed_tensors.model import Checkpoint
+from qtool.models.targets.compressed_tensors.packing import PackedWriter, WordPacking
+from qtool.models.targets.plain import ACTIVATIONS
 from qtool.types.dtype import DType, NDArray
 from qtool.types.table import E4M3, E8M0, FLOAT32, INT8, INT64, MXFP8, UINT8
 

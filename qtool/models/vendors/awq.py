@@ -12,9 +12,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from qtool.arrays import Entry
-from qtool.layouts.vendors import parts
-from qtool.layouts.vendors.parts import Config, StoredWeight, Tensors, Unread, part
-from qtool.layouts.vendors.views import Transposed, Unfolded
+from qtool.models.vendors import parts
+from qtool.models.vendors.parts import Config, StoredWeight, Tensors, Unread, part
+from qtool.models.vendors.views import Transposed, Unfolded
 from qtool.types.grid import Granularity, ceil_div
 from qtool.types.table import INT32, SCALE_TYPES, UINT8
 

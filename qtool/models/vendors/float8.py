@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 from qtool.arrays import Entry, Reader
 from qtool.formats.record import Retyped
-from qtool.layouts.vendors.parts import Config, StoredWeight, Tensors, Unread, damaged, stems
-from qtool.layouts.vendors.views import Mapped
+from qtool.models.vendors.parts import Config, StoredWeight, Tensors, Unread, damaged, stems
+from qtool.models.vendors.views import Mapped
 from qtool.types.dtype import NDArray, Shape
 from qtool.types.grid import PER_TENSOR, Granularity
 from qtool.types.table import E8M0, FLOAT32, SCALE_TYPES, UINT8

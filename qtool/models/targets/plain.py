@@ -10,8 +10,8 @@ from qtool import formats
 from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
 from qtool.formats.base import Input, Output, listed
-from qtool.layouts import Layout
-from qtool.layouts.compressed_tensors.model import QUANTIZATION, Checkpoint
+from qtool.models.layouts import Layout
+from qtool.models.targets.compressed_tensors.model import QUANTIZATION, Checkpoint
 from qtool.types.dtype import DType
 
 # These describe activations, so a plain checkpoint has no use for them.

@@ -7,9 +7,9 @@ from typing import Any
 
 from qtool.errors import InputError
 from qtool.formats.base import listed
-from qtool.layouts.compressed_tensors.config import Groups
-from qtool.layouts.compressed_tensors.model import EXPERT, Checkpoint
-from qtool.layouts.families import unknown_type
+from qtool.models.families import unknown_type
+from qtool.models.targets.compressed_tensors.config import Groups
+from qtool.models.targets.compressed_tensors.model import EXPERT, Checkpoint
 
 # Nearly every model that vLLM serves has these fused, so a difference between them is refused.
 _ALWAYS_FUSED = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")

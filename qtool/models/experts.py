@@ -18,7 +18,7 @@ from qtool import formats
 from qtool.arrays import Entry, Header, Reader, Shifted, Writer
 from qtool.errors import InputError
 from qtool.formats.base import Input, Output, Writers
-from qtool.layouts.plain_model import PlainModel
+from qtool.models.targets.plain import PlainModel
 from qtool.types.dtype import NDArray, Shape
 
 BAND_VALUES = 1 << 21  # turned at a time

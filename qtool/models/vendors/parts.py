@@ -9,7 +9,7 @@ import numpy as np
 
 from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
-from qtool.layouts.vendors.views import Gathered
+from qtool.models.vendors.views import Gathered
 from qtool.types.dtype import DType, Shape
 from qtool.types.grid import Granularity, ceil_div
 from qtool.types.table import INT32, INT64, UINT4, UINT8

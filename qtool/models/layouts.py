@@ -51,7 +51,7 @@ def _join_weights(source: Input, picked: str | None) -> None:
     described = any(source.read_file(name) is not None for name in (CONFIG, GPTQ_CONFIG))
     in_safetensors = source.suffix in ("", ".safetensors")
     if described or (in_safetensors and any(n.endswith(".weight_scale") for n in source.entries)):
-        from qtool.layouts.vendors import unpack
+        from qtool.models.vendors import unpack
 
         unpack(source)
     if source.vendor and picked in source.vendor.stored and picked not in source.entries:
@@ -78,13 +78,13 @@ def layout_of(source: Input) -> Layout:
     described = source.read_file(CONFIG)
     if not (source.container and (described or source.vendor)):
         return Layout()
-    from qtool.layouts.plain_model import PlainFile, PlainModel
+    from qtool.models.targets.plain import PlainFile, PlainModel
 
     if not described:
         return PlainFile(source)
     layout = PlainModel(source)
     if source.vendor and source.vendor.method and layout.model.family.stacked_experts == "K x N":
-        from qtool.layouts.experts import RestackedModel
+        from qtool.models.experts import RestackedModel
 
         return RestackedModel(source)
     return layout
@@ -94,6 +94,6 @@ def model_dtype(source: Input) -> str | None:
     """The type that the quantized weights of another program's checkpoint stand for."""
     if not (source.container and source.vendor and source.read_file(CONFIG)):
         return None
-    from qtool.layouts.compressed_tensors.model import Checkpoint
+    from qtool.models.targets.compressed_tensors.model import Checkpoint
 
     return Checkpoint(source).dtype.name

@@ -14,8 +14,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import dropwhile
 from typing import NamedTuple
 
-from qtool.layouts.compressed_tensors.model import TOWER
-from qtool.layouts.families import Family, renamed
+from qtool.models.families import Family, renamed
+from qtool.models.targets.compressed_tensors.model import TOWER
 
 Words = tuple[str, ...]
 

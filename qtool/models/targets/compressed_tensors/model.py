@@ -11,8 +11,8 @@ from typing import Any
 
 from qtool.formats import limits
 from qtool.formats.base import Input
-from qtool.layouts import CONFIG
-from qtool.layouts.families import Family, family_of, renamed
+from qtool.models.families import Family, family_of, renamed
+from qtool.models.layouts import CONFIG
 from qtool.types.dtype import DType
 from qtool.types.table import FLOAT32, SCALE_TYPES, WIDE_FLOATS
 

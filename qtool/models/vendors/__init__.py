@@ -16,13 +16,13 @@ from qtool.errors import about
 from qtool.formats import limits
 from qtool.formats.base import Input, Vendor
 from qtool.formats.folder import FolderInput
-from qtool.layouts import CONFIG, GPTQ_CONFIG
-from qtool.layouts.vendors import float8
-from qtool.layouts.vendors.parts import StoredWeight, Unread
+from qtool.models.layouts import CONFIG, GPTQ_CONFIG
+from qtool.models.vendors import float8
+from qtool.models.vendors.parts import StoredWeight, Unread
 
 # The module that reads each `quant_method`.
 METHODS = {
-    "compressed-tensors": "compressed_tensors.reading",
+    "compressed-tensors": "targets.compressed_tensors.reading",
     "fp8": "vendors.float8",
     "mxfp4": "vendors.mxfp4",
     "gptq": "vendors.gptq",
@@ -41,7 +41,7 @@ def unpack(source: Input) -> None:
     try:
         if method not in METHODS:
             raise Unread(f"it reads {', '.join(METHODS)}")
-        module = importlib.import_module(f"qtool.layouts.{METHODS[method]}")
+        module = importlib.import_module(f"qtool.models.{METHODS[method]}")
         with about(source.label):
             _join(source, method, module.weights(tensors, config))
     except Unread as reason:

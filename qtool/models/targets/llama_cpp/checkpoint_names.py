@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import re
 
-from qtool.layouts.compressed_tensors.model import TOWER
-from qtool.layouts.llama_cpp.names import EMBEDDINGS, HEAD
+from qtool.models.targets.compressed_tensors.model import TOWER
+from qtool.models.targets.llama_cpp.names import EMBEDDINGS, HEAD
 
 _ATTENTION = r"(self_attn|self_attention|attention|attn)\."
 _MLP = r"(mlp|feed_forward|block_sparse_moe|ffn)\."

@@ -1,0 +1,1 @@
+"""The programs that load a converted model, and how each wants it stored."""
