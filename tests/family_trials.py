@@ -14,8 +14,8 @@ import transformers
 
 import qtool
 from qtool.errors import InputError
+from qtool.models.names import FUSED
 from qtool.models.schemes import SCHEMES
-from qtool.models.targets.compressed_tensors.model import FUSED
 
 INT4 = {"dtype": "int4", "layout": "compressed-tensors"}
 

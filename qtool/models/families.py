@@ -16,6 +16,8 @@ class Family(NamedTuple):
     # How transformers renames linear layers as it loads them: patterns of whole words, in order.
     # A change to the first words of a name needs no entry, since `targets` match a name's end.
     renames: tuple[tuple[str, str], ...] = ()
+    # Whether it keeps its projections as K x N, in a class of its own.
+    transposed: bool = False
     # Why the layout cannot hold the family at all.
     refusal: str = ""
     # Two reasons why transformers cannot load its layers packed into `weight_packed`: the model's
@@ -37,9 +39,6 @@ def _renames(**pairs: str) -> tuple[tuple[str, str], ...]:
     return tuple(pairs.items())
 
 
-# These keep their projections as K x N, in a class of their own.
-CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
-
 _VIT = (
     *_renames(query="q_proj", key="k_proj", value="v_proj"),
     ("attention.attention", "attention"),
@@ -59,8 +58,8 @@ _DIFFUSERS = _renames(to_q="q_proj", to_k="k_proj", to_v="v_proj", to_out="o_pro
 
 # Each key lists model types. One that is in several keys has all that their rows say.
 ROWS = {
-    " ".join(CONV1D_MODELS): Family(
-        refusal="keeps its weights as K x N, not in N x K linear layers"
+    "gpt2 openai-gpt imagegpt decision_transformer clvp": Family(
+        transposed=True, refusal="keeps its weights as K x N, not in N x K linear layers"
     ),
     "ibert": Family(refusal="keeps its weights in quantizing layers of its own"),
     # Heads

@@ -94,6 +94,6 @@ def model_dtype(source: Input) -> str | None:
     """The type that the quantized weights of another program's checkpoint stand for."""
     if not (source.container and source.vendor and source.read_file(CONFIG)):
         return None
-    from qtool.models.targets.compressed_tensors.model import Checkpoint
+    from qtool.models.model import Model
 
-    return Checkpoint(source).dtype.name
+    return Model(source).dtype.name

@@ -12,9 +12,9 @@ from qtool.errors import InputError
 from qtool.formats.base import Input
 from qtool.models.experts import split_experts
 from qtool.models.layouts import CONFIG, refuse_unread
+from qtool.models.model import Model
 from qtool.models.schemes import SCHEMES, Scheme
 from qtool.models.targets.compressed_tensors.consumers import doubt_about_negative_scales
-from qtool.models.targets.compressed_tensors.model import Checkpoint
 from qtool.models.targets.compressed_tensors.writing import CompressedTensors
 from qtool.plan.dequantize import DequantizePlanner
 from qtool.plan.job import Job, Planner
@@ -37,7 +37,7 @@ def plan_checkpoint(
         flag = f"--scheme {name}" if name else "--layout"
         raise InputError(f"{flag} needs a checkpoint folder with a {CONFIG}, not {source.label}")
     refuse_unread(source)
-    model, scheme = Checkpoint(source), SCHEMES[name] if name else None
+    model, scheme = Model(source), SCHEMES[name] if name else None
     if model.family.refusal:
         raise InputError(
             f"{source.label}: this family {model.family.refusal}, so this layout cannot hold "
@@ -141,7 +141,7 @@ class LinearPlanner(Planner):
             )
         if role == "head" and self.model.ties_head:
             raise InputError("the head is tied to the embedding, and must stay as it is: --skip it")
-        peers = [self.model.source.entries[name] for name in self.model.fused_set(entry.name)]
+        peers = [self.model.source.entries[name] for name in self.model.tensors[entry.name].fused]
         size, width = self.inner.granularity.block_size, entry.values.shape[1]
         if isinstance(size, tuple):
             # In the matrix that vLLM fuses, no tile may span two weights.

@@ -1,19 +1,14 @@
-"""A model's many tensors, summed up by kind of module and by scheme.
-
-The first number in a name is its layer: `model.layers.3.mlp.up_proj.weight` and
-`blk.3.ffn_up.weight` are the parts `mlp.up_proj` and `ffn_up` of layer 3 of a stack.
-"""
+"""A model's many tensors, summed up by kind of module and by scheme."""
 
 from __future__ import annotations
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
+from qtool.models.names import place
 from qtool.report import words
 from qtool.report.terminal import Block, Table
 
@@ -21,24 +16,6 @@ Report = dict[str, Any]
 
 MOST_KINDS = 24  # rows of the text
 NAME_WIDTH = 36  # with it, the tables fit 80 columns
-_IN_A_LAYER = re.compile(r"(.+?)\.([0-9]{1,4})\.(.+)")
-
-
-class Place(NamedTuple):
-    stack: str  # "" outside the layers
-    layer: int | None
-    part: str  # further numbers, such as an expert's, are replaced by *
-
-
-def place(name: str) -> Place:
-    if found := _IN_A_LAYER.fullmatch(name):
-        return Place(found[1], int(found[2]), _part(found[3]))
-    return Place("", None, name.removesuffix(".weight"))
-
-
-@lru_cache(maxsize=4096)  # every layer has the same experts
-def _part(name: str) -> str:
-    return re.sub(r"(?<![^.])[0-9]+(?![^.])", "*", name.removesuffix(".weight"))
 
 
 def in_natural_order(tensors: Sequence[Report]) -> list[Report]:
@@ -85,8 +62,9 @@ def module_table(groups: Sequence[Report]) -> list[Block]:
             "layer ": lambda group: words.number(place(group["worst"] or "").layer),
         },
     )
-    hidden = len(groups) - len(shown)
-    return [table, *[f"and {words.plural(hidden, 'more kind')}, which --json lists"] * bool(hidden)]
+    if hidden := len(groups) - len(shown):
+        return [table, f"and {words.plural(hidden, 'more kind')}, which --json lists"]
+    return [table]
 
 
 def scheme_table(groups: Sequence[Report]) -> Table:
@@ -137,7 +115,9 @@ def _scheme(tensor: Report, codes: str) -> str:
         parts.append(f"{words.shape(size)} tiles")
     elif tensor["axis"] is not None:
         parts.append(f"per axis {tensor['axis']}")
-    return ", ".join(parts + ["offsets"] * isinstance(tensor["offset"], dict))
+    if isinstance(tensor["offset"], dict):
+        parts.append("offsets")
+    return ", ".join(parts)
 
 
 def _worst(group: Report) -> float | None:

@@ -12,7 +12,8 @@ import numpy as np
 
 from qtool.errors import InputError
 from qtool.formats.base import listed
-from qtool.report.model import in_natural_order, place, ranked
+from qtool.models.names import place
+from qtool.report.model import in_natural_order, ranked
 from qtool.report.run import badness
 from qtool.report.terminal import printable
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from conftest import ROOT
 
+from qtool.models.names import FUSED
 from qtool.models.schemes import SCHEMES
-from qtool.models.targets.compressed_tensors.model import FUSED
 
 pytestmark = pytest.mark.consumers
 

@@ -11,7 +11,7 @@ from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
 from qtool.formats.base import Input, Output, listed
 from qtool.models.layouts import Layout
-from qtool.models.targets.compressed_tensors.model import QUANTIZATION, Checkpoint
+from qtool.models.model import QUANTIZATION, Model
 from qtool.types.dtype import DType
 
 # These describe activations, so a plain checkpoint has no use for them.
@@ -71,7 +71,7 @@ class PlainModel(PlainFile):
 
     def __init__(self, source: Input) -> None:
         super().__init__(source)
-        self.model = Checkpoint(source)
+        self.model = Model(source)
 
     def arrange(self, output: Output) -> Output:
         if not formats.is_folder(output.target, output.source):

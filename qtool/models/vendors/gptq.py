@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from qtool.arrays import Entry, Reader
-from qtool.models.families import CONV1D_MODELS
+from qtool.models.families import family_of
 from qtool.models.vendors import parts
 from qtool.models.vendors.parts import Config, StoredWeight, Tensors, Unread, part
 from qtool.models.vendors.views import Mapped, Transposed, Unfolded
@@ -33,13 +33,14 @@ def weights(tensors: Tensors, config: Config) -> Iterator[StoredWeight]:
     if config.get("pack_dtype", "int32") != "int32":
         raise Unread(f"it reads words of int32, not {config['pack_dtype']!r:.20}")
     parts.code_type(config.get("bits"))
+    transposed = family_of({"model_type": config["model_type"]}).transposed
     for module in parts.stems(tensors, ".qweight", ".qzeros", ".g_idx"):
         names = [module + suffix for suffix in SUFFIXES]
         parts.require_absent(tensors, f"{module}.weight", names[0])
         entry = _weight(tensors, module, config, less_one=version == "gptq")
         if config.get("desc_act") or config.get("dynamic") or names[-1] in tensors:
             entry = parts.in_column_order(entry, tensors, names[-1])
-        if config["model_type"] in CONV1D_MODELS and module != "lm_head":
+        if transposed and module != "lm_head":
             entry = _as_k_by_n(entry, tensors[names[0]])
         yield StoredWeight(entry, [name for name in names if name in tensors])
 

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from qtool.models.families import model_types, renamed
-from qtool.models.targets.compressed_tensors.model import EXPERT, WEIGHT, Checkpoint, first_expert
+from qtool.models.model import Model
+from qtool.models.names import WEIGHT, Role, expert_of, first_expert
 from qtool.models.targets.compressed_tensors.targets import Patterns
 
 Groups = dict[str, dict[str, Any]]  # for each converted weight, its config group less the targets
@@ -17,7 +18,7 @@ Groups = dict[str, dict[str, Any]]  # for each converted weight, its config grou
 _TABLES = re.compile(r"(.*\.)?(embed_tokens|embed_in|(word|position|token_type)_embeddings|w[tp]e)")
 
 
-def quantization_config(model: Checkpoint, groups: Groups) -> dict[str, Any]:
+def quantization_config(model: Model, groups: Groups) -> dict[str, Any]:
     """The last group takes the class `Linear`, and so whatever the other entries do not match."""
     members: dict[str | None, list[str]] = {None: []}  # None has what is not converted
     for module, group in dict(_modules(model, groups)).items():
@@ -32,7 +33,7 @@ def quantization_config(model: Checkpoint, groups: Groups) -> dict[str, Any]:
         if key != ranked[-1][0]:
             targets = patterns.of(modules)
         else:  # vLLM's head is no `Linear`
-            heads = [module for module in modules if model.roles.get(module + WEIGHT) == "head"]
+            heads = [module for module in modules if model.roles.get(module + WEIGHT) is Role.HEAD]
             targets = [*patterns.of(heads), "Linear"]
         config_groups.append({"targets": targets, **json.loads(str(key))})
 
@@ -50,24 +51,24 @@ def quantization_config(model: Checkpoint, groups: Groups) -> dict[str, Any]:
     }
 
 
-def _modules(model: Checkpoint, groups: Groups) -> Iterator[tuple[str, dict[str, Any] | None]]:
+def _modules(model: Model, groups: Groups) -> Iterator[tuple[str, dict[str, Any] | None]]:
     """Each module that a consumer may take for a linear layer, with its group if it has one.
 
     Expert 0 stands for all those of its layer, as it does for vLLM.
     """
     for name, role in model.roles.items():
-        if role == "experts":
+        if role is Role.EXPERTS:
             parent = re.split(r"\.?\b(?:experts|input_linear|output_linear)\.", name)[0]
             if parent != name:
                 yield f"{parent}.experts.0.down_proj", None
-        elif role != "other":
+        elif role is not Role.OTHER:
             yield first_expert(name.removesuffix(WEIGHT)), groups.get(name)
     # A tied head is a linear layer of the model, though the checkpoint has no tensor for it.
-    converted = [f".{renamed(name, model.family)}" for name in groups if not EXPERT.match(name)]
+    converted = [f".{renamed(name, model.family)}" for name in groups if not expert_of(name)]
     for head in ("lm_head", *model.family.tied_heads):
         if not any(name.endswith(f".{head}{WEIGHT}") for name in converted):
             yield head, None
 
 
 def _experts(modules: list[str]) -> bool:
-    return any(EXPERT.fullmatch(module + WEIGHT) for module in modules)
+    return any(expert_of(module + WEIGHT) for module in modules)

@@ -8,22 +8,23 @@ from typing import Any
 from qtool.errors import InputError
 from qtool.formats.base import listed
 from qtool.models.families import unknown_type
+from qtool.models.model import Model
+from qtool.models.names import Role, expert_of
 from qtool.models.targets.compressed_tensors.config import Groups
-from qtool.models.targets.compressed_tensors.model import EXPERT, Checkpoint
 
 # Nearly every model that vLLM serves has these fused, so a difference between them is refused.
 _ALWAYS_FUSED = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 _KERNEL_BLOCKS = (None, 32, 64, 128)  # of integers, in vLLM's Marlin kernels
 
 
-def refuse_unloadable(model: Checkpoint, groups: Groups) -> None:
+def refuse_unloadable(model: Model, groups: Groups) -> None:
     for name, others in _uneven_sets(model, groups):
         if all(member.split(".")[-2] in _ALWAYS_FUSED for member in (name, *others)):
             raise InputError(_uneven(name, others))
     first: dict[str, str] = {}
     for name in model.roles:
-        if expert := EXPERT.fullmatch(name):
-            other = first.setdefault(expert["experts"], name)
+        if expert := expert_of(name):
+            other = first.setdefault(expert.parent, name)
             if groups.get(name) != groups.get(other):
                 raise InputError(
                     f"{name!r} would be stored unlike {other!r}, and consumers keep "
@@ -45,21 +46,21 @@ def doubt_about_negative_scales(activations: bool) -> str | None:
     )
 
 
-def consumers_warnings(model: Checkpoint, groups: Groups) -> list[str]:
+def consumers_warnings(model: Model, groups: Groups) -> list[str]:
     found = [*_in_transformers(model, groups), *_in_vllm(model, groups)]
     if name := unknown_type(model.config):
         found.append(
             f"qtool does not know the model family {name!r}, and took its linear layers by their "
             "names: check the result with qtool verify"
         )
-    if stacks := [name for name, role in model.roles.items() if role == "experts"]:
+    if stacks := [name for name, role in model.roles.items() if role is Role.EXPERTS]:
         sizes = {name: entry.nbytes for name, entry in model.source.entries.items()}
         share = sum(sizes[name] for name in stacks) / sum(sizes.values())
         found.append(
             f"left alone: {listed(stacks, 2)}, {share:.0%} of the bytes: each holds all of a "
             "layer's experts, which this layout stores only one by one"
         )
-    if routers := [name for name in groups if model.roles[name] == "router"]:
+    if routers := [name for name in groups if model.roles[name] is Role.ROUTER]:
         found.append(
             f"transformers and vLLM load few routers quantized: --skip {listed(routers, 2)}, or "
             "check the result with qtool verify"
@@ -67,13 +68,13 @@ def consumers_warnings(model: Checkpoint, groups: Groups) -> list[str]:
     return found
 
 
-def _in_transformers(model: Checkpoint, groups: Groups) -> Iterator[str]:
+def _in_transformers(model: Model, groups: Groups) -> Iterator[str]:
     family = model.family
     packed = {model.roles[name] for name, group in groups.items() if _is_packed(group)}
     if family.fault:
         yield f"transformers cannot load this family in the usual schemes: {family.fault}"
         return
-    layers = _distinct(groups.get(n) for n, role in model.roles.items() if role == "linear layer")
+    layers = _distinct(groups.get(n) for n, role in model.roles.items() if role is Role.LINEAR)
     if packed and (family.reads_weights or family.rearranged):
         why = "splits or joins them" if family.rearranged else "reads them as floats"
         yield (
@@ -85,7 +86,7 @@ def _in_transformers(model: Checkpoint, groups: Groups) -> Iterator[str]:
             "transformers splits and renames this family's weights, and may not tell which are "
             "stored in which way: check the result with qtool verify"
         )
-    elif "tower" in packed and family.fragile_tower:
+    elif Role.TOWER in packed and family.fragile_tower:
         yield "transformers cannot load this vision or audio tower with packed weights: --skip it"
     if not family.separate_experts:
         yield from _merged_experts(model, groups)
@@ -96,9 +97,9 @@ def _in_transformers(model: Checkpoint, groups: Groups) -> Iterator[str]:
         )
 
 
-def _merged_experts(model: Checkpoint, groups: Groups) -> Iterator[str]:
+def _merged_experts(model: Model, groups: Groups) -> Iterator[str]:
     """transformers merges a layer's experts, and decodes them on the way by code of its own."""
-    experts = _distinct(groups.get(name) for name in model.roles if EXPERT.fullmatch(name))
+    experts = _distinct(groups.get(name) for name in model.roles if expert_of(name))
     converted = [group for group in experts if group]
     if None in experts and not all(map(_is_float8, converted or groups.values())):
         yield (
@@ -125,7 +126,7 @@ def _unread_in_experts(group: dict[str, Any]) -> str | None:
     return None if _is_packed(group) else "W8A8's unpacked integers"
 
 
-def _in_vllm(model: Checkpoint, groups: Groups) -> Iterator[str]:
+def _in_vllm(model: Model, groups: Groups) -> Iterator[str]:
     for name, others in _uneven_sets(model, groups):
         yield _uneven(name, others)
         break
@@ -148,19 +149,19 @@ def _in_vllm(model: Checkpoint, groups: Groups) -> Iterator[str]:
                 yield "vLLM loads float8 tiles only with float8 activations: use --scheme FP8_BLOCK"
             elif weights["block_structure"] != [128, 128]:
                 yield "vLLM's kernels for float8 tiles are made for 128x128: leave out --block-size"
-        elif not activations and any(EXPERT.match(n) and g == group for n, g in groups.items()):
+        elif not activations and any(expert_of(n) and g == group for n, g in groups.items()):
             yield "vLLM loads float8 experts only with float8 activations: use --scheme FP8_DYNAMIC"
-    if towers := [name for name in groups if model.roles[name] == "tower"]:
+    if towers := [name for name in groups if model.roles[name] is Role.TOWER]:
         yield (
             f"{listed(towers, 1)} belong to a vision or audio tower, which vLLM loads quantized "
             "only in some families: a --scheme leaves towers alone"
         )
 
 
-def _uneven_sets(model: Checkpoint, groups: Groups) -> Iterator[tuple[str, list[str]]]:
+def _uneven_sets(model: Model, groups: Groups) -> Iterator[tuple[str, list[str]]]:
     """Each converted weight that is fused with others which are stored in another way."""
     for name, own in groups.items():
-        if others := [member for member in model.fused_set(name) if groups.get(member) != own]:
+        if others := [member for member in model.tensors[name].fused if groups.get(member) != own]:
             yield name, others
 
 

@@ -10,7 +10,7 @@ from qtool.arrays import Entry, Memory, Reader
 from qtool.errors import InputError
 from qtool.formats import limits
 from qtool.formats.record import Retyped
-from qtool.models.targets.compressed_tensors.model import WEIGHT
+from qtool.models.names import WEIGHT
 from qtool.models.targets.compressed_tensors.packing import PackedReader, WordPacking
 from qtool.models.vendors.parts import Config, StoredWeight, Tensors, Unread, in_column_order
 from qtool.types.dtype import DType, Shape

@@ -15,7 +15,7 @@ from itertools import dropwhile
 from typing import NamedTuple
 
 from qtool.models.families import Family, renamed
-from qtool.models.targets.compressed_tensors.model import TOWER
+from qtool.models.names import TOWER
 
 Words = tuple[str, ...]
 

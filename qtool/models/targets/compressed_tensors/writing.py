@@ -13,9 +13,9 @@ from qtool.arrays import Entry, Header, Writer
 from qtool.errors import InputError
 from qtool.formats.base import Output, Writers
 from qtool.models.layouts import Layout
+from qtool.models.model import Model
 from qtool.models.targets.compressed_tensors.config import Groups, quantization_config
 from qtool.models.targets.compressed_tensors.consumers import consumers_warnings, refuse_unloadable
-from qtool.models.targets.compressed_tensors.model import Checkpoint
 from qtool.models.targets.compressed_tensors.packing import PackedWriter, WordPacking
 from qtool.models.targets.plain import ACTIVATIONS
 from qtool.types.dtype import DType, NDArray
@@ -113,7 +113,7 @@ class Storage(NamedTuple):
 
 
 class CompressedTensors(Layout):
-    def __init__(self, model: Checkpoint, dtype: DType, activations: DType | None = None) -> None:
+    def __init__(self, model: Model, dtype: DType, activations: DType | None = None) -> None:
         self.model = model
         self.dtype = dtype  # the one that the config will state
         self.activations = activations  # layers with weights of this type quantize their inputs too

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 
-from qtool.models.targets.compressed_tensors.model import TOWER
+from qtool.models.names import in_tower, place
 from qtool.models.targets.llama_cpp.names import EMBEDDINGS, HEAD
 
 _ATTENTION = r"(self_attn|self_attention|attention|attn)\."
@@ -41,7 +41,7 @@ IN_LAYER = {
     r"linear_attn\.in_proj_qkv": "attn_qkv",
     r"linear_attn\.in_proj_z": "attn_gate",
     r"linear_attn\.in_proj_qkvz": "ssm_in attn_qkv attn_gate",
-    **_mlp(rf"({_MLP}experts\.([0-9]+\.)?|block_sparse_moe\.)", "_exps"),
+    **_mlp(rf"({_MLP}experts\.(\*\.)?|block_sparse_moe\.)", "_exps"),
     **_mlp(rf"({_MLP})?shared_(experts?|mlp)\.", "_shexp"),
     **_mlp(_MLP, ""),
 }
@@ -50,17 +50,15 @@ OUTSIDE = {
     "lm_head|embed_out|output": (HEAD,),
     "embed_tokens|embed_in|wte|word_embeddings|tok_embeddings": (EMBEDDINGS[0], HEAD),
 }
-_LAYER = re.compile(r"(.*\.)?(?:layers|h|blocks)\.([0-9]{1,9})\.(.+)")
 
 
 def gguf_names(name: str) -> tuple[str, ...]:
-    """The tensors of a GGUF file that this one may be, or hold, or be one expert of."""
-    module = name.removesuffix(".weight")
-    layer = _LAYER.fullmatch(module)
-    if any(map(TOWER.fullmatch, ((layer[1] or "") if layer else module).split("."))):
+    """Return the tensors of a GGUF file that this one may be, or hold, or be one expert of."""
+    _, layer, part = place(name)
+    if in_tower(name):
         return ()
-    if not layer:
-        last = module.rpartition(".")[2]
+    if layer is None:
+        last = part.rpartition(".")[2]
         return next((names for key, names in OUTSIDE.items() if re.fullmatch(key, last)), ())
-    words = next((words for key, words in IN_LAYER.items() if re.fullmatch(key, layer[3])), "")
-    return tuple(f"blk.{layer[2]}.{word}.weight" for word in words.split())
+    words = next((words for key, words in IN_LAYER.items() if re.fullmatch(key, part)), "")
+    return tuple(f"blk.{layer}.{word}.weight" for word in words.split())
