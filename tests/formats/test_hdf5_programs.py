@@ -10,6 +10,8 @@ import pytest
 import tables
 from file_helpers import floats, same
 
+import qtool
+
 # Importing netCDF4 points this at filters that are built for its own copy of HDF5, not for h5py's.
 os.environ.pop("HDF5_PLUGIN_PATH", None)
 
@@ -232,3 +234,18 @@ def test_matlab_classes_follow_the_type(warned, command, kind, warning):
         assert after["w"].attrs.get("MATLAB_class") == kind
         for name in ("text", "none", "s/data", "s/ir", "#refs#/a"):
             same(after[name][...], before[name][...])
+
+
+def test_pytables_booleans_are_read_wherever_they_stand(run):
+    for name, flags in (("in.h5", X > 0), ("other.h5", X < 0)):
+        with tables.open_file(name, "w") as file:
+            file.create_array("/", "w", X).attrs.missing_value = np.True_
+            file.create_carray("/", "packed", obj=X > 0, filters=tables.Filters(3))
+            file.create_table("/", "t", np.rec.fromarrays([X[:, 0], flags[:, 0]], names="x,flag"))
+    same(qtool.load("in.h5:packed").data, (X > 0).astype(np.uint8))
+    run("cast in.h5 --dtype float32 -o out.h5")
+    with tables.open_file("out.h5") as file:
+        same(file.root.packed[:], X > 0)
+        same(file.root.t[:]["flag"], X[:, 0] > 0)
+    run("compare in.h5 out.h5")
+    run("compare in.h5 other.h5", status=1)

@@ -12,7 +12,7 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5a, h5s, h5z
+from h5py import h5a, h5s, h5t, h5z
 
 from qtool.errors import InputError
 from qtool.types.dtype import NDArray
@@ -78,7 +78,7 @@ def read_attribute(handle: Handle, name: str) -> NDArray | None:
     if dtype is None or attribute.shape is None or dtype.subdtype or not dtype.itemsize:
         return None
     value = np.empty(attribute.shape, dtype)
-    attribute.read(value)
+    attribute.read(value, mtype=memory_type(attribute, dtype))
     return value
 
 
@@ -100,6 +100,26 @@ def numpy_type(holder: Handle) -> np.dtype[Any] | None:
     except (TypeError, ValueError):
         return None
     return dtype
+
+
+def memory_type(holder: Handle, dtype: np.dtype[Any]) -> Handle:
+    """Return the HDF5 type in which to move a dataset's or an attribute's values as `dtype`.
+
+    HDF5 converts neither opaque bytes nor fields of single bits, in which PyTables keeps
+    booleans, so those move as they are stored.
+    """
+    stored = holder.get_type()
+    is_bytes = stored.get_class() == h5t.OPAQUE or dtype == np.dtype(f"V{stored.get_size()}")
+    if is_bytes or (has_bits(stored) and not dtype.hasobject):
+        return stored
+    return h5t.py_create(dtype)
+
+
+def has_bits(kind: Handle) -> bool:
+    """Say whether this type is, or contains, a field of bits that fills one byte."""
+    if kind.get_class() == h5t.BITFIELD:
+        return bool(kind.get_size() == 1)
+    return bool(kind.detect_class(h5t.BITFIELD))
 
 
 def copy_attributes(

@@ -90,9 +90,7 @@ def _read(dataset: Handle, box: staging.Box) -> NDArray:
     """Items, each wrapped in a field, since NumPy would turn an array type into further axes."""
     dtype = _dtype(dataset)
     items = np.zeros(staging.box_shape(box), [("item", dtype)])
-    is_bytes = dtype.kind == "V" and not (dtype.names or dtype.subdtype)
-    in_memory = dataset.get_type() if is_bytes else h5t.py_create(dtype)
-    dataset.read(*tiles.selection(dataset, box), items, in_memory)
+    dataset.read(*tiles.selection(dataset, box), items, objects.memory_type(dataset, dtype))
     return items
 
 

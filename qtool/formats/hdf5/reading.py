@@ -360,8 +360,7 @@ class Hdf5Input(FileInput):
         data = staging.empty_box(dtype, box)
         with objects.explained(f"{self.label}: {name!r}", "is damaged"):
             dataset = external.open_dataset(self.file.id, name)
-            kind = dataset.get_type()
-            in_memory = kind if kind.get_class() == h5t.OPAQUE else None
+            in_memory = objects.memory_type(dataset, data.dtype)
             dataset.read(*tiles.selection(dataset, box), data, in_memory)
         return data
 

@@ -208,7 +208,7 @@ class _Builder:
             if fill is not None and not keras:
                 options.set_fill_value(fill)
             is_copy = array is source.entries[name].values
-            if is_copy and old.get_type() in (h5t.STD_B8LE, h5t.STD_B8BE):  # PyTables' booleans
+            if is_copy and objects.has_bits(old.get_type()):  # PyTables' booleans
                 kind = old.get_type()
         chunked = options.get_layout() == h5d.CHUNKED
         if chunked:  # this makes HDF5 build each chunk in memory, and not write it value by value
