@@ -99,7 +99,7 @@ def left_out(output: Output) -> str | None:
     missing = [] if output.source and output.source.unpicked else _missing(output)
     if not missing or output.target == os.devnull:
         return None
-    parts = listed(missing, show=str)
+    parts = listed(missing, most=32, show=str)
     return f"these parts of the input are left out of {label_of(output.target)}: {parts}"
 
 
@@ -200,7 +200,8 @@ def _check_spares_inputs(output: Output) -> None:
         lost = list(map(repr, source.unpicked))
         if not is_container(target, source):
             lost += [repr(name) for name in source.entries if name != output.entries[0].name]
-        if source.suffix:  # a folder's other files stay where they are
+        # A folder's other files stay where they are if only one of its files is replaced.
+        if source.suffix or stat.S_ISDIR(status.st_mode):
             lost += _missing(output)
         if lost:
             raise InputError(

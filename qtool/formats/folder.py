@@ -10,6 +10,7 @@ from pathlib import Path
 from qtool.errors import InputError
 from qtool.formats import foreign, limits
 from qtool.formats.base import listed
+from qtool.formats.folder_files import OtherFiles
 from qtool.formats.foreign import suffix_of
 from qtool.formats.safetensors import Contents, SafetensorsInput
 from qtool.storage.disk import descriptor_share, identity
@@ -18,23 +19,6 @@ from qtool.storage.input_file import InputFile
 SUFFIX = ".safetensors"
 WEIGHTS = "model" + SUFFIX
 INDEX_SUFFIX = ".index.json"
-MARKER = ".qtool"  # lists the files of a folder that qtool wrote
-_WEIGHT_SUFFIXES = {
-    *foreign.MODEL_SUFFIXES,
-    SUFFIX,
-    ".bin",
-    ".npz",
-    ".h5",
-    ".hdf5",
-    ".gguf",
-    ".tflite",
-}
-# The usual names of a model's weights in other forms. Beside safetensors, these are copies.
-_USUAL_WEIGHTS = re.compile(
-    r"((\w+_)?pytorch|tf|flax|rust|openvino|adapter)_model([-.].*)?(?<!safetensors)"
-    r"|model\.(?!safetensors)\w+|consolidated([-.].*)?"
-)
-_COPY_FOLDERS = ("onnx", "openvino", "coreml", "original")
 
 
 class FolderInput(Contents):
@@ -60,9 +44,8 @@ class FolderInput(Contents):
                         "promises: copy the checkpoint again"
                     )
             self._merge()
-            self.files: list[str] = []  # those that are carried over, by relative path
-            self._skipped: list[str] = []  # those that are not, and may be the only copy
-            self._sort_files("")
+            others = OtherFiles(self.path, name, self.shards)
+            self.files, self._left = others.needed, others.left
             self.identities = frozenset(identity(os.stat(path)) for path in self.paths())
             self._opened = opened.pop_all()
 
@@ -78,7 +61,7 @@ class FolderInput(Contents):
         return path.read_bytes()
 
     def missing_from(self, suffix: str) -> list[str]:
-        files = [*self._skipped, *(self.files if suffix else ())]
+        files = [*self._left, *(self.files if suffix else ())]
         return super().missing_from(suffix) + list(map(repr, files))
 
     def finish(self) -> None:
@@ -167,32 +150,3 @@ class FolderInput(Contents):
             others |= contents.others
         self.others = others
         limits.at_most(len(self.shard_of), limits.TENSORS, "tensors", self.label)
-
-    def _sort_files(self, inside: str) -> None:
-        """Put what the subfolder `inside` holds in `files` or `_skipped`, unless it is a copy."""
-        limits.at_most(inside.count("/"), limits.NESTING, "levels of folders", self.label)
-        items = sorted(os.scandir(self.path / inside), key=lambda item: item.name)
-        has_safetensors = any(suffix_of(item.name) == SUFFIX for item in items)
-        for item in items:
-            name = inside + item.name
-            if item.name.startswith(".") or name in self.shards:
-                continue
-            suffix = suffix_of(item.name.removesuffix(INDEX_SUFFIX))
-            # Safetensors in a subfolder are further parts of the model, not copies of it.
-            weights = suffix in _WEIGHT_SUFFIXES and not (inside and suffix == SUFFIX)
-            usual = _USUAL_WEIGHTS.fullmatch(item.name)
-            if item.is_dir():
-                ours = os.path.exists(os.path.join(item.path, MARKER))
-                if ours or item.is_symlink() or name.startswith("checkpoint-"):
-                    self._skipped.append(name + "/")
-                elif name not in _COPY_FOLDERS:
-                    self._sort_files(name + "/")
-            elif weights and (has_safetensors or not usual):
-                if not (usual or name.endswith(INDEX_SUFFIX)):
-                    self._skipped.append(name)
-            elif item.is_file():
-                self.files.append(name)
-            elif not os.path.exists(item.path):
-                raise InputError(
-                    f"{self.label}: {name!r} is a link to nothing: copy or download it again"
-                )

@@ -12,7 +12,8 @@ from qtool.arrays import Entry, Header
 from qtool.errors import InputError
 from qtool.formats import limits, record
 from qtool.formats.base import Output, Writers, listed
-from qtool.formats.folder import MARKER, WEIGHTS, FolderInput
+from qtool.formats.folder import WEIGHTS, FolderInput
+from qtool.formats.folder_files import MARKER
 from qtool.formats.safetensors import Placement, single_placement
 from qtool.storage.disk import File, blaming, descriptor_share, identity
 from qtool.storage.folders import files_below, whole_folder

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from file_helpers import SCALE, checkpoint, floats, npy_bytes, same, snapshot
+from file_helpers import SCALE, checkpoint, floats, npy_bytes, refusal, same, snapshot
 from safetensors.numpy import load_file, save_file
 
 import qtool
@@ -189,5 +189,52 @@ def test_a_folders_files_are_carried_named_or_copies(report):
         Path("m", name).write_text(name)
     os.symlink("2_Dense", "m/linked")
     (warning,) = report("cast m --dtype f16 -o out")["warnings"]
-    assert warning.endswith(": 'checkpoint-5/', 'linked/', 'sparse_linear.pt', 'voices/a.pt'")
+    assert warning.endswith(": 'checkpoint-5/', 'linked/', 'sparse_linear.pt', 'voices/'")
     assert [name for name in carried + copies + named if Path("out", name).exists()] == carried
+
+
+def test_an_output_folder_gets_what_the_model_needs_and_names_the_rest(report):
+    checkpoint("m")
+    Path("m/config.json").write_text('{"auto_map": {"AutoModel": "modeling_toy.Toy"}}')
+    texts = {"modeling_toy.py": "from .layers import Block", "layers.py": "from . import rope"}
+    needed = [*texts, "rope.py", "tokenizer.json", "LICENSE", "README.md", "1_Pooling/config.json"]
+    private = ["calibration.jsonl", "key.pem", "secrets.env", "train.py", "training_config.json"]
+    for name in [*needed, *private, "wandb/config.json", "1_Pooling/notes.txt"]:
+        Path("m", name).parent.mkdir(exist_ok=True)
+        Path("m", name).write_text(texts.get(name, name))
+    (warning,) = report("cast m --dtype f16 -o out")["warnings"]
+    left = ["1_Pooling/notes.txt", *private, "wandb/"]
+    assert warning.endswith(": " + ", ".join(map(repr, left)))
+    written = {str(path.relative_to("out")) for path in Path("out").rglob("*") if path.is_file()}
+    written = {name for name in written if "safetensors" not in name}
+    assert written == {*needed, "config.json", ".qtool"}
+
+
+def test_a_link_is_followed_only_to_the_same_file_of_a_model(report):
+    checkpoint("m")
+    checkpoint("base")
+    links = {
+        "tokenizer.json": "base/tokenizer.json",
+        "vocab.txt": "hub/blobs/0a/0a1b",
+        "README.md": "home/id_rsa",
+        "generation_config.json": "home/generation_config.json",
+        "merges.txt": "base/secrets.env",
+    }
+    for name, target in links.items():
+        Path(target).parent.mkdir(parents=True, exist_ok=True)
+        Path(target).write_text(target)
+        Path("m", name).symlink_to(f"../{target}")
+    (warning,) = report("cast m --dtype f16 -o out")["warnings"]
+    assert warning.endswith(": 'README.md', 'generation_config.json', 'merges.txt'")
+    copied = {name: Path("out", name).read_text() for name in links if Path("out", name).exists()}
+    assert copied == {name: links[name] for name in ("tokenizer.json", "vocab.txt")}
+
+
+def test_a_folder_is_not_converted_in_place_if_a_file_would_be_left_out(run):
+    """An earlier release copied every file, and listed it as its own."""
+    checkpoint("m")
+    run("cast m --dtype f16 -o out")
+    Path("out/notes.txt").write_text("the only copy")
+    marker = json.loads(Path("out/.qtool").read_text())
+    Path("out/.qtool").write_text(json.dumps(marker | {"files": [*marker["files"], "notes.txt"]}))
+    assert "would destroy" in refusal(run, "cast out --dtype f32 -o out --force")
