@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TextIO, TypeVar
@@ -22,7 +23,15 @@ FILE = click.Path(readable=False, allow_dash=True)  # completes paths; the forma
 
 
 class Command(click.Command):
-    """A command whose help has its options in groups."""
+    """A command whose help has its options in groups, and which drops no value that is typed."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        _, _, typed = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(typed).items():
+            takes_one = isinstance(option, click.Option) and not (option.is_flag or option.multiple)
+            if takes_one and count > 1 and not ctx.resilient_parsing:
+                raise InputError(f"{'/'.join(option.opts)} takes one value, and is given {count}")
+        return super().parse_args(ctx, args)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         from qtool.commands.help import write_options

@@ -13,7 +13,7 @@ import numpy as np
 from qtool.arrays import Entry, Header, Reader
 from qtool.errors import InputError
 from qtool.formats import limits, table
-from qtool.formats.base import Input, ReadOptions, listed
+from qtool.formats.base import FileInput, Input, ReadOptions, listed
 from qtool.models import layouts
 from qtool.plan.likely import option_types
 from qtool.plan.options import flags_of
@@ -107,6 +107,15 @@ class Files:
             on_error.pop_all()
         self.inputs.append(opened)
         return opened
+
+    def read(self, path: FilePath) -> bytes:
+        """Return a small file, such as a recipe, which from now on counts as an input."""
+        self._claim(os.fspath(path))
+        file = InputFile(os.fspath(path), self.options.spool_folder)
+        self.inputs.append(FileInput(file, ".txt", container=False))
+        file.spool()
+        limits.at_most(file.size, limits.JSON_BYTES, "bytes", file.label)
+        return file.read(0, file.size)
 
     def numbers(self, text: str | None, option: str, folder: Path = Path()) -> Numbers | None:
         """The value of an option that takes a number, a list, or a tensor file."""

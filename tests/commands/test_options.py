@@ -139,3 +139,17 @@ def test_version_and_completion(qtool_command):
         "COMP_CWORD": "3",
     }
     assert qtool_command(env=env).stdout.split() == [b"plain,tflite", b"plain,tflite-single"]
+
+
+@pytest.mark.parametrize(
+    "command, named",
+    [
+        ("quantize x.npy --scale 1 --scale 2", "--scale"),
+        ("quantize x.npy --scale 1 --offset 1 --zero-point=2", "--offset/--zero-point"),
+        ("cast x.npy --dtype int8 -o a.npy --output b.npy", "-o/--output"),
+        ("compare x.npy x.npy --atol 1 --atol 0", "--atol"),
+    ],
+)
+def test_an_option_of_one_value_is_refused_twice(run, command, named):
+    np.save("x.npy", np.float32([1, 2]))
+    assert f"{named} takes one value, and is given 2" in run(command, status=2).stderr
