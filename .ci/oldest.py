@@ -5,8 +5,7 @@ from pathlib import Path
 
 settings = tomllib.loads(Path("pyproject.toml").read_text("utf-8"))
 requirements = settings["build-system"]["requires"] + settings["project"]["dependencies"]
-for extra in ("pocl", "plot"):
-    requirements += settings["project"]["optional-dependencies"][extra]
+requirements += settings["project"]["optional-dependencies"]["plot"]
 for requirement in requirements:
     assert ">=" in requirement, f"{requirement} has no lower bound"
     print(requirement.replace(">=", "==", 1))

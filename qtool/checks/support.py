@@ -40,6 +40,7 @@ def survey() -> dict[str, Any]:
 def _describe(selector: str) -> dict[str, Any]:
     try:
         device = open_device(selector)[0]
+        device.check()
     except DeviceError as error:
         return {"available": False, "reason": str(error)}
     types: dict[str, list[str]] = {}

@@ -9,13 +9,14 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from importlib import metadata
 from typing import Any, NamedTuple
 
 from qtool.cl.tuning import FOR_CPU, FOR_GPU, FOR_NVIDIA, Tuning
 from qtool.errors import DeviceError, InputError
 
 HOW_TO_GET = (
-    "install your GPU's OpenCL driver, or one for the CPU: qtool's `pocl` extra, or the system "
+    "install your GPU's OpenCL driver, or one for the CPU: qtool's `opencl` extra, or the system "
     "package pocl-opencl-icd. --device cpu needs none"
 )
 FEATURES = ("division", "float64", "denormals", "ptx")
@@ -70,14 +71,27 @@ def _remove(folder: str, owner: int) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def _driver_of_the_extra() -> str:
+    """Return the library of the `opencl` extra, or "". Its own .icd file has a wrong path."""
+    with suppress(metadata.PackageNotFoundError):
+        for file in metadata.files("intel-opencl-rt") or ():
+            if file.name == "libintelocl.so":
+                return os.path.realpath(str(file.locate()))
+    return ""
+
+
 @cache
 def devices() -> list[Any]:
-    """The devices of every driver that works, each once. There is at least one."""
+    """Return the devices of every driver that loads, each once. There is at least one."""
     # PoCL cannot start without a folder to build in, and trusts what it finds there.
     scratch = tempfile.mkdtemp(prefix="qtool-pocl-")
     atexit.register(_remove, scratch, os.getpid())
     found: dict[int, Any] = {}
-    with _default_variable("POCL_CACHE_DIR", scratch), suppress(cl.Error):
+    with (
+        _default_variable("POCL_CACHE_DIR", scratch),
+        _default_variable("OCL_ICD_FILENAMES", _driver_of_the_extra()),
+        suppress(cl.Error),
+    ):
         for platform in cl.get_platforms():
             with suppress(cl.Error):
                 found |= {device.int_ptr: device for device in platform.get_devices()}

@@ -15,8 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from qtool.cl.driver import Traits, cl, describe
+from qtool.cl.driver import HOW_TO_GET, Traits, cl, describe
 from qtool.devices.kernel_type import KernelType, kernel_type
+from qtool.errors import DeviceError
 from qtool.ops.rule import Rule
 from qtool.types.dtype import DType
 
@@ -113,8 +114,10 @@ class Programs:
     def __init__(self, context: Any, traits: Traits) -> None:
         self.context, self.device = context, context.devices[0]
         self._options = ["-cl-std=CL1.2", "-w"]
-        self._options += ["-cl-fp32-correctly-rounded-divide-sqrt"] * traits.division
-        self._options += ["-cl-denorms-are-zero"] * (not traits.denormals)
+        if traits.division:
+            self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        if not traits.denormals:
+            self._options.append("-cl-denorms-are-zero")
         self._kernels: dict[str, Any] = {}
         self._lock = threading.Lock()
         self.launching = threading.Lock()  # a kernel holds its arguments until it is enqueued
@@ -127,11 +130,26 @@ class Programs:
         # pyopencl warns of a driver's remarks, and its older versions of a kernel's reused name.
         with self._lock, warnings.catch_warnings(action="ignore"):
             if text not in self._kernels:
-                kernel = cl.Kernel(self._load_or_build(text), name)
+                try:
+                    kernel = cl.Kernel(self._load_or_build(text), name)
+                except cl.Error:
+                    self.check_compiler()  # if no program builds, that is the cause to report
+                    raise
                 # Left to guess, pyopencl takes 25 microseconds over an argument that is no buffer.
                 kernel.set_scalar_arg_dtypes([_argument_type(argument) for argument in arguments])
                 self._kernels[text] = kernel
             return self._kernels[text]
+
+    def check_compiler(self) -> None:
+        """Refuse a driver that builds nothing, as one does that is older than the CPU."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self._load_or_build("kernel void probe(global int *x) { *x = 1; }")
+        except cl.Error as error:
+            raise DeviceError(
+                f"the OpenCL driver of {describe(self.device)} cannot build any program: "
+                f"{HOW_TO_GET}"
+            ) from error
 
     def _load_or_build(self, text: str) -> Any:
         key = [describe(self.device), self.device.platform.version, *self._options, text]

@@ -14,7 +14,7 @@ ALIASES = {"cpu": "cpu-vectorised", "cpu-vectorized": "cpu-vectorised"}
 
 
 def open_device(name: str | None = None) -> tuple[Device, str | None]:
-    """The named device, and a notice if `auto` had to settle for cpu-ref."""
+    """Return the named device, and a warning if a better one did not work."""
     name = (name or os.environ.get("QTOOL_DEVICE") or "auto").strip().lower()
     if name == "auto":
         try:
@@ -26,4 +26,4 @@ def open_device(name: str | None = None) -> tuple[Device, str | None]:
         choices = ", ".join(["auto", *MODULES, "cl:gpu", "cl:N"])
         raise InputError(f"there is no device {name!r}: choose from {choices}")
     device: Device = importlib.import_module(f"{__name__}.{MODULES[kind]}").open_device(selector)
-    return device, None
+    return device, device.notice

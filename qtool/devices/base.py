@@ -17,12 +17,16 @@ class Device:
 
     name: str  # canonical: cpu-ref, cpu-vectorised or cl
     description: str  # the instruction set, or the device and its driver
+    notice: str | None = None  # a warning, if this is not the device that a user would expect
     chunk_values = 1 << 18  # how many values a call should get
     any_chunk = False  # whether it may get more between arrays in memory, which need no buffers
     largest_chunk = 1 << 25  # and if so, up to how many; Ctrl-C waits for a chunk
     max_threads: int | None = None  # more callers than this gain nothing
     product_rows = 256  # how many rows of a matrix product a call should get
     fewest_product_rows = 1  # and how few, so that more threads have work
+
+    def check(self) -> None:
+        """Raise `DeviceError` if the device opens but can run nothing. This may take a while."""
 
     def prepare(self, op: Op) -> Kernel:
         """A kernel that equals `op.reference`, or `DeviceError` with the reason there is none.

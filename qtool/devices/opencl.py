@@ -79,6 +79,9 @@ class OpenCL(Device):
             after_in_child=partial(ctypes.pythonapi.Py_IncRef, ctypes.py_object(self))
         )
 
+    def check(self) -> None:
+        self.programs.check_compiler()
+
     def prepare(self, op: Op) -> Kernel:
         return partial(self._call, self.launcher(op))
 
@@ -117,15 +120,39 @@ def list_devices() -> list[str]:
 
 
 def open_device(selector: str) -> Device:
-    """The selected device. It is opened once in a process, and keeps its programs and queues."""
+    """Return the selected device. A process opens it once, and keeps its programs and queues."""
+    disabled = driver.disabled_features()
     with driver.reported("opening the device"):
-        devices = driver.devices()
-        gpus = [number for number, device in enumerate(devices) if driver.is_gpu(device)]
-        number = int(selector) if selector.isdigit() else min(gpus, default=0)
-        if number >= len(devices) or (selector == "gpu" and not gpus):
-            found = "; ".join(f"cl:{n} is {text}" for n, text in enumerate(list_devices()))
-            raise DeviceError(f"there is no device cl:{selector}: {found}")
-        return _open(number, driver.disabled_features())
+        *preferred, last = _candidates(selector)
+        # The last one needs no trial, as nothing could take its place.
+        number = next((number for number in preferred if _works(number, disabled)), last)
+        device = _open(number, disabled)
+        if not (selector or device.traits.gpu) and any(map(driver.is_gpu, driver.devices())):
+            device.notice = "cl runs on the CPU, as the GPU's driver fails: see `qtool devices`"
+        return device
+
+
+def _candidates(selector: str) -> list[int]:
+    """Return the numbers of the devices that `selector` allows, those of GPUs first."""
+    devices = driver.devices()
+    numbers = sorted(range(len(devices)), key=lambda number: not driver.is_gpu(devices[number]))
+    if selector.isdigit():
+        numbers = [number for number in numbers if number == int(selector)]
+    elif selector == "gpu":
+        numbers = [number for number in numbers if driver.is_gpu(devices[number])]
+    if not numbers:
+        found = "; ".join(f"cl:{n} is {text}" for n, text in enumerate(list_devices()))
+        raise DeviceError(f"there is no device cl:{selector}: {found}")
+    return numbers
+
+
+@cache
+def _works(number: int, disabled: frozenset[str]) -> bool:
+    try:
+        _open(number, disabled).check()
+    except (DeviceError, driver.cl.Error):
+        return False
+    return True
 
 
 @cache

@@ -394,7 +394,8 @@ def convert(cl, folder, qtool_command):
 def test_the_cache_is_shared_reused_and_repaired(convert, folder):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(convert, ["a.npy", "b.npy", "c.npy"]))
-    (entry,) = (folder / "cache/qtool").iterdir()
+    # With several drivers there is a second program, which tried the compiler.
+    entry = max((folder / "cache/qtool").iterdir(), key=lambda path: path.stat().st_size)
     first = entry.stat().st_ino
     convert()
     assert entry.stat().st_ino == first
@@ -418,14 +419,17 @@ def test_without_a_driver_the_message_says_how_to_get_one(convert, folder):
     (folder / "vendors/broken.icd").write_text(str(folder / "missing.so"))
     hidden = {"OCL_ICD_VENDORS": str(folder / "vendors"), "OCL_ICD_FILENAMES": ""}
     message = convert(status=3, **hidden)
-    assert "`pocl` extra" in message and "pocl-opencl-icd" in message
+    assert "`opencl` extra" in message and "pocl-opencl-icd" in message
     convert(device="auto", **hidden)
 
 
 def test_pocl_without_a_linker_names_binutils(cl, convert, folder):
-    if "Portable Computing Language" not in cl.description:
+    from qtool.devices.opencl import list_devices
+
+    numbers = [n for n, name in enumerate(list_devices()) if "Portable Computing Language" in name]
+    if not numbers:
         pytest.skip("only PoCL needs ld")
-    assert "binutils" in convert(status=3, PATH=str(folder))
+    assert "binutils" in convert(device=f"cl:{numbers[0]}", status=3, PATH=str(folder))
 
 
 def check_small_cases():
@@ -447,3 +451,21 @@ def test_kernels_are_clean_under_oclgrind(tmp_path):
     command = ["oclgrind", "--data-races", "--log", log]
     in_new_process("test_opencl.check_small_cases()", command, QTOOL_CACHE_DIR=str(tmp_path))
     assert log.read_text() == ""  # Oclgrind exits 0 whatever it finds
+
+
+@pytest.mark.parametrize("is_gpu", [False, True])
+def test_a_driver_that_builds_nothing_is_passed_over(cl, monkeypatch, is_gpu):
+    from qtool.cl import driver
+    from qtool.devices import opencl
+
+    broken, working = (opencl.OpenCL(cl.programs.device, frozenset()) for _ in range(2))
+    broken.programs._options.append("-Dkernel=nonsense")
+    working.traits = working.traits._replace(gpu=False)
+    monkeypatch.setattr(driver, "devices", lambda: [broken, working])
+    monkeypatch.setattr(driver, "is_gpu", lambda device: is_gpu and device is broken)
+    monkeypatch.setattr(opencl, "_open", lambda number, _: driver.devices()[number])
+    monkeypatch.setattr(opencl, "_works", opencl._works.__wrapped__)
+    device, notice = open_device("cl")
+    assert device is working and bool(notice) == is_gpu
+    with pytest.raises(DeviceError, match="cannot build any program"):
+        run(broken, Cast(FLOAT32, BFLOAT16), 0, 1, np.float32([1]), np.empty(1, "u2"))

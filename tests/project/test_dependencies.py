@@ -26,12 +26,13 @@ def test_the_main_job_in_each_format(run, device, suffix):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_the_main_job_on_each_opencl_driver():
+def test_the_main_job_on_each_opencl_driver(report):
     require_device("cl")
-    from qtool.devices.opencl import list_devices
-
-    for number in range(len(list_devices())):
-        codes = qtool.quantize(VALUES, scale=0.5, offset=1, device=f"cl:{number}")
+    listed = report("devices")["devices"]
+    working = [one["selector"] for one in listed if one["name"] == "cl" and one["available"]]
+    assert working
+    for selector in working:
+        codes = qtool.quantize(VALUES, scale=0.5, offset=1, device=selector)
         assert codes.data.tolist() == CODES
 
 

@@ -19,10 +19,13 @@ pytestmark = pytest.mark.toolchain
 MAIN_JOB = ["quantize", "in.npy", "--scale", "0.5", "--offset", "1", "--json", "--device"]
 # For a processor that CMake does not know, the core is one library, and much quicker to build.
 ONE_LIBRARY = "-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=unknown"
+TEST_SETTINGS = ("PYTHONPATH", "OCL_ICD_FILENAMES")
+# A CPU that is newer than the compiler in the `pocl` extra.
+ZEN_5 = ("qemu-x86_64", "-cpu", "EPYC,family=26", "venv/bin/python")
 
 
 def call(*command, status=0, **env):
-    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    inherited = {name: value for name, value in os.environ.items() if name not in TEST_SETTINGS}
     done = subprocess.run(command, capture_output=True, text=True, env=inherited | env)
     assert done.returncode == status, done.stdout + done.stderr
     return done
@@ -34,8 +37,8 @@ def install(*requirement, **env):
     np.save("in.npy", np.float32([0, 0.25, 0.75, 200]))
 
 
-def main_job(device, **env):
-    done = call("venv/bin/qtool", *MAIN_JOB, device, **env)
+def main_job(device, runner=(), **env):
+    done = call(*runner, "venv/bin/qtool", *MAIN_JOB, device, **env)
     assert np.load("in.quantized.npy").tolist() == [1, 1, 3, 255]
     return json.loads(done.stdout)
 
@@ -56,9 +59,8 @@ def test_a_manylinux_wheel_needs_no_compiler_and_no_framework(folder):
     assert "manylinux_2_17" in wheel.name
 
     Path("programs").mkdir()
-    Path("programs/ld").symlink_to(shutil.which("ld"))  # PoCL links its kernels with it
-    bare = {"PATH": str(folder / "programs")}
-    install("--only-binary", ":all:", f"{wheel}[pocl]", **bare)
+    bare = {"PATH": str(folder / "programs"), "OCL_ICD_VENDORS": str(folder / "programs")}
+    install("--only-binary", ":all:", f"{wheel}[opencl]", **bare)
     installed = call("venv/bin/pip", "freeze").stdout.lower()
     assert not [name for name in ("torch", "transformers", "litert", "gguf") if name in installed]
 
@@ -78,9 +80,17 @@ def test_a_manylinux_wheel_needs_no_compiler_and_no_framework(folder):
 
 
 def test_a_git_url(folder):
-    install(f"qtool[pocl] @ git+file://localhost{ROOT}", CMAKE_ARGS=ONE_LIBRARY)
+    install(f"qtool[opencl,pocl] @ git+file://localhost{ROOT}", CMAKE_ARGS=ONE_LIBRARY)
     assert main_job("auto")["device_name"] == "baseline"
-    assert main_job("cl")["device"] == "cl"
+    Path("no-drivers").mkdir()
+    hidden = {"OCL_ICD_VENDORS": str(folder / "no-drivers")}
+    assert main_job("cl", **hidden)["device"] == "cl"
+
+    # On a new CPU, the driver that builds nothing is passed over, or named if it is alone.
+    assert "Intel" in main_job("cl", ZEN_5, **hidden)["device_name"]
+    hidden["OCL_ICD_FILENAMES"] = ""
+    alone = call(*ZEN_5, "venv/bin/qtool", *MAIN_JOB, "cl", status=3, **hidden)
+    assert "cannot build any program" in alone.stderr and "`opencl` extra" in alone.stderr
 
 
 def test_an_editable_install(folder):
