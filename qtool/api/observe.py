@@ -14,36 +14,30 @@ from qtool import formats
 from qtool.api.convert import Progress
 from qtool.errors import InputError, Notice, file_errors
 from qtool.formats import observed
-from qtool.formats.base import FileInput, Input, Output, listed
+from qtool.formats.base import Input, Output, listed
 from qtool.models import frameworks
-from qtool.plan.parsing import as_list, integer
+from qtool.models.calibration.text import Text, read_text
 from qtool.run.files import FilePath, Files, read_options
-from qtool.storage.input_file import InputFile
 
 if TYPE_CHECKING:
     from qtool.models.frameworks.observe import Observer
 
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-
 
 def observe(
     model: FilePath,
-    text: FilePath,
+    text: FilePath | Iterable[FilePath],
     output: FilePath | None = None,
     *,
     field: str | Iterable[str] = (),
     diagonal: bool = False,
-    context: int = 512,
-    max_tokens: int = 262_144,
+    context: int | None = None,
+    max_tokens: int | None = None,
     dry_run: bool = False,
     announce: Callable[[dict[str, Any]], None] = lambda report: None,
     progress: Progress = lambda target, total: nullcontext(lambda done: None),
 ) -> dict[str, Any]:
     """Do what `qtool observe` does, and return its report. `announce` gets that before the run."""
-    started, model, text = perf_counter(), os.fspath(model), os.fspath(text)
-    for flag, value in (("--context", context), ("--max-tokens", max_tokens)):
-        if integer(value, flag) < 2:
-            raise InputError(f"{flag} must be 2 or more, not {value}")
+    started, model = perf_counter(), os.fspath(model)
     if not os.path.isdir(model):
         raise InputError(
             f"{model} is no folder: observe takes a checkpoint folder, and its result serves "
@@ -53,7 +47,9 @@ def observe(
     if not output.endswith(".safetensors"):
         raise InputError(f"-o must end in .safetensors, the statistics' format, and is {output!r}")
     with file_errors(), closing(Files(read_options(output))) as files:
-        source, words = files.open(model), _read(files, text)
+        source, words = files.open(model), read_text(files, text, field, context, max_tokens)
+        if not words.files:
+            raise InputError("observe needs --text")
         if source.vendor or any(entry.quantized for entry in source.entries.values()):
             raise InputError(
                 f"{model} is quantized: observe its original, or the result of qtool dequantize"
@@ -61,14 +57,16 @@ def observe(
         target = Output(output, [], None, tuple(files.inputs))
         formats.check_output(target)
         with frameworks.session("observe", "greenlet"):
-            observer, report = _prepare(source, words, text, as_list(field), context, max_tokens)
+            observer, report = _prepare(source, words)
         layers = observer.layers.values()
         entries = [
             entry
             for layer in layers
             for entry in observed.tensors_of(layer.name, layer.experts, layer.width, diagonal)
         ]
-        metadata = observed.metadata_of(observer.weights, os.path.basename(text), report["windows"])
+        metadata = observed.metadata_of(
+            observer.weights, os.path.basename(words.files[0].label), report["windows"]
+        )
         target = formats.check_output(target._replace(entries=entries, metadata=metadata))
         report |= {"output": output, "bytes": target.placement.size, "diagonal": diagonal}
         announce(report)
@@ -92,16 +90,7 @@ def _beside(model: str) -> str:
     return f"{named}.seen.safetensors"
 
 
-def _read(files: Files, path: str) -> str:
-    file = InputFile(path, files.options.spool_folder)
-    files.inputs.append(FileInput(file, ".txt", container=False))
-    file.spool()
-    return frameworks.decoded(file.read(0, file.size), file.label)
-
-
-def _prepare(
-    source: Input, words: str, text: str, fields: Iterable[str], context: int, max_tokens: int
-) -> tuple[Observer, dict[str, Any]]:
+def _prepare(source: Input, text: Text) -> tuple[Observer, dict[str, Any]]:
     from qtool.models.frameworks import corpus
     from qtool.models.frameworks.models import load_model
     from qtool.models.frameworks.observe import Observer
@@ -114,22 +103,20 @@ def _prepare(
         raise InputError(f"{folder} is a model for {kind_of(model)}, and observe has only text")
     if (tokenizer := load_tokenizer([folder])) is None:
         raise InputError(f"{folder} has no tokenizer: copy the model's tokenizer files into it")
-    in_records = fields or text.lower().endswith(JSON_SUFFIXES)
-    texts = corpus.documents(words, text, list(fields), tokenizer) if in_records else [words]
-    windows, whole = corpus.first_windows(texts, tokenizer, model.config, context, max_tokens)
-    if not windows:
-        raise InputError(f"{text} has no text of two tokens or more, by {folder}'s tokenizer")
+    windows, whole = corpus.read_windows(text, tokenizer, model.config)
     observer = Observer(model, tokenizer, source, windows)
     if not observer.weights:
         raise InputError(f"{folder}: the text reaches none of its matrices")
     if missing:
         cautions.append(f"{folder} lacks weights, which are random: {listed(sorted(missing), 3)}")
     if not whole:
-        cautions.append(f"only the first {max_tokens:,} tokens are used: --max-tokens takes more")
+        cautions.append(
+            f"only the first {text.max_tokens:,} tokens are used: --max-tokens takes more"
+        )
     return observer, {
         "op": "observe",
         "model": folder,
-        "text": text,
+        "text": text.label,
         "device": observer.device.type,
         "tokens": sum(window.numel() for window in windows),
         "windows": len(windows),

@@ -36,7 +36,7 @@ OWN: dict[str, Groups] = {
     "inspect": {MAIN: "json"},
     "compare": {MAIN: "atol min-sqnr plot"},
     "observe": {MAIN: "text output diagonal", "The text": "field context max-tokens"},
-    "verify": {MAIN: "text max-kl"},
+    "verify": {MAIN: "text max-kl", "The text": "field context max-tokens"},
     "vectors quantize": {
         MAIN: "output dtype scale offset",
         "Arithmetic": "axis narrow-range input-dtype input-scale input-offset",

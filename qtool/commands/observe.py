@@ -18,6 +18,7 @@ from qtool.commands.common import (
     quiet_option,
     say_all,
 )
+from qtool.commands.text_options import text_options
 from qtool.errors import Notice
 from qtool.report import terminal, words
 
@@ -26,26 +27,10 @@ from qtool.report import terminal, words
     "observe", cls=Command, short_help="Run a model over text, and save statistics to calibrate by."
 )
 @click.argument("model", type=FILE)
-@click.option(
-    "--text",
-    type=FILE,
-    required=True,
-    help="UTF-8 text, or JSON records in a .jsonl or .json file.",
-)
+@text_options("Required.")
 @click.option("-o", "--output", type=FILE, help="Default: MODEL.seen.safetensors.")
 @click.option(
     "--diagonal", is_flag=True, help="Keep only mean squares: a small file, but not one for gptq."
-)
-@click.option(
-    "--field",
-    multiple=True,
-    metavar="NAME",
-    help="Where a record has its text; repeatable. Default: messages, conversations, text or "
-    "content.",
-)
-@click.option("--context", default=512, metavar="N", help="Tokens in a window. Default: 512.")
-@click.option(
-    "--max-tokens", default=262_144, metavar="N", help="Use no more than this. Default: 262144."
 )
 @click.option("--dry-run", is_flag=True, help="Say how large the file would be; write nothing.")
 @json_option

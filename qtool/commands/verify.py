@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from contextlib import closing
 from typing import Any
 
 import click
@@ -17,9 +18,12 @@ from qtool.commands.common import (
     quiet_option,
     say_all,
 )
-from qtool.errors import InputError
+from qtool.commands.text_options import text_options
+from qtool.errors import InputError, file_errors
 from qtool.models import frameworks
+from qtool.models.calibration.text import read_text
 from qtool.report.verify_text import verify_blocks
+from qtool.run.files import Files, read_options
 
 
 @click.command(
@@ -27,7 +31,7 @@ from qtool.report.verify_text import verify_blocks
 )
 @click.argument("original", type=FILE)
 @click.argument("converted", type=FILE)
-@click.option("--text", type=FILE, help="A UTF-8 file to run them on. Default: a short sample.")
+@text_options("Default: a short sample.")
 @click.option(
     "--max-kl",
     type=float,
@@ -53,10 +57,13 @@ def command(**values: Any) -> None:
     for folder in folders:
         if not os.path.isdir(folder):
             raise InputError(f"{folder} is no folder: verify takes two checkpoint folders")
+    with file_errors(), closing(Files(read_options())) as files:
+        described = (values[name] for name in ("text", "field", "context", "max_tokens"))
+        text = read_text(files, *described)
     with frameworks.session("verify"):
         from qtool.models.frameworks.verify import verify
 
-        report = verify(*folders, values["text"], max_kl)
+        report = verify(*folders, text, max_kl)
     shown = None if values["quiet"] else sys.stdout
     emit(report, values["as_json"], lambda: verify_blocks(report), shown)
     sys.stdout.flush()

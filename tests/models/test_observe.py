@@ -238,7 +238,9 @@ def test_a_tokenizer_need_not_know_every_text(run, report):
 
     save("LlamaForCausalLM")
     use(models.BPE({"w": 0, "1": 1, "<s>": 2}, []))  # it drops what it does not know
-    assert report(OBSERVE, "--context 512")["tokens"] == 1 + TEXT.count("w") + TEXT.count("1")
+    assert report("observe model --text text.txt")["tokens"] == 1 + TEXT.count("w") + TEXT.count(
+        "1"
+    )
     use(models.BPE({"<s>": 2}, []))
     assert "no text of two tokens" in run(OBSERVE, status=2).stderr
     use(models.WordLevel({"<s>": 2}, "?"))  # it raises an error
@@ -275,9 +277,50 @@ def test_records_give_the_same_statistics_however_they_are_saved(run):
 
 
 @consumers
+@pytest.mark.parametrize("as_text", [False, True])
+def test_a_chat_keeps_its_tools_and_calls_in_observe_and_in_verify(as_text, report):
+    save("LlamaForCausalLM")
+    Path("model/chat_template.jinja").write_text(
+        "{% for tool in tools %}{{ tool.name }} {% endfor %}{% for turn in messages %}"
+        "{{ turn.content + ' ' }}{% for call in turn.tool_calls %}"
+        "{% for key, value in call.function.arguments.items() %}{{ key }} {{ value }} "
+        "{% endfor %}{% endfor %}{% endfor %}"
+    )
+    written = json.dumps if as_text else lambda value: value
+    call = {"function": {"name": "w1", "arguments": written({"w6": "w7"})}}
+    turns = [
+        {"role": "system", "content": "w3"},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+    ]
+    record = {"messages": turns, "tools": written([{"name": "w1"}, {"name": "w2"}])}
+    Path("chat.jsonl").write_text(json.dumps(record))
+    assert report("observe model --text chat.jsonl --dry-run")["tokens"] == 1 + 5
+    assert report("verify model model --text chat.jsonl")["positions"] == 5
+
+
+@consumers
+def test_files_share_the_tokens_and_a_long_one_is_not_tokenized_to_its_end():
+    from qtool.models.calibration.text import Text, TextFile
+    from qtool.models.frameworks.corpus import read_windows
+
+    model, tokenizer = save("LlamaForCausalLM")
+    lengths = []
+
+    def counting(text, **options):
+        lengths.append(len(text))
+        return tokenizer(text, **options)
+
+    files = TextFile("a", "w100 " * 100_000), TextFile("b", "w101 " * 100_000)
+    windows, whole = read_windows(Text(files, (), 10, 35), counting, model.config)
+    found = [(int(window[0, -1]), window.numel()) for window in windows]
+    assert found == [(105, 10), (106, 10), (105, 10), (106, 5)]
+    assert not whole and max(lengths) < 1000
+
+
+@consumers
 def test_bad_input_gets_one_error_and_writes_nothing(run, report):
-    def refusal(flags=""):
-        message = run(OBSERVE, flags, status=2).stderr
+    def refusal(flags="", command=OBSERVE):
+        message = run(command, flags, status=2).stderr
         assert message.count("\n") == 1 and not Path("seen.safetensors").exists()
         return message
 
@@ -294,8 +337,10 @@ def test_bad_input_gets_one_error_and_writes_nothing(run, report):
         TEXT.encode("utf-16"): "not UTF-8",
     }.items():
         Path("bad.jsonl").write_bytes(content)
-        assert words in refusal("--text bad.jsonl")
-    assert "is an input of this run" in refusal("-o model/model.safetensors")
+        assert words in refusal("--text bad.jsonl", "observe model")
+    assert "is an input of this run" in refusal(
+        "-o model/model.safetensors", "observe model --text text.txt"
+    )
     run("quantize model --scheme W4A16 -o small")
     assert "is quantized" in run("observe small --text text.txt", status=2).stderr
     Path("model/tokenizer.json").unlink()
@@ -310,8 +355,8 @@ def test_bad_input_gets_one_error_and_writes_nothing(run, report):
     ("command", "words"),
     [
         ("observe model.gguf --text text.txt", "takes a checkpoint folder"),
-        (f"{OBSERVE} -o seen.npz", "in .safetensors"),
-        (f"{OBSERVE} --context 1", "--context must be 2 or more"),
+        ("observe model -o seen.npz", "in .safetensors"),
+        ("observe model --context 1", "--context must be 2 or more"),
         (f"{OBSERVE} --text gone.txt", "gone.txt: No such file"),
         (OBSERVE, "needs qtool's extra 'transformers'"),
     ],

@@ -33,14 +33,3 @@ def session(command: str, *more: str) -> Iterator[None]:
         stack.enter_context(redirect_stdout(io.StringIO()))
         stack.enter_context(redirect_stderr(io.StringIO()))
         yield
-
-
-def decoded(data: bytes, label: str) -> str:
-    """A user's text, with the line ends that a model knows."""
-    try:
-        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
-    except UnicodeDecodeError:
-        raise InputError(f"{label} is not UTF-8 text: save it as UTF-8") from None
-    if not text.strip():
-        raise InputError(f"{label} holds no text")
-    return text

@@ -1,4 +1,4 @@
-"""The text of `qtool observe`, plain or in JSON records, as batches of a model's inputs."""
+"""Reads a user's text, plain or in JSON records, as windows of tokens, and batches them."""
 
 from __future__ import annotations
 
@@ -6,29 +6,65 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, zip_longest
 from typing import Any
 
 import torch
 
 from qtool.errors import InputError
 from qtool.formats.base import listed
+from qtool.models.calibration.text import Text, TextFile
 from qtool.models.frameworks.models import reason
 from qtool.models.frameworks.samples import kind_of, text_sample
 from qtool.models.frameworks.text import windows
 
 FIELDS = ("messages", "conversations", "text", "content")  # the first that a record has is used
 ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
+TEMPLATE_INPUTS = ("tools", "documents")  # keys beside a chat that its template writes out
 _VALUE = re.compile(r"\S")
 
 
-def documents(text: str, label: str, fields: Sequence[str], tokenizer: Any) -> Iterator[str]:
-    """The text of each record."""
-    for offset, record in _records(text, label):
+def read_windows(text: Text, tokenizer: Any, config: Any) -> tuple[list[Any], bool]:
+    """Return the text's first windows, each of shape [1, tokens], and whether they are all of it.
+
+    Several files take turns, so that each has its share of `max_tokens`.
+    """
+    of_each_file = [_windows_of(file, text, tokenizer, config) for file in text.files]
+    found: list[Any] = []
+    left = text.max_tokens
+    for window in chain.from_iterable(zip_longest(*of_each_file)):
+        if window is None:
+            continue
+        if window.numel() > left:
+            if left > 1:
+                found.append(window[:, :left])
+            return found, False
+        found.append(window)
+        left -= window.numel()
+    return found, True
+
+
+def _windows_of(file: TextFile, text: Text, tokenizer: Any, config: Any) -> Iterator[Any]:
+    documents = _documents(file, text.fields, tokenizer) if file.has_records else [file.content]
+    is_empty = True
+    for document in documents:
+        for window in windows(document, tokenizer, config, text.context, text.max_tokens):
+            is_empty = False
+            yield window
+    if is_empty:
+        raise InputError(f"{file.label} has no text of two tokens or more, by the tokenizer")
+
+
+def _documents(file: TextFile, fields: Sequence[str], tokenizer: Any) -> Iterator[str]:
+    """Yield the text of each record."""
+    for offset, record in _records(file.content, file.label):
         try:
-            yield "\n\n".join(_text_of(value, tokenizer) for value in _values(record, fields))
+            parts = [_text_of(value, record, tokenizer) for value in _values(record, fields)]
         except InputError as error:
-            line = text.count("\n", 0, offset) + 1
-            raise InputError(f"{label}, line {line}: {error}") from error
+            line = file.content.count("\n", 0, offset) + 1
+            raise InputError(f"{file.label}, line {line}: {error}") from error
+        yield "\n\n".join(parts)
 
 
 def _records(text: str, label: str) -> Iterator[tuple[int, Any]]:
@@ -59,38 +95,56 @@ def _is_chat(value: object) -> bool:
     )
 
 
-def _text_of(value: Any, tokenizer: Any) -> str:
-    if isinstance(value, str):
-        return value.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
-    if not _is_chat(value):
+def _text_of(value: Any, record: Any, tokenizer: Any) -> str:
+    if _is_chat(value):
+        value = _chat_text(value, record if isinstance(record, dict) else {}, tokenizer)
+    if not isinstance(value, str):
         raise InputError(f"{value!r:.60} is neither text nor a list of messages")
-    if not tokenizer.chat_template:
+    return value.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
+
+
+def _chat_text(turns: list[Any], record: dict[str, Any], tokenizer: Any) -> str:
+    """Write a chat in the model's template, with all that its record says beside the turns."""
+    if tokenizer is None or not tokenizer.chat_template:
         raise InputError("this is a chat, and the model has no chat template: give it plain text")
-    turns = [
-        turn
-        if "role" in turn
-        else {"role": ROLES.get(str(turn["from"]), turn["from"]), "content": turn["value"]}
-        for turn in value
-    ]
+    if not turns:
+        return ""
+    messages = [_message(turn) for turn in turns]
+    if record.get("system") and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": record["system"]})
+    extras = {name: _parsed(record[name]) for name in TEMPLATE_INPUTS if record.get(name)}
     try:
-        chat = tokenizer.apply_chat_template(turns, tokenize=False) if turns else ""
+        extras |= record.get("chat_template_kwargs") or {}
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, **extras))
     except Exception as error:
         raise InputError(f"the model's chat template refuses it: {reason(error)}") from error
-    return _text_of(chat, tokenizer)
 
 
-def first_windows(
-    texts: Iterable[str], tokenizer: Any, config: Any, length: int, most: int
-) -> tuple[list[Any], bool]:
-    """Windows of `most` tokens in all, and whether that was the whole text."""
-    found: list[Any] = []
-    for text in texts:
-        for window in windows(text, tokenizer, config, length, allow_none=True):
-            if window.numel() > most:
-                return found + [window[:, :most]] * (most > 1), False
-            found.append(window)
-            most -= window.numel()
-    return found, True
+def _message(turn: dict[str, Any]) -> dict[str, Any]:
+    """Return a turn as chat templates expect it. Tables of data write null for an absent key."""
+    if "role" not in turn:
+        return {"role": ROLES.get(str(turn["from"]), turn["from"]), "content": turn["value"]}
+    message = {"content": ""} | {key: value for key, value in turn.items() if value is not None}
+    if isinstance(calls := _parsed(message.get("tool_calls")), list):
+        return message | {"tool_calls": [_call(call) for call in calls]}
+    return message
+
+
+def _call(call: Any) -> Any:
+    """Servers log a call's arguments as JSON text, and templates take them as an object."""
+    if not isinstance(call, dict):
+        return call
+    if "function" in call:
+        return call | {"function": _call(call["function"])}
+    return call | {"arguments": _parsed(call.get("arguments") or {})}
+
+
+def _parsed(value: Any) -> Any:
+    """Return what JSON text stands for, and any other value as it is."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
 
 
 def batches(all_windows: Iterable[Any], model: Any, tokenizer: Any, tokens: int) -> list[Any]:

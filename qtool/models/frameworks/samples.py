@@ -13,7 +13,6 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from qtool.models.frameworks.models import LOCAL
-from qtool.models.frameworks.text import windows
 
 # Tokens in one sample. A classifier gives one answer a sample, so it gets many short ones.
 LENGTHS = {"causal": 512, "masked": 128, "sequence-to-sequence": 128, "text": 32}
@@ -48,10 +47,11 @@ def kind_of(model: Any) -> str:
     return "causal" if writes else "text"
 
 
-def samples(model: Any, folder: str, text: str, tokenizer: Any) -> Iterator[Sample]:
+def samples(model: Any, folder: str, windows: list[Any], tokenizer: Any) -> Iterator[Sample]:
+    """Yield the inputs for a model. One that does not read text alone gets the first window."""
     kind, config = kind_of(model), model.config
     if kind in LENGTHS:
-        for tokens in windows(text, tokenizer, config, LENGTHS[kind]):
+        for tokens in windows:
             yield text_sample(kind, tokens, config, tokenizer)
         return
     if kind == "speech":
@@ -61,11 +61,9 @@ def samples(model: Any, folder: str, text: str, tokenizer: Any) -> Iterator[Samp
         made = [{"pixel_values": _picture(vision, seed)} for seed in range(PICTURES)]
     for inputs in made:
         if kind == "image-text":
-            inputs["input_ids"] = next(windows(text, tokenizer, config, 64))
+            inputs["input_ids"] = windows[0]
         if config.is_encoder_decoder and hasattr(config.get_text_config(), "vocab_size"):
-            inputs["decoder_input_ids"] = _shifted(
-                next(windows(text, tokenizer, config, 64)), config
-            )
+            inputs["decoder_input_ids"] = _shifted(windows[0], config)
         yield Sample(inputs)
 
 

@@ -1,21 +1,20 @@
-"""Text as a model's tokens: a user's file, or the sample here."""
+"""Turns one text into a model's tokens, and holds a short sample text."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from qtool.errors import InputError
-from qtool.models.frameworks import decoded
 from qtool.models.frameworks.models import LOCAL, reason
 
 _TOKENIZER_FILE = re.compile(r"(tokenizer|vocab|tekken)\.(json|txt)|.*\.(model|spm)")
+SPARE = 64  # tokens beyond those that are wanted, since a cut changes the last few
 
 SAMPLE = """\
 The ferry leaves the island at seven in the morning, and in winter it is still dark when the first \
@@ -46,10 +45,6 @@ trees along the river. The work is expected to begin in the spring.
 """
 
 
-def read_text(path: str | None) -> str:
-    return SAMPLE if path is None else decoded(Path(path).read_bytes(), path)
-
-
 def load_tokenizer(folders: Sequence[str]) -> Any:
     """That of the first folder that has one, or None. transformers would make up an empty one."""
     for folder in folders:
@@ -63,24 +58,33 @@ def load_tokenizer(folders: Sequence[str]) -> Any:
     return None
 
 
-def windows(
-    text: str, tokenizer: Any, config: Any, length: int, allow_none: bool = False
-) -> Iterator[Any]:
-    """The text in pieces of shape [1, at most `length`], each with the model's special tokens.
-
-    Without a tokenizer, each byte of the text stands for a token.
-    """
+def window_length(config: Any, wanted: int) -> int:
+    """Return the wanted length, or less if the model has too few positions."""
     config = config.get_text_config()
     positions = getattr(config, "max_position_embeddings", None)
     positions = getattr(config, "max_target_positions", positions)
     if isinstance(positions, int) and positions > 0:
-        length = min(length, positions - 2)  # RoBERTa's first two are not for tokens
+        return min(wanted, positions - 2)  # RoBERTa's first two are not for tokens
+    return wanted
+
+
+def windows(
+    text: str, tokenizer: Any, config: Any, length: int, most: int = 1 << 16
+) -> Iterator[Any]:
+    """Yield the text in pieces of shape [1, at most `length`], each with the special tokens.
+
+    Of a long text, little more than `most` tokens are yielded, and the rest is not tokenized.
+    Without a tokenizer, each byte of the text stands for a token.
+    """
+    length, config = window_length(config, length), config.get_text_config()
     before: list[int] = []
     after: list[int] = []
     if tokenizer is None:
-        tokens = [byte % getattr(config, "vocab_size", 256) for byte in text.encode()]
+        tokens = [
+            byte % getattr(config, "vocab_size", 256) for byte in text[: most + SPARE].encode()
+        ]
     else:
-        tokens = _tokens(tokenizer, text)
+        text, tokens = _opening(tokenizer, text, most + SPARE)
         # The special tokens show around any text that has tokens. Not every vocabulary has an "a".
         probe, bare = "a", _tokens(tokenizer, "a")
         if not bare:
@@ -90,11 +94,19 @@ def windows(
         before, after = framed[:start], framed[start + len(bare) :]
         if tokens[: len(before)] == before:  # a chat template has written them already
             tokens = tokens[len(before) :]
-    if len(tokens) < 2 and not allow_none:
-        raise InputError("the text has fewer than two tokens: give a longer one")
     step = max(2, length - len(before) - len(after))
     for first in range(0, len(tokens) - 1, step):
         yield torch.tensor([before + tokens[first : first + step] + after])
+
+
+def _opening(tokenizer: Any, text: str, count: int) -> tuple[str, list[int]]:
+    """Return the start of the text that has at least `count` tokens, or all of it, with them."""
+    characters = 4 * count
+    while True:
+        tokens = _tokens(tokenizer, text[:characters])
+        if len(tokens) >= count or characters >= len(text):
+            return text[:characters], tokens
+        characters *= 2
 
 
 def _tokens(tokenizer: Any, text: str, special: bool = False) -> list[int]:

@@ -15,23 +15,24 @@ import transformers
 
 from qtool.errors import CheckError, InputError
 from qtool.formats.base import listed
+from qtool.models.calibration.text import CONTEXT, Text, TextFile
+from qtool.models.frameworks.corpus import read_windows
 from qtool.models.frameworks.measures import Energy, Predictions
 from qtool.models.frameworks.models import Loaded, load_model, reason
 from qtool.models.frameworks.samples import LENGTHS, Sample, kind_of, samples, tower_samples
-from qtool.models.frameworks.text import load_tokenizer, read_text
+from qtool.models.frameworks.text import SAMPLE, load_tokenizer
 
 # Outputs count as noise beyond either of these. Unrelated ones have an SQNR of 0 dB or less.
 NOISE_KL, NOISE_SQNR_DB = 2.0, 3.0
 FEW = 16  # beside other outputs, one of fewer values than this is too small to judge
 
 
-def verify(original: str, converted: str, text: str | None, max_kl: float | None) -> dict[str, Any]:
+def verify(original: str, converted: str, text: Text, max_kl: float | None) -> dict[str, Any]:
     """The report. A fault of the original is an error, and one of the conversion is a failure."""
-    words = read_text(text)
     check = _Comparison(original, converted)
     try:
         check.load()
-        check.run(words, text is not None)
+        check.run(text)
         check.judge(max_kl)
     except CheckError as error:
         check.failures.append(str(error))
@@ -42,7 +43,7 @@ def verify(original: str, converted: str, text: str | None, max_kl: float | None
         "transformers": transformers.__version__,
         "model": type(check.original.model).__name__,
         "kind": kind_of(check.original.model),
-        "text": text,
+        "text": text.label,
         "loads": check.loads,
         "missing": check.missing,
         "unused": check.unused,
@@ -84,15 +85,24 @@ class _Comparison:
         if self.unused:
             self.warnings.append(f"transformers does not use {listed(self.unused, 3)}")
 
-    def run(self, text: str, from_user: bool) -> None:
+    def run(self, text: Text) -> None:
         model, tokenizer = self.original.model, None
         kind = kind_of(model)
         if kind in LENGTHS or kind == "image-text" or model.can_generate():
             tokenizer = self._tokenizer()
-        if from_user and kind not in LENGTHS:
+        if text.files and kind not in LENGTHS:
             self.warnings.append(f"a {kind} model is given little or nothing of the text")
+        if not text.files:
+            text = text._replace(files=(TextFile("the sample", SAMPLE),))
+        if text.context == CONTEXT:
+            text = text._replace(context=LENGTHS.get(kind, 64))
         with self._blaming_the_original():
-            for sample in samples(model, self.folders[0], text, tokenizer):
+            windows: list[Any] = []
+            if kind in (*LENGTHS, "image-text") or hasattr(
+                model.config.get_text_config(), "vocab_size"
+            ):
+                windows, _ = read_windows(text, tokenizer, model.config)
+            for sample in samples(model, self.folders[0], windows, tokenizer):
                 self._compare(sample, _outputs(model, sample))
         for tower, forms in tower_samples(model).items():
             if found := _first_that_runs(model, forms):
