@@ -18,7 +18,7 @@ def _unwind(received: int, frame: object) -> None:
 
 
 def _raise_again(dropped: "sys.UnraisableHookArgs") -> None:
-    """Python drops an exception in a finalizer, so a signal's exit is raised at the next call."""
+    """Raise a signal's exit again at the next call, if Python dropped it in a finalizer."""
     error = dropped.exc_value
     if not isinstance(error, SystemExit):
         sys.__unraisablehook__(dropped)

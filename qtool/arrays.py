@@ -42,20 +42,20 @@ class Reader(Header):
 
     @property
     def group(self) -> int:
-        """Its chunks start at multiples of this."""
+        """Every chunk of this array starts at a multiple of this number."""
         return self.dtype.group
 
     def read(self, start: int, count: int, buffer: NDArray) -> NDArray:
-        """`count` values from `start` on: `buffer`, which is exactly that long, or a view."""
+        """Return `count` values from `start` on: in `buffer`, which is that long, or as a view."""
         raise NotImplementedError
 
     def chunk(self, start: int, count: int) -> NDArray:
-        """`read`, into new memory."""
+        """Read `count` values from `start` on into new memory."""
         buffer = np.empty(self.dtype.length(count), self.dtype.storage)
         return self.read(start, count, buffer) if count else buffer
 
     def values(self) -> NDArray:
-        """The whole array in its logical shape, widened. For parameters and other small arrays."""
+        """Return the whole array in its logical shape, widened. This is for small arrays."""
         return self.dtype.decode(self.chunk(0, self.size), self.size).reshape(self.shape)
 
 
@@ -69,7 +69,7 @@ class Writer(Header):
         raise NotImplementedError
 
     def count_in(self, start: int, data: NDArray) -> int:
-        """How many values such a chunk holds. The last byte of packed codes may not be full."""
+        """Return how many values a chunk holds. A last byte of packed codes may not be full."""
         return min(self.dtype.count(data.nbytes), self.size - start)
 
 
@@ -116,7 +116,7 @@ class Slab(Reader):
         self.whole, self.corner, self.length = whole, band.start + columns.start, length
 
     def origin(self, index: int) -> int:
-        """The index in the whole array."""
+        """Return the index in the whole array of this part's value `index`."""
         line, column = divmod(index, self.shape[1])
         return self.corner + line * self.length + column
 
@@ -147,7 +147,7 @@ def in_memory(reader: Reader) -> Memory:
 
 
 def position(index: int, shape: Shape) -> list[int]:
-    """The coordinates of a flat index."""
+    """Return the coordinates of a flat index."""
     return [int(i) for i in np.unravel_index(index, shape)]
 
 
@@ -171,7 +171,7 @@ class Entry(NamedTuple, Generic[Part]):
 
     @property
     def quantized(self) -> bool:
-        """Whether it holds codes together with the scales that give them meaning."""
+        """Say whether it holds codes together with the scales that give them meaning."""
         return bool(self.parameters) or self.values.dtype.self_scaled
 
     @property

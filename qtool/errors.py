@@ -13,7 +13,7 @@ class Error(Exception):
 
 
 def describe(error: OSError) -> str:
-    """An operating system's error as a message, with the file that it is about."""
+    """Return an operating system's error as a message, with the file that it is about."""
     reason = error.strerror or str(error)
     return f"{error.filename}: {reason}" if error.filename else reason
 
@@ -55,7 +55,7 @@ class about:  # a class is quicker than a generator, and each tensor enters seve
 
 @contextmanager
 def file_errors() -> Iterator[None]:
-    """The library raises only its own errors."""
+    """Turn the system's errors into qtool's, since the library raises only its own."""
     try:
         yield
     except BrokenPipeError:

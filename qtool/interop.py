@@ -17,7 +17,7 @@ _AS_BITS = [*dtypes.ELEMENT_TYPES, *GGML_TYPES]  # the types that need no arrays
 
 
 def as_numpy(x: Any) -> tuple[NDArray, DType]:
-    """The array that shares `x`'s memory, which may hold bare bits, and its type."""
+    """Return the array that shares `x`'s memory, which may hold bare bits, and its type."""
     torch = sys.modules.get("torch")  # whoever has a tensor has imported it
     try:
         if not (torch and isinstance(x, torch.Tensor)):
@@ -34,7 +34,7 @@ def as_numpy(x: Any) -> tuple[NDArray, DType]:
 
 
 def from_array(x: Any, input_dtype: object = None) -> Memory:
-    """With `input_dtype`, the bits are read as that type."""
+    """Hold an array as qtool's own. With `input_dtype`, its bits are read as that type."""
     array, dtype = as_numpy(x)
     array = np.asarray(
         array, array.dtype.newbyteorder("=") if not array.dtype.isnative else None, "C"
@@ -50,7 +50,7 @@ def from_array(x: Any, input_dtype: object = None) -> Memory:
 
 
 def _from_blocks(array: NDArray, dtype: DType) -> Memory:
-    """Rows of bytes, as `Tensor.data` and the `gguf` package give them."""
+    """Hold ggml blocks that come as rows of bytes, as from `Tensor.data` or `gguf`."""
     block = dtype.nbytes(dtype.group)
     if array.dtype != np.uint8 or not array.ndim or array.shape[-1] % block:
         raise InputError(

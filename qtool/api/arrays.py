@@ -86,31 +86,31 @@ def _keywords(kind: Any) -> dict[str, object]:
 
 @_takes(_keywords(QuantizeOptions))
 def quantize(x: Values, *, stats: bool = False, **options: Any) -> Tensor:
-    """Floats, or codes, to codes. Without `scale`, scale and offset come from the data."""
+    """Turn floats, or codes, into codes. Without `scale`, the parameters come from the data."""
     return _run("quantize", x, stats=stats or options.get("min_sqnr") is not None, **options)
 
 
 @_takes(_keywords(DequantizeOptions))
 def dequantize(q: Values, **options: Any) -> Tensor:
-    """Codes to floats, with a Tensor's own parameters unless others are given."""
+    """Turn codes into floats, with a Tensor's own parameters unless others are given."""
     return _run("dequantize", q, **options)
 
 
 @_takes(_keywords(CastOptions))
 def cast(x: Values, dtype: object, **options: Any) -> Tensor:
-    """Stored values to another element type, with no regard to scale and offset."""
+    """Convert stored values to another element type, with no regard to scale and offset."""
     return _run("cast", x, dtype=dtype, **options)
 
 
 @_takes(_keywords(GemmOptions))
 def requantize_gemm(a: Values, b: Values | None = None, **options: Any) -> Tensor:
-    """Accumulators, or the product of two matrices of codes, through an output stage."""
+    """Pass accumulators, or the product of two matrices of codes, through an output stage."""
     return _run("requantize-gemm", a, b=None if b is None else as_entry(b), **options)
 
 
 @_takes(READING)
 def load(path: FilePath, **options: Any) -> Tensor:
-    """The one tensor of a file, or `FILE:NAME`, with its parameters."""
+    """Read the one tensor of a file, or `FILE:NAME`, with its parameters."""
     with _opened(path, read_options(**options)) as source:
         if len(source.entries) != 1:
             raise InputError(f"{path} holds {listed(source.entries)}: use FILE:NAME, or load_all")
@@ -119,7 +119,7 @@ def load(path: FilePath, **options: Any) -> Tensor:
 
 @_takes(READING)
 def load_all(path: FilePath, **options: Any) -> dict[str, Tensor]:
-    """Every tensor of a file or a checkpoint folder, by name."""
+    """Read every tensor of a file or a checkpoint folder, by name."""
     with _opened(path, read_options(**options)) as source:
         tensors = {name: Tensor(held_entry(entry)) for name, entry in source.entries.items()}
         return tensors | {alias: tensors[name] for alias, name in source.aliases.items()}

@@ -69,7 +69,7 @@ class Tensor:
         return f"<qtool.Tensor {self.dtype} {list(self.shape)}{scales}>"
 
     def _parameter(self, name: str) -> Any:
-        """A NumPy scalar or array, or None if there is no such parameter."""
+        """Return a NumPy scalar or array, or None if there is no such parameter."""
         reader = self._entry.parameters.get(name)
         return None if reader is None else reader.values()[()]
 
@@ -83,7 +83,7 @@ def as_entry(
 
 
 def destination(header: Header, out: object, source: Reader) -> Memory:
-    """Memory for a result: new, or the caller's `out`."""
+    """Return the memory for a result: a new array, or the caller's `out`."""
     dtype, shape = header.dtype, header.stored_shape
     if out is None:
         return Memory(dtype, header.shape)
@@ -100,6 +100,6 @@ def destination(header: Header, out: object, source: Reader) -> Memory:
 
 
 def held_entry(entry: Entry[Reader]) -> Entry[Reader]:
-    """The entry with all of its arrays in memory."""
+    """Return the entry with all of its arrays in memory."""
     parameters = {name: in_memory(reader) for name, reader in entry.parameters.items()}
     return Entry(entry.name, in_memory(entry.values), entry.granularity, parameters)

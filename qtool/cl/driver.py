@@ -47,13 +47,13 @@ cl: Any = pyopencl
 
 @cache
 def _first_process() -> int:
-    """The process that first called a driver. A forked child inherits this answer."""
+    """Return the process that first called a driver. A forked child inherits this answer."""
     return os.getpid()
 
 
 @contextmanager
 def reported(what: str) -> Iterator[None]:
-    """Surrounds all calls to a driver, and turns its errors into qtool's."""
+    """Turn a driver's errors into qtool's. This surrounds every call to a driver."""
     if _first_process() != os.getpid():  # a child lacks the driver's threads, and would hang
         raise DeviceError(
             "OpenCL cannot be used in a process that was forked after its parent used it: start "
@@ -112,7 +112,7 @@ def is_gpu(device: Any) -> bool:
 
 
 def check_linker(device: Any) -> None:
-    """PoCL links each kernel with `ld`, and some builds abort the process if there is none."""
+    """Refuse PoCL if there is no `ld`: it links with that, and may abort the process."""
     is_pocl = device.platform.name == "Portable Computing Language"
     if is_pocl and not is_gpu(device) and not shutil.which("ld"):
         raise DeviceError(
@@ -142,7 +142,10 @@ class Traits(NamedTuple):
     group_size: int = GROUP_SIZE
 
     def within(self, limit: int) -> Traits:
-        """With work-groups of `limit` or fewer, a power of two. The PTX kernels need full ones."""
+        """Return these traits with work-groups of the largest power of two up to `limit`.
+
+        The PTX kernels need full work-groups, so smaller ones do without them.
+        """
         size = min(self.group_size, 1 << limit.bit_length() - 1)
         return self._replace(group_size=size, ptx=self.ptx if size == GROUP_SIZE else 0)
 

@@ -37,7 +37,10 @@ class Patch(NamedTuple):
 
     @classmethod
     def of(cls, op: Product, traits: Traits) -> Patch:
-        """The patch for this product. In the portable kernel, a work-item has 4 x 4 results."""
+        """Return the patch for this product.
+
+        In the portable kernel, a work-item has 4 x 4 results.
+        """
         size = min(traits.group_size, 64)
         if max(op.depth, op.columns) <= THIN:
             return cls("product_portable", 4 * size, 4, 4, size, width=4, team=1)
@@ -59,13 +62,13 @@ def _stage_defines(op: Stage) -> Defines:
 def stage_lists(
     op: Stage, queue: Queue, columns: int, owner: object, bias_type: type = np.int32
 ) -> list[Buffer]:
-    """The bias, multiplier and shift of each of `columns`, on the device."""
+    """Return the bias, multiplier and shift of each of `columns`, on the device."""
     lists = {"bias": op.bias.astype(bias_type), "multiplier": op.multiplier, "shift": op.shift}
     return [queue.constant(owner, role, _repeated(a, columns)) for role, a in lists.items()]
 
 
 def _stage_arguments(op: Stage, queue: Queue, columns: int, owner: object) -> list[object]:
-    """The stage's lists, and the struct Limits of columns.cl."""
+    """Return the stage's lists, and the struct Limits of columns.cl."""
     limits = np.array([op.offset, op.lowest, op.highest], np.int32)
     return [*stage_lists(op, queue, columns, owner), limits]
 
@@ -77,7 +80,7 @@ def _repeated(array: NDArray, length: int) -> NDArray:
 def _copy_matrix(
     queue: Queue, source: Buffer, shape: Shape, steps: Shape, to: Buffer, pitch: int, first: int = 0
 ) -> None:
-    """`MatrixCopy` of copy_matrix.cl, on the device. All is counted in bytes."""
+    """Run copy_matrix.cl on the device, with its `MatrixCopy` counted in bytes."""
     if groups := ceil_div(math.prod(shape), queue.traits.group_size):
         copy = np.array([*shape, *steps, first, pitch], np.uint64)
         queue.launch("copy_matrix", {}, (groups,), source, copy, to)
@@ -148,7 +151,7 @@ class ProductLauncher:
         return tally
 
     def _upload_panel(self, queue: Queue, first: int) -> Tally:
-        """Some of B's lines go to the device as they are stored, and are put in place there."""
+        """Send some of B's lines to the device as they are stored, and lay them out there."""
         op, (lines, length), pitch = self.op, self.op.b.shape, self.padded_depth
         lines = min(self._panel_lines, lines - first)
         panel = queue.upload("data", op.b.chunk(first * length, lines * length))
@@ -185,7 +188,10 @@ class ProductLauncher:
         return queue.finish()
 
     def _upload_a(self, queue: Queue, a: NDArray) -> Buffer:
-        """The rows that fill up the last patch may hold anything: their results are not stored."""
+        """Send rows of A to the device.
+
+        The rows that fill up the last patch may hold anything, since their results are not stored.
+        """
         nbytes = _round_up(len(a), self.patch.rows) * self.padded_depth
         if self.op.depth == self.padded_depth:
             queue.buffer("data", nbytes)

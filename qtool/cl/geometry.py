@@ -25,31 +25,34 @@ class Launch(NamedTuple):
 
 
 def vector_width(*dtypes: DType) -> int:
-    """How many values fill 16 bytes in the widest of these types, and whole bytes in them all."""
+    """Return how many values fill 16 bytes in the widest type, and whole bytes in all."""
     return max(min(16, *(128 // dtype.bits for dtype in dtypes)), *(t.group for t in dtypes))
 
 
 def coding_width(traits: Traits, source: DType, codes: DType) -> int:
-    """Twice as wide on a GPU, where making codes is slower than memory unless work is shared."""
+    """Return the vector width for making codes.
+
+    It is doubled on a GPU, where making codes is slower than memory unless values share work.
+    """
     width = vector_width(source, codes)
     return min(16, 2 * width) if traits.gpu and source.bits > codes.bits else width
 
 
 def vector_defines(traits: Traits, count: int, width: int, together: int = 1) -> Defines:
-    """The width, and whether the chunk may end in the middle of `together` vectors (RAGGED)."""
+    """Define the width, and whether the chunk may end amid `together` vectors (RAGGED)."""
     # On a CPU, a second program without checks for the end would cost more than it gains.
     return {"WIDTH": width, "RAGGED": count % (width * together) != 0 or not traits.gpu}
 
 
 def elementwise(traits: Traits, count: int, width: int) -> Launch:
-    """The launch in which every value is visited once."""
+    """Return the launch in which every value is visited once."""
     each = VECTORS_IN_FLIGHT if traits.gpu else 1
     defines = {**vector_defines(traits, count, width, traits.group_size * each), "VECTORS": each}
     return Launch(defines, (ceil_div(count, traits.group_size * each * width),))
 
 
 def block_length(grid: Grid) -> int | None:
-    """The blocks' length, if they lie end to end in memory and only the last can be shorter."""
+    """Return the blocks' length, if they lie end to end and only the last can be shorter."""
     planes, rows, columns = grid.shape
     if grid.block[:2] == (1, 1) and (columns % grid.block[2] == 0 or planes * rows == 1):
         return grid.block[2]
@@ -57,7 +60,10 @@ def block_length(grid: Grid) -> int | None:
 
 
 def _divisor(value: int) -> tuple[int, int, int]:
-    """With these, n // value is (mul_hi(n, magic) + n) >> shift for n below 2^31."""
+    """Return the numbers with which the kernels divide by `value`.
+
+    For n below 2^31, n // value is (mul_hi(n, magic) + n) >> shift.
+    """
     shift = (value - 1).bit_length()
     return value, (((1 << shift) - value) << 32) // value + 1, shift
 
@@ -70,7 +76,7 @@ class Indexing(NamedTuple):
 
     @classmethod
     def of(cls, grid: Grid, start: int, window: range, width: int) -> Indexing:
-        """For values from `start` on, with parameters for the blocks of `window`."""
+        """Describe the grid for values from `start` on, whose parameters are those of `window`."""
         if len(window) == 1:
             return cls({}, np.zeros(21, np.uint32))
         (planes, rows, columns), (_, down, across) = grid.shape, grid.blocks
@@ -103,7 +109,7 @@ def indexing(grid: Grid, chunk: Chunk, width: int) -> Indexing:
 
 
 def walk(traits: Traits, grid: Grid, chunk: Chunk, width: int) -> tuple[Launch, NDArray, NDArray]:
-    """The launch of a reduction over blocks, with the structs Grid and Walk of walk.cl."""
+    """Return the launch of a reduction over blocks, with the structs Grid and Walk of walk.cl."""
     index = indexing(grid, chunk, width)
     if index.defines.get("ALONG_VECTOR", "SAME_BLOCK") != "SAME_BLOCK":
         width = 1

@@ -96,7 +96,7 @@ def _defines(op: Quantize) -> Defines:
 
 
 def _team_block(op: Quantize, queue: Queue) -> int | None:
-    """The length of a block, if the kernel that finds ranges and codes in one pass can serve."""
+    """Return a block's length, if one pass can find both its range and its codes."""
     length = geometry.block_length(op.encoding.grid)
     if not (op.fit and not op.fit.searches and queue.traits.denormals and length):
         return None

@@ -30,7 +30,7 @@ class GroupTooLarge(Exception):
 
 
 def _capacity(nbytes: int) -> int:
-    """Room to grow by up to an eighth, so that chunks of about one size share a buffer."""
+    """Round a size up by at most an eighth, so that similar chunks share a buffer."""
     unit = max(4096, 1 << nbytes.bit_length() >> 4)
     return ceil_div(nbytes + PADDING, unit) * unit
 
@@ -42,7 +42,7 @@ class Queue:
     """
 
     def __init__(self, programs: Programs, traits: Traits, spares: dict[str, Buffer]) -> None:
-        """All queues of a device share `spares`: see `lasting`."""
+        """Make a queue. All queues of a device share `spares`, which `lasting` explains."""
         self.programs, self.traits, self._spares = programs, traits, spares
         profiling = cl.command_queue_properties.PROFILING_ENABLE
         self._commands = cl.CommandQueue(programs.context, properties=profiling)
@@ -62,13 +62,13 @@ class Queue:
         return self._buffers[role]
 
     def lasting(self, owner: object, role: str, nbytes: int) -> Buffer:
-        """A buffer for all queues and chunks. When `owner` is gone, the next one gets it."""
+        """Return a buffer for all queues and chunks. When `owner` is gone, the next one gets it."""
         buffer = self._large_enough(self._spares.pop(role, None), nbytes)
         weakref.finalize(owner, self._spares.__setitem__, role, buffer).atexit = False
         return buffer
 
     def constant(self, owner: object, role: str, array: NDArray) -> Buffer:
-        """A `lasting` copy of a small array."""
+        """Return a `lasting` copy of a small array."""
         padded = np.concatenate([array.reshape(-1).view(np.uint8), np.zeros(PADDING, np.uint8)])
         buffer = self.lasting(owner, role, array.nbytes)
         self._events["upload"] += self._staging.upload(buffer, padded)
@@ -121,7 +121,7 @@ class Queue:
         self._events["compute"].append(event)
 
     def finish(self, counted: bool = True) -> Tally:
-        """Wait for all commands. The tally has their times, and the totals if there are any."""
+        """Wait for all commands, and return a tally with their times and any totals."""
         before = self._counts.copy()
         if counted:
             self.download("totals", self._counts)

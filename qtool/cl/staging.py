@@ -41,7 +41,7 @@ class Staging:
         return events
 
     def download(self, buffer: Any, array: NDArray) -> list[Event]:
-        """`array` is complete after `drain`."""
+        """Start copying `buffer` into `array`, which is complete after `drain`."""
         events = []
         for start, piece in self._pieces(array):
             pinned = self._take()

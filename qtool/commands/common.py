@@ -51,7 +51,7 @@ def stack(*options: Callable[[Any], Any]) -> Callable[[Function], Function]:
 def named(
     *flags: str, choices: Iterable[object], metavar: str, help: str, **more: Any
 ) -> Callable[[Function], Function]:
-    """An option whose values the shell completes, and which the library checks, aliases and all."""
+    """Declare an option whose values the shell completes, and the library checks."""
     names = list(map(str, choices))
     return click.option(
         *flags,
@@ -126,7 +126,7 @@ def emit(
     blocks: Callable[[], Sequence[terminal.Block]],
     file: TextIO | None,
 ) -> None:
-    """JSON goes to standard output, and text to `file` if there is one."""
+    """Print a report: as JSON on standard output, or as text on `file` if there is one."""
     if as_json:
         try:
             print(terminal.as_json(report), flush=True)
@@ -147,7 +147,10 @@ def say_all(kind: str, messages: Sequence[str]) -> None:
 
 
 def progress_bar(label: str, quiet: bool, as_json: bool, way_out: str = "use -o FILE") -> Progress:
-    """The library's `progress`. It learns the target first, so it refuses one that JSON needs."""
+    """Return the library's `progress` argument.
+
+    It learns the target first, so it also refuses a target that the JSON report needs.
+    """
 
     def progress(target: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
         refuse_shared_output(as_json, target, way_out)

@@ -62,7 +62,10 @@ JOBS: Groups = {
 
 
 def option_groups(ctx: click.Context) -> dict[str, list[Row]]:
-    """The options of the context's command, by title. Those in no table come last, as OTHER."""
+    """Return the options of the context's command, by title.
+
+    Those in no table come last, as OTHER.
+    """
     rows = {}
     for option in ctx.command.get_params(ctx):
         if isinstance(option, click.Option) and (row := option.get_help_record(ctx)):
@@ -88,12 +91,12 @@ def write_commands(commands: Sequence[click.Command], formatter: click.HelpForma
 
 
 def _name(ctx: click.Context) -> str:
-    """The words that name the command after the program's own, as in `vectors quantize`."""
+    """Return the words that name the command after the program's own, as in `vectors quantize`."""
     return f"{_name(ctx.parent)} {ctx.command.name}".strip() if ctx.parent else ""
 
 
 def _grouped(rows: dict[str, Row], groups: Groups, rest: str) -> dict[str, list[Row]]:
-    """Each row under the first title that lists its name, or else under `rest`."""
+    """Put each row under the first title that lists its name, or else under `rest`."""
     left = dict(rows)
     found = {
         title: [left.pop(name) for name in names.split() if name in left]
@@ -104,7 +107,7 @@ def _grouped(rows: dict[str, Row], groups: Groups, rest: str) -> dict[str, list[
 
 
 def _write(groups: dict[str, list[Row]], formatter: click.HelpFormatter) -> None:
-    """Unlike click's own lists, all groups share their columns, and no name breaks at a hyphen."""
+    """Write the groups. Unlike click's, they share columns, and no name breaks at a hyphen."""
     longest = max(len(name) for rows in groups.values() for name, _ in rows)
     indent = " " * (min(longest, NAME_WIDTH) + 4)
     for title, rows in groups.items():

@@ -29,7 +29,7 @@ class Device:
         """Raise `DeviceError` if the device opens but can run nothing. This may take a while."""
 
     def prepare(self, op: Op) -> Kernel:
-        """A kernel that equals `op.reference`, or `DeviceError` with the reason there is none.
+        """Return a kernel that equals `op.reference`, or raise `DeviceError` with the reason.
 
         This is called for every tensor, and by `qtool devices` for every type, so costly work
         waits for the kernel's first call. Any number of threads may call a kernel at once.

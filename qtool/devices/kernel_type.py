@@ -37,7 +37,7 @@ class KernelType(NamedTuple):
 
 @cache
 def kernel_type(dtype: DType, narrow: bool = False) -> KernelType:
-    """The fields for a row, or `DeviceError`. `narrow` is that of an `Encoding`."""
+    """Return a type's fields, or raise `DeviceError`. `narrow` is that of an `Encoding`."""
     if feature := _unknown_storage(dtype) or _unknown_scaling(dtype):
         raise DeviceError(f"{dtype} has {feature}, for which there is no kernel: use -d cpu-ref")
     element, scaling = dtype.element, dtype.scaling or Scaling("range")
@@ -51,7 +51,10 @@ def kernel_type(dtype: DType, narrow: bool = False) -> KernelType:
 
 
 def _unknown_storage(dtype: DType) -> str | None:
-    """Classes are compared exactly, since a subclass may give the same bits another meaning."""
+    """Name what the kernels do not know about how this type is stored, if anything.
+
+    Classes are compared exactly, since a subclass may give the same bits another meaning.
+    """
     element = dtype.element
     if (type(element), dtype.is_unsigned) not in KINDS:
         return f"the element {type(element).__name__}"

@@ -46,7 +46,7 @@ CLASSES: dict[type[Op], Callable[[Any, Queue], Launcher]] = {
 
 
 def _deferred(make: Callable[[Queue], Launcher]) -> Launcher:
-    """A launcher that is made at its first call, and again if the work-groups had to shrink."""
+    """Return a launcher that is made at its first call, and again if work-groups shrink."""
     made: dict[driver.Traits, Launcher] = {}
     lock = threading.Lock()
 
@@ -86,7 +86,7 @@ class OpenCL(Device):
         return partial(self._call, self.launcher(op))
 
     def launcher(self, op: Op) -> Launcher:
-        """The host's side of `op`, or `DeviceError` if this device cannot do it exactly."""
+        """Return the host's side of `op`, or raise `DeviceError` if it would not be exact."""
         if type(op) not in (*FUNCTIONS, *CLASSES):
             raise DeviceError(f"cl has no kernel for {type(op).__name__}: use --device cpu")
         operands.check(self.traits, op)
@@ -114,7 +114,7 @@ class OpenCL(Device):
 
 
 def list_devices() -> list[str]:
-    """The descriptions of cl:0, cl:1 and so on."""
+    """Return the descriptions of cl:0, cl:1 and so on."""
     with driver.reported("listing its devices"):
         return [driver.describe(device) for device in driver.devices()]
 

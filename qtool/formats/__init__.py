@@ -58,7 +58,7 @@ def open_input(
 
 
 def default_output(source: Input, word: str) -> str:
-    """Beside the input, with `word` in its name; standard output if the input is a pipe."""
+    """Name an output beside the input, with `word` in its name. A pipe's output is a pipe."""
     path = source.path
     if path is None or is_stream(str(path)):
         return "-"
@@ -78,7 +78,7 @@ def default_output(source: Input, word: str) -> str:
 
 
 def is_container(target: str, source: Input | None) -> bool:
-    """Whether this output holds several named tensors."""
+    """Say whether this output holds several named tensors."""
     return _format(target, source).container
 
 
@@ -95,7 +95,10 @@ def keeps_parameters(target: str, source: Input | None, bare: bool) -> bool:
 
 
 def left_out(output: Output) -> str | None:
-    """A warning, if this output lacks a part of its source. Of a pipe, `finish` finds the last."""
+    """Return a warning if this output lacks a part of its source.
+
+    What follows the last array in a pipe is found only by `finish`.
+    """
     missing = [] if output.source and output.source.unpicked else _missing(output)
     if not missing or output.target == os.devnull:
         return None
@@ -141,7 +144,7 @@ def check_word_bits(bits: int | None, inputs: Iterable[Input], *targets: str | N
 
 @contextmanager
 def create_output(output: Output) -> Iterator[Writers]:
-    """Writers by entry name. A clean exit commits; any other leaves everything as it was."""
+    """Give a writer for each entry. A clean exit commits; any other changes nothing."""
     output = check_output(output)
     if output.target == os.devnull:
         yield {
@@ -155,11 +158,11 @@ def create_output(output: Output) -> Iterator[Writers]:
 
 class _Nowhere(Writer):
     def write(self, start: int, data: NDArray) -> None:
-        """Containers would otherwise be built in a spool file, only to be thrown away."""
+        """Drop the values. A container would be built in a spool file, only to be deleted."""
 
 
 def _split(spec: str) -> tuple[str, str | None]:
-    """The path and the tensor's name. A path that exists as typed wins."""
+    """Split `FILE:NAME` into the path and the name. A path that exists as typed wins."""
     if not os.path.lexists(spec):
         for colon in reversed(range(len(spec))):
             if spec[colon] == ":" and (spec[:colon] == "-" or os.path.exists(spec[:colon])):
@@ -168,7 +171,10 @@ def _split(spec: str) -> tuple[str, str | None]:
 
 
 def _format(target: str, source: Input | None) -> table.Row:
-    """By the target's suffix; without one, a container keeps its format and the rest is .npy."""
+    """Choose the output's format by its suffix.
+
+    Without one, a container keeps its format, and anything else becomes .npy.
+    """
     if target == "-":
         return table.NPY
     if target.endswith("/"):
@@ -191,7 +197,7 @@ def _missing(output: Output) -> list[str]:
 
 
 def _check_spares_inputs(output: Output) -> None:
-    """An input is replaced only with `force`, and never by an output that lacks a part of it."""
+    """Refuse to replace an input without `force`, or by an output that lacks a part of it."""
     target, status = output.target, status_of(output.target)
     if status is None or not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
         return
@@ -214,7 +220,8 @@ def _check_spares_inputs(output: Output) -> None:
     replaceable = not is_stream(target)
     for opened in filter(None, (source, *output.inputs)):
         if identity(status) in opened.identities and not (output.force and replaceable):
+            way_out = ", or replace it with --force" if replaceable else ""
             raise InputError(
                 f"{label_of(target)} is an input of this run ({opened.label}): choose another "
-                f"output with -o{', or replace it with --force' * replaceable}"
+                f"output with -o{way_out}"
             )

@@ -76,7 +76,7 @@ class Input:
     word_bits: int | None = None  # of a file of hex words: the width at which they are read
 
     def paths(self) -> list[str]:
-        """The files or the folder that it is read from."""
+        """Return the files or the folder that it is read from."""
         return [str(self.path)] if self.path else []
 
     def pick(self, name: str) -> None:
@@ -98,15 +98,15 @@ class Input:
         self.others = self.aliases = self.refusals = {}
 
     def opaque(self, name: str) -> Opaque:
-        """The description and the bytes of something in `others`."""
+        """Return the description and the bytes of something in `others`."""
         raise NotImplementedError
 
     def described_keys(self) -> dict[str, dict[str, Any]]:
-        """What the file says about itself: each key's `type`, `length` if an array, and `value`."""
+        """Describe each of the file's keys: its `type`, `value`, and an array's `length`."""
         return {}
 
     def described_model(self) -> dict[str, Any] | None:
-        """The `inputs`, `outputs` and `operators` of a file that holds a graph."""
+        """Return the `inputs`, `outputs` and `operators` of a file that holds a graph."""
         return None
 
     def cautions(self, results: Sequence[Entry[Header]]) -> list[str]:
@@ -118,18 +118,18 @@ class Input:
         return []
 
     def missing_from(self, suffix: str) -> list[str]:
-        """What is here beside the tensors, and has no place in an output with this `suffix`."""
+        """List what the input holds beside tensors that has no place in a `suffix` file."""
         return [] if suffix == self.suffix else list(map(repr, [*self.others, *self.aliases]))
 
     def read_file(self, name: str) -> bytes | None:
-        """A checkpoint folder's file of that name, such as config.json, if there is one."""
+        """Return a checkpoint folder's file of that name, such as config.json, if there is one."""
         return None
 
     def spool(self) -> None:
         """Replace sequential readers in `entries` by ones that can be read again."""
 
     def finish(self) -> None:
-        """Call this after the last read: it refuses an input that has changed, or ends wrongly."""
+        """Refuse an input that has changed, or that ends wrongly. Call it after the last read."""
 
     def close(self) -> None:
         """Release files and spools."""
@@ -206,11 +206,11 @@ class Format(Protocol):
         """Refuse what this format cannot hold. `write` finds the result in `output.placement`."""
 
     def write(self, output: Output) -> AbstractContextManager[Writers]:
-        """Writers by entry name. A clean exit commits the output; any other leaves nothing."""
+        """Give a writer for each entry. A clean exit commits; any other leaves nothing."""
 
 
 def listed(names: Iterable[str], most: int = 8, show: Callable[[str], str] = repr) -> str:
-    """Names for a message: quoted, so that they stay text, and not too many."""
+    """Join a few names for a message, quoted so that they stay text, and count the rest."""
     rest = iter(names)
     shown = ", ".join(map(show, islice(rest, most))) or "none"
     more = sum(1 for _ in rest)

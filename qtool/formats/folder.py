@@ -72,7 +72,7 @@ class FolderInput(Contents):
         self._opened.close()
 
     def _shard_names(self) -> dict[str, set[str]]:
-        """Each shard, with the tensors that the index says it has."""
+        """Return each shard, with the tensors that the index says it has."""
         names = sorted(name for name in os.listdir(self.path) if not name.startswith("."))
         indexes = [name for name in names if name.endswith(SUFFIX + INDEX_SUFFIX)]
         if WEIGHTS in names and not self._is_one_of_several():  # it wins, as in transformers
@@ -97,7 +97,10 @@ class FolderInput(Contents):
         raise InputError(f"{self.label} is a folder without {SUFFIX} files: name a file in it")
 
     def _is_one_of_several(self) -> bool:
-        """Whether an index names model.safetensors and other shards. If not, it is out of date."""
+        """Say whether an index names model.safetensors and other shards.
+
+        If not, it is out of date.
+        """
         with suppress(InputError):
             index = limits.json_object(self.read_file(WEIGHTS + INDEX_SUFFIX) or b"", self.label)
             if isinstance(places := index.get("weight_map"), dict):

@@ -36,7 +36,7 @@ def write(output: Output) -> Iterator[Writers]:
 
 
 def _placements(output: Output) -> dict[str, Placement]:
-    """Every tensor stays in its shard, and a new one joins that of its origin."""
+    """Lay out the shards: a tensor stays in its own, and a new one joins its origin."""
     source = output.carried
     if not isinstance(source, FolderInput):
         return {WEIGHTS: single_placement(output)}

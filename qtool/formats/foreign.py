@@ -74,7 +74,7 @@ def suffix_of(name: str) -> str:
 
 
 def kind_of(file: InputFile, told_raw: bool) -> Kind | None:
-    """What a file is, by its first bytes or else by its suffix.
+    """Return what a file is, by its first bytes or else by its suffix.
 
     Raw values may start with any bytes and have any name. So if the user has said that they are
     raw, only a model's suffix counts, or a suffix and first bytes that agree.
@@ -88,7 +88,7 @@ def kind_of(file: InputFile, told_raw: bool) -> Kind | None:
 
 
 def is_binary(file: InputFile) -> bool:
-    """Whether a tenth of its start is control characters. A serial line's noise has a few."""
+    """Say whether a tenth of its start is control characters. A serial line's noise has a few."""
     head = file.peek(0, 512)
     controls = re.findall(rb"[\0-\x08\x0e-\x19]", head)
     return 10 * len(controls) > len(head) and not head.startswith((b"\xff\xfe", b"\xfe\xff"))

@@ -43,7 +43,7 @@ class _Arrays:
         return array
 
     def record(self) -> str | None:
-        """The next array's text, if it is a record. Otherwise the position stays."""
+        """Read the next array's text if it is a record, and otherwise leave the position."""
         start = self.position
         following = self.input_file.peek(self.position, len(npy_header.MAGIC))
         if not following or not npy_header.MAGIC.startswith(following):
@@ -100,7 +100,7 @@ def read(file: InputFile, options: ReadOptions) -> Input:
 
 
 def check(output: Output) -> None:
-    """Any one tensor fits."""
+    """Accept the output, since any one tensor fits."""
 
 
 @contextmanager

@@ -60,7 +60,7 @@ class NpyHeader(NamedTuple):
 
     @property
     def untyped(self) -> bool:
-        """Whether these are the bare bytes that NumPy saves for the types of ml_dtypes."""
+        """Say whether these are the bare bytes that NumPy saves for the types of ml_dtypes."""
         return (self.kind, self.itemsize) in _UNTYPED
 
     @property
@@ -101,7 +101,7 @@ def parse(read: Callable[[int], bytes], where: str) -> NpyHeader:
 
 
 def refusal(header: NpyHeader, where: str, options: ReadOptions) -> str:
-    """The message for an array that is not made of real numbers of a known type."""
+    """Return the message for an array that is not made of real numbers of a known type."""
     if header.untyped:
         flag = _UNTYPED[header.kind, header.itemsize]
         return (
@@ -118,7 +118,10 @@ def reader(
     make: Callable[[DType, Shape], Reader],
     spool: Spool,
 ) -> Reader | None:
-    """The array in C order, if its type is known. `make` gives the values as the file has them."""
+    """Return the array in C order, if its type is known.
+
+    `make` gives the values as the file has them.
+    """
     dtype = header.dtype
     possible = header.untyped and (header.kind == "V" or given is E5M2)
     if possible and given and given.storage.itemsize == header.itemsize:
@@ -135,17 +138,17 @@ def reader(
 
 
 def encode(array: Header) -> bytes:
-    """The header that `np.save` writes for this array as it is stored."""
+    """Return the header that `np.save` writes for this array as it is stored."""
     return _encode(array.dtype.storage.str, array.stored_shape)
 
 
 def encode_text(text: str) -> bytes:
-    """A record, as a 0-d array of bytes."""
+    """Return a record, as a 0-d array of bytes."""
     return _encode(f"|S{len(text)}", ()) + text.encode("ascii")
 
 
 def record_in(header: NpyHeader, read: Callable[[int], bytes]) -> str | None:
-    """The record that an array holds, or None if the array is the user's."""
+    """Return the record that an array holds, or None if the array is the user's."""
     if not header.may_be_record:
         return None
     text = read(min(header.nbytes, limits.RECORD_BYTES + 1)).decode("latin-1")
@@ -173,7 +176,7 @@ def _encode(descr: str, shape: Shape) -> bytes:
 
 @lru_cache(maxsize=256)
 def _fields(text: bytes) -> tuple[Any, ...] | None:
-    """Byte order, kind, item size, Fortran order, shape and `descr`; None for a damaged header."""
+    """Parse byte order, kind, item size, Fortran order, shape and `descr`, or return None."""
     try:
         # Python 2 wrote a shape as (3L, 4L). Only the names of fields have backslashes.
         fields = ast.literal_eval(re.sub(r"(?<=\d)L\b|\\.", "", text.decode("latin-1")))

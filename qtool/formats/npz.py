@@ -43,7 +43,7 @@ class _NpzInput(FileInput):
         self.refusals: dict[str, str] = {}
         self._arrays: dict[str, Reader] = {}
         self._records: dict[str, str] = {}
-        self._never_kept = ["the archive's comment"] * bool(self.archive.comment)
+        self._never_kept = ["the archive's comment"] if self.archive.comment else []
         for name, member in self.members.items():
             with self.opened(member) as stream:
                 self._add(name, member, stream, options)
@@ -55,7 +55,9 @@ class _NpzInput(FileInput):
             return Opaque(self.others[name], self.pieces(member))
         with self.opened(member) as stream:
             header = npy_header.parse(stream.read, self.label)
-        description = f"{header.descr} {list(header.shape)}" + " in Fortran order" * header.fortran
+        description = f"{header.descr} {list(header.shape)}"
+        if header.fortran:
+            description += " in Fortran order"
         return Opaque(description, self.pieces(member, header.length))
 
     def missing_from(self, suffix: str) -> list[str]:
@@ -103,7 +105,7 @@ class _NpzInput(FileInput):
             )
 
         def fill(out: Memory | Region) -> Iterator[int]:
-            """Reads the member in order, so that its checksum is verified."""
+            """Read the member in order, so that its checksum is verified."""
             with self.opened(member) as values:
                 values.read(header.length)
                 for start in range(0, out.size, step := PIECE // header.itemsize):

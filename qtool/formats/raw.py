@@ -50,7 +50,7 @@ def read(file: InputFile, options: ReadOptions) -> Input:
 
 
 def check(output: Output) -> None:
-    """Any one tensor fits."""
+    """Accept the output, since any one tensor fits."""
 
 
 @contextmanager

@@ -32,12 +32,15 @@ Made = TypeVar("Made", bound=Header)
 
 
 def bits_of(dtype: DType) -> DType:
-    """The type as NumPy stores it: itself, or unsigned bits."""
+    """Return the type as NumPy stores it: itself, or unsigned bits."""
     return TYPES[dtype.storage.name] if not dtype.in_numpy else dtype
 
 
 def describe(entry: Entry[Header], native: bool) -> str | None:
-    """The record, or None if the array says it all. `native`: whether the format has its type."""
+    """Return the record, or None if the array says it all.
+
+    `native`: whether the format has its type.
+    """
     if native and not entry.parameters:
         return None
     roles = tuple([(role, part.dtype.name) for role, part in entry.parameters.items()])
@@ -56,12 +59,12 @@ def _text(
 
 
 def is_record(text: object) -> bool:
-    """Whether this carries the marker. Anything else is the user's."""
+    """Say whether this text carries qtool's marker. Any other text is the user's."""
     return isinstance(text, str) and _MARKER.match(text) is not None
 
 
 def parts(entry: Entry[Part]) -> dict[str, Part]:
-    """An entry's arrays by their names in a container."""
+    """Return an entry's arrays by their names in a container."""
     named = {entry.name: entry.values}
     for role, part in entry.parameters.items():
         named[f"{entry.name}.{role}"] = part
@@ -69,7 +72,7 @@ def parts(entry: Entry[Part]) -> dict[str, Part]:
 
 
 def rebuilt(entry: Entry[Part], make: Callable[[str, Part], Made]) -> Entry[Made]:
-    """The entry with `make(name in a container, array)` in place of each array, in order."""
+    """Return the entry with `make(name in a container, array)` in place of each array, in order."""
     name, values = entry.name, make(entry.name, entry.values)
     made = {role: make(f"{name}.{role}", part) for role, part in entry.parameters.items()}
     return Entry(name, values, entry.granularity, made or NO_PARAMETERS)
@@ -130,7 +133,7 @@ def restore(
 def assemble(
     arrays: Mapping[str, Reader], records: Mapping[str, str], label: str
 ) -> dict[str, Entry[Reader]]:
-    """A container's entries, from its arrays and the records of some of them, by tensor name."""
+    """Build a container's entries from its arrays, and from the records of some of them."""
     entries = {name: Entry(name, array) for name, array in arrays.items()}
     for name, text in records.items():
         if name not in arrays:
@@ -193,7 +196,7 @@ def _granularity(fields: dict[str, Any], shape: Shape) -> Granularity:
 def _allowed(
     values: Header, granularity: Granularity
 ) -> dict[str, tuple[list[DType], list[Shape]]]:
-    """The types and shapes that each parameter of these values may have."""
+    """Return the types and shapes that each parameter of these values may have."""
     dtype, scales = values.dtype, granularity.scale_shape(values.shape)
     if dtype.self_scaled:
         _expect(granularity.per_tensor, f"{dtype} is not {granularity}")

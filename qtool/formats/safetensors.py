@@ -218,7 +218,7 @@ def write(output: Output) -> Iterator[Writers]:
 
 
 def single_placement(output: Output) -> Placement:
-    """The whole output as one file."""
+    """Return the whole output as one file."""
     source = output.carried
     foreign, kept = (source.foreign, source.metadata) if isinstance(source, Contents) else ({}, {})
     return Placement(output.entries, foreign, {**kept, **output.metadata}, output.target)

@@ -42,12 +42,12 @@ FOLDER = Row("folder_output", ("",), None, True)  # as an input, it has no first
 
 
 def is_text(name: str) -> bool:
-    """Whether its suffix promises text. A log is read as a table, and never written."""
+    """Say whether its suffix promises text. A log is read as a table, and never written."""
     return BY_SUFFIX.get(suffix_of(name)) in TEXT_FORMATS or suffix_of(name) == ".log"
 
 
 def identify(file: InputFile, options: ReadOptions) -> Row:
-    """The format of an input: by its first bytes, since names can be wrong or missing."""
+    """Return the format of an input: by its first bytes, since names can be wrong or missing."""
     refuse_lfs_pointer(file)
     head, suffix = file.peek(0, 64), suffix_of(file.label)
     named = BY_SUFFIX.get(suffix)
@@ -74,8 +74,9 @@ def identify(file: InputFile, options: ReadOptions) -> Row:
     raw = f"give --input-dtype and --shape{options.dtype_caveat}"
     # A safetensors file starts with a length, which may look like a pickle's first bytes.
     if kind and not (kind is PICKLE and named is SAFETENSORS):
-        doubt = named is RAW and kind is not PICKLE
-        raise kind.error(file.label, f". If it only looks so, and is raw values, {raw}" * doubt)
+        if named is RAW and kind is not PICKLE:
+            raise kind.error(file.label, f". If it only looks so, and is raw values, {raw}")
+        raise kind.error(file.label)
     if named is None:
         binary = [row for row in FORMATS if row.signature and row not in TEXT_FORMATS]
         known = ", ".join(row.suffixes[0] for row in binary)

@@ -130,21 +130,21 @@ class Encoding(NamedTuple):
         return self.dtype.lowest + self.narrow
 
     def blocks(self, chunk: Chunk) -> NDArray:
-        """For each value of the chunk, its block's place in the chunk's window."""
+        """Return, for each value of the chunk, its block's place in the chunk's window."""
         window = self.grid.window(chunk.start, chunk.count)
         if len(window) == 1:
             return np.zeros(chunk.count, np.intp)
         return self.grid.block_of(np.arange(chunk.start, chunk.start + chunk.count)) - window.start
 
     def widen(self, stored: Parameters) -> tuple[NDArray, NDArray]:
-        """Each block's effective scale and its offset, as float32."""
+        """Return each block's effective scale and its offset, as float32."""
         scale = self.effective(self.scale_dtype.decode(stored.scale, stored.scale.size))
         if stored.offset is None:
             return scale, np.full(scale.shape, self.offset, np.float32)
         return scale, stored.offset.astype(np.float32)
 
     def effective(self, stored: NDArray) -> NDArray:
-        """The float32 scales that stored ones stand for."""
+        """Return the float32 scales that stored ones stand for."""
         scale = stored.astype(np.float32)
         return scale / np.float32(self.global_scale) if self.dtype.has_global_scale else scale
 
@@ -159,7 +159,7 @@ def round_to_integer(values: NDArray, rounding: Rounding) -> NDArray:
 
 
 def clamp(values: NDArray, lowest: float, highest: float) -> tuple[NDArray, int]:
-    """The values within their limits, and how many were not."""
+    """Return the values within their limits, and how many were not."""
     outside = np.count_nonzero((values < lowest) | (values > highest))
     return np.clip(values, lowest, highest), int(outside)
 

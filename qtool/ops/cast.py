@@ -63,7 +63,7 @@ class Cast(Op):
         return stored, Tally(saturated=count(overflow), nans=nans)
 
     def _to_power_of_two(self, values: NDArray) -> tuple[NDArray, Tally]:
-        """The nearest power, with ties up. Zero and negative values are below the range."""
+        """Return the nearest power, with ties up. Zero and negative values are below the range."""
         fraction, exponent = np.frexp(values)
         up = fraction > 0.5 if self.as_onnx else fraction >= 0.75
         rounded = np.where((values > 0) & (values < np.inf), np.ldexp(0.5, exponent + up), values)
@@ -87,6 +87,6 @@ class Cast(Op):
 
 
 def _round_to_odd(values: NDArray) -> NDArray:
-    """64-bit integers cut to fit float64, with a sticky bit so that the next rounding is right."""
+    """Cut 64-bit integers to fit float64, with a sticky bit for the next rounding."""
     sticky = np.where(values & 0x7FF != 0, (values | 0x800) >> 11 << 11, values)
     return np.where(np.abs(values.astype(np.float64)) >= 2.0**53, sticky, values)

@@ -30,7 +30,7 @@ class Batches:
         self.repeats_a = bool((np.diff(self._of_a) < 1).any())
 
     def operands_of(self, row: int) -> tuple[int, int]:
-        """The row of A, and the matrix of B, that make this row of the result."""
+        """Return the row of A, and the matrix of B, that make this row of the result."""
         batch, within = divmod(row, self.rows)
         return int(self._of_a[batch]) * self.rows + within, int(self._of_b[batch])
 

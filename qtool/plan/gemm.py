@@ -67,7 +67,10 @@ class GemmPlanner(Planner):
             runtimes.require(self.runtime, "product", lambda r: r.stages)
 
     def accepts(self, entry: Entry[Reader]) -> bool:
-        """A container's int16 and int64 tensors are often no codes, so they must be named."""
+        """Say whether a tensor is taken unasked.
+
+        One of int16 or int64 is often no codes, so it must be named.
+        """
         return entry.values.dtype in (runtimes.BYTES if self.options.b else (INT32,))
 
     def plan(self, entry: Entry[Reader]) -> Job:
@@ -162,7 +165,10 @@ class GemmPlanner(Planner):
 
 
 def _accumulator_parameters(operands: Operands) -> dict[str, Reader]:
-    """Both scales, so that a later stage equals the fused one, and their product to dequantize."""
+    """Return what is stored with accumulators.
+
+    Both scales let a later stage equal the fused one, and their product serves to dequantize.
+    """
     a, b = operands
     if a is None or b is None:
         return {}

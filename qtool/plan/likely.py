@@ -19,7 +19,10 @@ def input_types(op: str, options: Mapping[str, object]) -> tuple[DType, ...]:
 
 
 def option_types(option: str) -> tuple[DType, ...]:
-    """For the file that an option names. A float bias means something else than an integer one."""
+    """Return the types that the file of an option is likely to hold.
+
+    A float bias means something else than an integer one.
+    """
     if option.endswith("scale"):
         return (FLOAT32,)
     return (INT8, UINT8) if option == "B" else (INT32, FLOAT64)

@@ -34,7 +34,7 @@ class _Checked(Reader):
 def scales(
     values: Numbers, shape: Shape, option: str, dtype: DType = FLOAT32, positive: bool = True
 ) -> Reader:
-    """`values` in `shape`, rounded to float32 and then to `dtype`, where each must be finite."""
+    """Return `values` in `shape`, rounded to float32 and then to `dtype`, and finite."""
     given = _fitted(_unpacked(as_reader(values, option)), shape, option)
 
     def check(data: NDArray, start: int) -> NDArray:
@@ -57,7 +57,7 @@ def scales(
 def integers(
     values: Numbers, shape: Shape, option: str, lowest: float, highest: float, dtype: DType = INT32
 ) -> Reader:
-    """Whole numbers within limits, in `shape`, or 0-d if one serves all."""
+    """Return whole numbers within the limits, in `shape`, or 0-d if one serves all."""
     given = _unpacked(as_reader(values, option))
     shape = () if given.size == 1 else shape
     _fitted(given, shape, option)
@@ -85,7 +85,7 @@ def offsets(
     zero: bool = False,
     narrow: bool = False,
 ) -> Reader:
-    """Offsets for these codes. Those of int32, of floats and, with `zero`, of any type are 0."""
+    """Check the offsets of codes. For int32, for floats and with `zero`, they must be 0."""
     if zero or codes.is_float or codes is INT32:
         integers(values, shape, option, 0, 0).values()
         return Memory.of(0, offset_dtype(codes))
@@ -95,19 +95,19 @@ def offsets(
 
 
 def reals(values: Numbers, shape: Shape, option: str) -> NDArray:
-    """Float64 numbers in `shape`, or 0-d if one serves all."""
+    """Return float64 numbers in `shape`, or 0-d if one serves all."""
     given = as_reader(values, option)
     shape = () if given.size == 1 else shape
     return _fitted(given, shape, option).values().astype(np.float64).reshape(shape)
 
 
 def constant(offset: Reader) -> int | None:
-    """What `Encoding.offset` is for these offsets."""
+    """Return what `Encoding.offset` is for these offsets."""
     return int(offset.values()) if offset.shape == () else None
 
 
 def _unpacked(given: Reader) -> Reader:
-    """ONNX keeps the offsets of packed codes in the codes' own type."""
+    """Unpack offsets that come in a packed type, as ONNX keeps those of packed codes."""
     if not given.dtype.packed:
         return given
     return Memory.of(given.values(), TYPES[given.dtype.widened.name])
@@ -127,14 +127,16 @@ def _fitted(given: Reader, shape: Shape, option: str) -> Reader:
     if given.shape == (2,):
         found = _pair(given)
     else:
-        found = f"has {given.size} value{'s' * (given.size != 1)}"
-        found += f" of shape {list(given.shape)}" * (len(given.shape) > 1)
-    way_out = "; a list needs --axis or --block-size" * (shape == () and option == "--scale")
-    raise InputError(f"{option} {found}, but {needs}{way_out}")
+        found = "has 1 value" if given.size == 1 else f"has {given.size} values"
+        if len(given.shape) > 1:
+            found += f" of shape {list(given.shape)}"
+    if shape == () and option == "--scale":
+        needs += "; a list needs --axis or --block-size"
+    raise InputError(f"{option} {found}, but {needs}")
 
 
 def _pair(given: Reader) -> str:
-    """Two values may be one number with a decimal comma."""
+    """Return a hint if two values may be one number with a decimal comma."""
     first, second = given.values().tolist()
     return f"was read as a list of 2 values, {first:g} and {second:g} (a decimal takes a point)"
 

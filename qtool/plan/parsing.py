@@ -21,7 +21,7 @@ Choice = TypeVar("Choice", bound=str)
 
 
 def parse_numbers(text: str) -> NDArray | None:
-    """A number, a fraction such as 1/255, or a list of them; None if the text is none of these."""
+    """Parse a number, a fraction such as 1/255, or a list of them, or return None."""
     words = re.split(r"\s*,\s*|\s+", re.sub(r"\s*/\s*", "/", text).strip("[]() \t\r\n").rstrip(","))
     try:
         pairs = [(word.split("/", 1) if "/" in word else (word, 1)) for word in words]
@@ -47,7 +47,7 @@ def flag_of(keyword: str) -> str:
 
 
 def integer(value: Any, option: str) -> int:
-    """Python's or NumPy's integer, as Python's."""
+    """Return a Python or NumPy integer as Python's, and refuse anything else."""
     try:
         return operator.index(value)
     except TypeError:
@@ -73,12 +73,12 @@ def granularity(axis: int | None, block_size: BlockSize | None, along: int | Non
 
 
 def as_list(given: str | Iterable[str]) -> list[str]:
-    """The values of a repeatable option, which Python may also give as one text."""
+    """Return the values of a repeatable option, which Python may also give as one text."""
     return [given] if isinstance(given, str) else list(given)
 
 
 def key_values(given: Mapping[str, str] | Iterable[str]) -> dict[str, str]:
-    """`--metadata`, from a mapping or from texts of the form KEY=VALUE."""
+    """Parse `--metadata`, from a mapping or from texts of the form KEY=VALUE."""
     if isinstance(given, Mapping):
         pairs = [tuple(pair) for pair in given.items()]
     else:

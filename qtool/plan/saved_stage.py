@@ -26,7 +26,7 @@ FORMULAS = {
 
 
 def stage_output(jobs: Sequence[Job], output: Output) -> tuple[Output, list[Entry[Reader]]]:
-    """`output` with the stages of these jobs, and its entries with their values."""
+    """Return `output` with the stages of these jobs, and its entries with their values."""
     ops = {job.result.name: job.op for job in jobs if isinstance(job, GemmJob)}
     stages = {name: op.stage if isinstance(op, Product) else op for name, op in ops.items()}
     if not any(stages.values()):
@@ -34,7 +34,8 @@ def stage_output(jobs: Sequence[Job], output: Output) -> tuple[Output, list[Entr
     entries, notes = [], {}
     for name, stage in stages.items():
         assert stage
-        prefix, arrays = f"{name}." * (len(stages) > 1), [getattr(stage, part) for part in PARTS]
+        prefix = f"{name}." if len(stages) > 1 else ""
+        arrays = [getattr(stage, part) for part in PARTS]
         if formats.is_container(output.target, None):
             entries += [_entry(prefix + part, a) for part, a in zip(PARTS, arrays, strict=True)]
             notes[f"{prefix}shift"] = formula(stage)

@@ -41,7 +41,7 @@ class Operands(NamedTuple):
 def plan_stage(
     options: GemmOptions, dtype: DType, columns: int, operands: Operands, sums: DType = INT32
 ) -> Stage:
-    """`sums` is the type of the accumulators."""
+    """Plan the output stage for accumulators of the type `sums`."""
     runtime, shape = runtimes.lookup(options.match), (columns,)
     variant = _wide_variant(options, runtime) if sums is INT64 else _variant(options, runtime)
     runtimes.require(
@@ -126,7 +126,7 @@ def _real_multiplier(options: GemmOptions, shape: Shape, operands: Operands, wid
         a, b = operands.require("--scale without --multiplier")
         real = real_multiplier(a, b, parameters.scales(options.scale, (), "--scale").values(), wide)
     if (real >= 2**30).any():
-        hint = "; an integer multiplier needs its --shift" * (options.multiplier is not None)
+        hint = "" if options.multiplier is None else "; an integer multiplier needs its --shift"
         raise InputError(f"the multiplier {real.max():.10g} is 2^30 or more{hint}")
     return real
 

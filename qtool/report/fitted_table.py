@@ -40,7 +40,10 @@ def show_table(columns: list[Column], spare: Sequence[str], file: TextIO) -> Non
 
 
 def _fitting_widths(columns: list[Column], room: int) -> Iterator[list[int]]:
-    """Where not all names fit, they get the room that the text leaves: whole, or wrapped."""
+    """Choose the columns' widths.
+
+    Names that do not all fit get the room that the text leaves, whole or wrapped.
+    """
     widths = list(map(_widest, columns))
     wrapped = _narrowed(columns, widths, room, most_lines=3)
     if _total(wrapped) <= room:
@@ -53,7 +56,7 @@ def _fitting_widths(columns: list[Column], room: int) -> Iterator[list[int]]:
 
 
 def _narrowed(columns: list[Column], widths: list[int], room: int, most_lines: int) -> list[int]:
-    """The widths, with the columns of text cut until they fit or can give up no more."""
+    """Return the widths, with the columns of text cut until they fit or can give up no more."""
     widths, slack = list(widths), [0] * len(columns)
     for i, column in enumerate(columns):
         if i and not column[0].endswith(" "):

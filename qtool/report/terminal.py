@@ -27,7 +27,7 @@ Block = str | Table
 
 
 def printable(text: str) -> str:
-    """The text with escapes in place of whatever would move the cursor or change the terminal."""
+    """Escape whatever in the text would move the cursor or change the terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
@@ -39,7 +39,7 @@ def say(kind: str, message: str) -> None:
 
 
 def show(blocks: Sequence[Block], file: TextIO) -> None:
-    """A log gets every line and column whole. A terminal gets them fitted to its width."""
+    """Write the blocks: whole to a log, and fitted to its width to a terminal."""
     width = _terminal_width(file) if _is_terminal(file) else None
     for block in blocks:
         if isinstance(block, str):
@@ -59,7 +59,7 @@ def show(blocks: Sequence[Block], file: TextIO) -> None:
 
 
 def as_json(report: object) -> str:
-    """Strict JSON, in which a number that is not finite is the text "inf", "-inf" or "nan"."""
+    """Return strict JSON, in which a number that is not finite is "inf", "-inf" or "nan"."""
     import json
 
     def finite(value: Any) -> Any:
@@ -74,7 +74,7 @@ def as_json(report: object) -> str:
 
 @contextmanager
 def progress(total: int, label: str, quiet: bool) -> Iterator[Callable[[int], None]]:
-    """A function that any thread calls with the number of values that it has finished."""
+    """Give a function that any thread calls with the number of values that it has finished."""
     if quiet or not _is_terminal(sys.stderr):
         yield lambda values: None
         return

@@ -11,7 +11,7 @@ SHOWN = 12  # rows of a long list
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def size(nbytes: float) -> str:
@@ -50,12 +50,12 @@ def median(figures: Sequence[float]) -> float:
 
 
 def values_verdict(equal: bool) -> str:
-    """For a dump that has the right number of values, in the wrong shape or type."""
+    """Describe a dump that has the right number of values, in the wrong shape or type."""
     return f"taken in order, the values {'are equal' if equal else 'differ'}"
 
 
 def parameters(tensor: dict[str, Any]) -> str:
-    """A tensor's scale, offset and granularity, as far as they are known."""
+    """Return a tensor's scale, offset and granularity, as far as they are known."""
     parts = []
     for name in ("scale", "offset", "global_scale"):
         value = tensor.get(name)
@@ -66,4 +66,6 @@ def parameters(tensor: dict[str, Any]) -> str:
         elif isinstance(value, int | float):
             parts.append(f"{name} {number(value)}")
     grain = Granularity(tensor["axis"], tensor["block_size"], tensor["block_axis"])
-    return ", ".join(parts + [str(grain)] * (not grain.per_tensor))
+    if not grain.per_tensor:
+        parts.append(str(grain))
+    return ", ".join(parts)

@@ -30,7 +30,7 @@ def run_dequantize(stream: Stream, job: DequantizeJob, out: Entry[Writer]) -> li
 
 
 def dequantized(stream: Stream, job: DequantizeJob) -> Reader:
-    """The job's result, computed as it is read."""
+    """Return the job's result, computed as it is read."""
     return stream.through(job.source.values, job.op.target, partial(_decode, stream, job))
 
 

@@ -85,7 +85,7 @@ class Files:
         return files.open_as(spec, like.dtype, None if stacked else like.shape)
 
     def tensor(self, spec: str, likely: tuple[DType, ...] = ()) -> Entry[Reader]:
-        """A file's one tensor, to be read in any order."""
+        """Return a file's one tensor, to be read in any order."""
         caveat = ". Only the first input takes that, so make this a .npy with qtool cast"
         options = self.options._replace(dtype=None, shape=None, likely_types=likely)
         source = self.open(spec, options._replace(dtype_caveat=caveat))
@@ -118,7 +118,7 @@ class Files:
         return file.read(0, file.size)
 
     def numbers(self, text: str | None, option: str, folder: Path = Path()) -> Numbers | None:
-        """The value of an option that takes a number, a list, or a tensor file."""
+        """Return the value of an option that takes a number, a list, or a tensor file."""
         if text is None:
             return None
         numbers = parse_numbers(text)
@@ -131,7 +131,7 @@ class Files:
             raise InputError(f"{option} {text!r} is no number, list of numbers or file") from None
 
     def options_of(self, kind: Any, given: Mapping[str, Any]) -> Any:
-        """An operation's options from keywords, in which numbers may be text or name a file."""
+        """Make an operation's options from keywords, in which numbers may name a file."""
         values = dict(given)
         if values.get("b") is not None:
             values["b"] = self.tensor(os.fspath(values["b"]), option_types("B"))

@@ -32,7 +32,7 @@ class Reductions:
         self._lock = threading.Lock()
 
     def ranges(self, locate: Locator) -> NDArray:
-        """Each block's least and greatest value, as two rows."""
+        """Return each block's least and greatest value, as two rows."""
         op = Ranges(self.op.source, self.op.encoding)
         total = np.zeros((2, len(self.window)), np.float32)
 
@@ -45,13 +45,13 @@ class Reductions:
         return self._reduce(op, total, widen)
 
     def costs(self, candidates: Candidates, weigh: Weigh) -> NDArray:
-        """The error of each [candidate, block]."""
+        """Return the error of each [candidate, block]."""
         tried = self.op.encoding.effective(candidates.scale), candidates.offset
         op = Costs(self.op.source, self.op.encoding, self.op.rule, len(candidates.scale))
         return self._reduce(op, np.zeros(candidates.scale.shape, np.uint64), _add, tried, weigh)
 
     def percentiles(self, percentile: float) -> NDArray:
-        """The range that `percentile` leaves, by nearest rank from each end, widened to 0."""
+        """Return the range within `percentile`, by nearest rank, widened to hold 0."""
         from fractions import Fraction
 
         prefixes, ranks = [0, 0], [0, 0]
@@ -105,7 +105,7 @@ def _add(so_far: NDArray, found: NDArray, chunk: Chunk) -> None:
 
 
 def finite_values(loading: Loading, chunk: Chunk, locate: Locator) -> NDArray:
-    """The chunk's values, unless one is infinite."""
+    """Return the chunk's values, unless one is infinite."""
     with np.errstate(all="ignore"):
         values = loading.load(chunk)
     if np.isinf(values).any():

@@ -16,7 +16,7 @@ from qtool.storage.side_file import check_side_file
 
 
 def saving_stage(path: str, planned: FilePlan, files: Files) -> AbstractContextManager[None]:
-    """Refuses at once what cannot be written. The file appears when the context ends cleanly."""
+    """Refuse at once a stage file that cannot be written, and write it on a clean exit."""
     if path in ("", "-"):
         raise InputError("--save-stage needs the name of a file")
     check_side_file(path, "--save-stage", [planned.output.target, *map(str, files.paths())])

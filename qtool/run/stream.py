@@ -98,7 +98,10 @@ class Stream:
         return tally
 
     def once(self, key: object, compute: Callable[[], Item]) -> Item:
-        """A result that several jobs need. The first to ask computes it, and the others wait."""
+        """Return a result that several jobs need.
+
+        The first to ask computes it, and the others wait.
+        """
         lock, results = self._once.setdefault(key, (threading.Lock(), []))
         with lock:
             if not results:
@@ -106,7 +109,7 @@ class Stream:
         return cast(Item, results[0])
 
     def parts(self, span: range, reader: Reader, *others: Header) -> Iterator[range]:
-        """`span` in chunks. Large ones halve toward its end, so that threads finish together."""
+        """Cut `span` into chunks. Large ones halve toward its end, so threads finish together."""
         among = reader.size
         while (left := span.stop - span.start) > self.chunk_values:
             if among // 2 >= max(left, 2 * self.threads**2 * HALVED_VALUES):
@@ -118,7 +121,7 @@ class Stream:
             yield span
 
     def step(self, reader: Reader, *others: Header, among: int | None = None) -> int:
-        """The chunk size between these arrays: large if none of them needs a buffer."""
+        """Return the chunk size between these arrays: large if none of them needs a buffer."""
         step = self.chunk_values
         direct = isinstance(reader, Memory) and all(isinstance(other, Memory) for other in others)
         if direct and self.device.any_chunk and not self.forced_chunk:
@@ -127,14 +130,14 @@ class Stream:
         return step + -step % math.lcm(reader.group, *[other.dtype.group for other in others])
 
     def buffer(self, role: object, dtype: DType, count: int) -> NDArray:
-        """This thread's scratch space for `role`."""
+        """Return this thread's scratch space for `role`."""
         nbytes, buffers = dtype.nbytes(count), self._scratch.buffers
         if role not in buffers or buffers[role].size < nbytes:
             buffers[role] = np.empty(nbytes, np.uint8)
         return buffers[role][:nbytes].view(dtype.storage)
 
     def fetch(self, reader: Reader, start: int, count: int, role: object = "in") -> NDArray:
-        """A chunk that stays valid until this thread fetches for the same role again."""
+        """Return a chunk that stays valid until this thread fetches for the same role again."""
         if isinstance(reader, Memory):
             return reader.view(start, count)
         return self._read(reader, start, count, self.buffer(role, reader.dtype, count))
@@ -157,7 +160,7 @@ class Stream:
         self.each(parts, move)
 
     def through(self, source: Reader, dtype: DType, apply: Callable[[Chunk], object]) -> Reader:
-        """What `apply` makes of each chunk of `source`."""
+        """Return what `apply` makes of each chunk of `source`."""
 
         # Each link of a chain needs a scratch buffer of its own.
         link, depth = source, 0

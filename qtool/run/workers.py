@@ -23,14 +23,14 @@ if hasattr(os, "register_at_fork"):
 
 
 def usable_cpus() -> int:
-    """How many CPUs this process may run on, and its container's quota pays for."""
+    """Return how many CPUs this process may run on, and its container's quota pays for."""
     affinity = getattr(os, "sched_getaffinity", None)
     return min([len(affinity(0)) if affinity else os.cpu_count() or 1, *_quotas(ROOT)])
 
 
 @cache
 def _quotas(root: str) -> list[int]:
-    """The quota, in CPUs and rounded up, of each control group that holds this process."""
+    """Return the quota, in CPUs and rounded up, of each control group that holds this process."""
     quotas = []
     for line in _read(f"{root}/proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)

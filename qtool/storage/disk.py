@@ -42,7 +42,10 @@ def identity(status: os.stat_result) -> tuple[int, int]:
 
 
 def descriptor_share() -> int:
-    """How many shards one folder may hold open. A run has several folders, and other files."""
+    """Return how many shards one folder may hold open.
+
+    A run has several folders, and other files.
+    """
     return os.sysconf("SC_OPEN_MAX") // 8
 
 
@@ -60,7 +63,7 @@ class File:
         File.close(self)
 
     def call(self, function: Callable[..., Result], *arguments: object) -> Result:
-        """`function(descriptor, *arguments)`. An error gets this file's label."""
+        """Return `function(descriptor, *arguments)`. An error gets this file's label."""
         try:
             if self._released is None:
                 return function(self.stream.fileno(), *arguments)
@@ -127,7 +130,7 @@ class Spool:
         self._lock = threading.Lock()
 
     def reserve(self, nbytes: int) -> tuple[File, int]:
-        """The file, and the offset of `nbytes` in it."""
+        """Set `nbytes` aside, and return the spool file and their offset in it."""
         with self._lock, blaming(self._label):
             if self._file is None:
                 import tempfile

@@ -17,7 +17,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 @contextmanager
 def whole_folder(target: str) -> Iterator[str]:
-    """An empty folder to fill. On a clean exit, it becomes `target`."""
+    """Give an empty folder to fill. On a clean exit, it becomes `target`."""
     final = os.path.realpath(target)
     path = temporary_name(final)
     try:
@@ -31,7 +31,7 @@ def whole_folder(target: str) -> Iterator[str]:
 
 
 def files_below(folder: str) -> list[str]:
-    """Every file and link below a folder, by relative path."""
+    """Return every file and link below a folder, by relative path."""
     paths = (path for path in Path(folder).rglob("*") if path.is_symlink() or not path.is_dir())
     return sorted(str(path.relative_to(folder)) for path in paths)
 

@@ -20,7 +20,10 @@ def widen_pipe(descriptor: int) -> None:
 
 
 def _version(status: os.stat_result) -> tuple[int, ...] | None:
-    """What changes when a file is saved again. Its ctime would also change when it is renamed."""
+    """Return what changes when a file is saved again.
+
+    Its ctime would also change when it is renamed.
+    """
     if stat.S_ISREG(status.st_mode):
         return *identity(status), status.st_size, status.st_mtime_ns
     return None
@@ -51,7 +54,7 @@ class InputFile(File):
             widen_pipe(stream.fileno())
 
     def peek(self, offset: int, count: int) -> bytes:
-        """Up to `count` bytes: fewer at the end of the input."""
+        """Return up to `count` bytes from `offset` on: fewer at the end of the input."""
         if not self.piped:
             return self.read(offset, max(0, min(count, self.size - offset)))
         buffer = bytearray(max(0, offset + count - len(self._head)))

@@ -30,7 +30,8 @@ def write_side_file(path: str, contents: bytes) -> None:
 
 @contextmanager
 def drafted(path: str) -> Iterator[Callable[[bytes], None]]:
-    """A function that writes the file, so that a failure shows while it can still stop the run.
+    """Give a function that writes the file, so that a failure shows while it can still stop the
+    run.
 
     A later call replaces the draft, which appears on a clean exit. A pipe gets the first one.
     """

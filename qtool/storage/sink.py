@@ -19,7 +19,7 @@ def label_of(target: str) -> str:
 
 
 def status_of(target: str) -> os.stat_result | None:
-    """What is there now, links followed."""
+    """Return the status of what is at `target` now, with links followed, or None."""
     try:
         return os.fstat(1) if target == "-" else os.stat(target)
     except FileNotFoundError:
@@ -27,14 +27,14 @@ def status_of(target: str) -> os.stat_result | None:
 
 
 def is_stream(name: str) -> bool:
-    """Whether this is a pipe, a device or an open descriptor, rather than a place in a folder."""
+    """Say whether this is a pipe, a device or an open descriptor, and no ordinary file."""
     if name in ("-", "/dev/stdin", "/dev/stdout") or name.startswith(("/dev/fd/", "/proc/")):
         return True
     return os.path.exists(name) and not (os.path.isfile(name) or os.path.isdir(name))
 
 
 def spool_folder(target: str) -> Path | None:
-    """Where spool files go: beside the output, or None for the system's temporary folder."""
+    """Return where spool files go: beside the output, or None for the system's temporary folder."""
     return None if is_stream(target) else Path(os.path.realpath(target)).parent
 
 
@@ -89,7 +89,7 @@ def new_file(path: str, label: str, size: int = 0) -> Iterator[File]:
 
 @contextmanager
 def whole_file(target: str) -> Iterator[str]:
-    """A path at which to build a file. On a clean exit, that file becomes `target`."""
+    """Give a path at which to build a file. On a clean exit, that file becomes `target`."""
     if is_stream(target):
         import tempfile
 
@@ -119,7 +119,7 @@ def whole_file(target: str) -> Iterator[str]:
 
 @contextmanager
 def open_sink(target: str, size: int, in_order: int = 0, allocate: bool = True) -> Iterator[File]:
-    """A file of `size` bytes, to write by offset.
+    """Give a file of `size` bytes, to write by offset.
 
     The caller promises to write the first `in_order` bytes in order, so a pipe need not spool them.
     """

@@ -92,7 +92,7 @@ class Tiled(Reader, Writer):
             self._stored.write(position, part.ravel())
 
     def _parts(self, start: int, data: NDArray) -> Iterator[tuple[int, NDArray]]:
-        """Views of a chunk, each within one tile, with the position in `stored` of each."""
+        """Cut a chunk into views within one tile each, with their positions in `stored`."""
         while data.size:
             box = self._leading_box(start, data.size)
             count = math.prod(box_shape(box))
@@ -108,7 +108,7 @@ class Tiled(Reader, Writer):
             start, data = start + count, data[count:]
 
     def _leading_box(self, start: int, count: int) -> Box:
-        """The largest box that is a run in C order from `start`, of at most `count` values."""
+        """Return the largest box of up to `count` values that is one run from `start`."""
         box = []
         for length, stride in zip(self.shape, self._strides, strict=True):
             index = start // stride % length
@@ -118,7 +118,7 @@ class Tiled(Reader, Writer):
 
 
 def _cuts(side: slice, extent: int, length: int) -> Iterator[tuple[int, int, int, slice]]:
-    """The tiles that one side of a box crosses.
+    """Return the tiles that one side of a box crosses.
 
     For each: its start and its length, how far into it the box begins, and its share of the side.
     """
@@ -128,7 +128,7 @@ def _cuts(side: slice, extent: int, length: int) -> Iterator[tuple[int, int, int
 
 
 def in_c_order(shape: Shape, extents: Shape) -> bool:
-    """Whether tiles of these extents, one after another, hold the values in C order."""
+    """Say whether tiles of these extents, one after another, hold the values in C order."""
     axis = next((axis for axis, extent in enumerate(extents) if extent > 1), len(shape))
     return extents[axis + 1 :] == shape[axis + 1 :]
 
@@ -136,7 +136,7 @@ def in_c_order(shape: Shape, extents: Shape) -> bool:
 def decoded(
     dtype: DType, shape: Shape, extents: Shape, decode: Callable[[Box], NDArray], spool: Spool
 ) -> Reader:
-    """An array for which `decode` gives the values of each tile, when they are first needed."""
+    """Return an array whose tiles `decode` gives, each when it is first needed."""
 
     def fill(out: Memory | Region) -> Iterator[int]:
         ready = 0
@@ -160,7 +160,7 @@ def boxes(shape: Shape, extents: Shape) -> Iterator[Box]:
 
 
 def grown(shape: Shape, unit: Shape, values: int) -> Shape:
-    """The largest box of whole units with at most `values` values, grown from the last axis."""
+    """Return the largest box of whole units within `values`, grown from the last axis."""
     shape = tuple(max(1, length) for length in shape)
     extents = list(map(min, unit, shape))
     for axis in reversed(range(len(shape))):
@@ -173,7 +173,10 @@ def box_shape(box: Box) -> Shape:
 
 
 def empty_box(dtype: DType, box: Box) -> NDArray:
-    """Memory that goes back to the system. The allocator would keep a box for every thread."""
+    """Allocate a box in memory that goes back to the system.
+
+    The allocator would keep a box for every thread.
+    """
     shape = box_shape(box)
     if (nbytes := dtype.nbytes(math.prod(shape))) <= SMALL_BYTES:
         return np.empty(shape, dtype.storage)
@@ -182,7 +185,7 @@ def empty_box(dtype: DType, box: Box) -> NDArray:
 
 
 def transposed(stored: Reader, spool: Spool) -> Reader:
-    """The array with its axes reversed: what a Fortran-order file means."""
+    """Return the array with its axes reversed: what a Fortran-order file means."""
     shape = stored.shape[::-1]
 
     def turned(box: Box) -> NDArray:
@@ -205,14 +208,14 @@ def _gather(array: Reader, box: Box) -> NDArray:
 
 
 def _square(shape: Shape, values: int) -> Shape:
-    """A box that has long runs in Fortran order and in C order, whole pages where it can."""
+    """Return a box that has long runs in Fortran order and in C order, whole pages where it can."""
     side = 1 << ((values.bit_length() - 1) // 2)
     leading = grown(shape[::-1], (1,) * len(shape), side)[::-1]
     return grown(shape[::-1], grown(shape, leading, values)[::-1], values)[::-1]
 
 
 def _runs(shape: Shape, box: Box) -> tuple[list[int], int]:
-    """Where each contiguous run of a box starts, and the length that they all have."""
+    """Return where each contiguous run of a box starts, and the length that they all have."""
     split = max((i for i, n in enumerate(box_shape(box)) if n < shape[i]), default=0)
     starts = np.zeros(1, np.int64)
     for axis, side in enumerate(box[: split + 1]):

@@ -54,7 +54,7 @@ class DType:
         return self.name
 
     def __reduce__(self) -> tuple[object, tuple[str]]:
-        """A copy, in this process or another, is the table's own row."""
+        """Make a copy, in this process or another, be the table's own row."""
         from qtool.types.table import parse
 
         return parse, (self.name,)
@@ -69,29 +69,29 @@ class DType:
         return self.packing.nbytes(count, self.bits)
 
     def count(self, nbytes: int) -> int:
-        """The most values that so many bytes hold."""
+        """Return the most values that so many bytes hold."""
         return 8 * nbytes // self.bits
 
     def length(self, count: int) -> int:
-        """How many items of `storage` hold `count` values."""
+        """Return how many items of `storage` hold `count` values."""
         return self.nbytes(count) if self.packed else count
 
     def check_rows(self, shape: Shape) -> None:
         """Refuse a shape that this type cannot have. Most types can have any."""
 
     def stored_shape(self, shape: Shape) -> Shape:
-        """The shape of the stored data. Packed values are flat bytes."""
+        """Return the shape of the stored data. Packed values are flat bytes."""
         return (self.nbytes(math.prod(shape)),) if self.packed else shape
 
     def decode(self, data: NDArray, count: int) -> NDArray:
-        """The `count` values in flat stored `data`, exactly, as `widened`."""
+        """Return the `count` values in flat stored `data`, exactly, as `widened`."""
         return self.element.decode(self.packing.unpack(data, count, self.bits))
 
     def encode(self, values: NDArray) -> NDArray:
-        """Flat stored data for `values`, each of which this type holds exactly."""
+        """Return flat stored data for `values`, each of which this type holds exactly."""
         codes = self.element.encode(values.reshape(-1))
         return self.packing.pack(codes, self.bits).view(self.storage)
 
     def repack(self, items: NDArray) -> NDArray:
-        """Stored data for codes that lie one to a byte, as ml_dtypes keeps packed types."""
+        """Pack codes that lie one to a byte, as ml_dtypes keeps packed types."""
         return self.packing.pack(items.view(np.uint8) & (1 << self.bits) - 1, self.bits)

@@ -21,11 +21,11 @@ class Element:
     highest: float
 
     def decode(self, codes: NDArray) -> NDArray:
-        """The value of each unsigned code, exactly."""
+        """Return the value of each unsigned code, exactly."""
         raise NotImplementedError
 
     def encode(self, values: NDArray) -> NDArray:
-        """The unsigned code of each value, all of which this element holds exactly."""
+        """Return the unsigned code of each value, all of which this element holds exactly."""
         raise NotImplementedError
 
 
@@ -107,7 +107,7 @@ class Float(Element):
         return 2.0 ** (self.min_exponent - self.mantissa_bits)
 
     def round(self, values: NDArray) -> NDArray:
-        """Values rounded to this precision as float64, ties to even, with no upper limit."""
+        """Round values to this precision, as float64, ties to even, with no upper limit."""
         values = values.astype(np.float64)
         exponent = np.maximum(np.frexp(values)[1] - 1, self.min_exponent) - self.mantissa_bits
         steps = np.ldexp(values, -exponent)

@@ -33,7 +33,7 @@ class Grid(NamedTuple):
         return planes, rows, columns
 
     def block_of(self, index: NDArray) -> NDArray:
-        """The block that holds each flat index."""
+        """Return the block that holds each flat index."""
         line, column = np.divmod(index, self.shape[2])
         plane, row = np.divmod(line, self.shape[1])
         _, rows, columns = self.blocks
@@ -41,7 +41,7 @@ class Grid(NamedTuple):
         return np.asarray(block_line * columns + column // self.block[2])
 
     def window(self, start: int, count: int) -> range:
-        """A run of blocks that includes all that these values touch; exact for whole blocks."""
+        """Return a run of blocks that has all that these values touch, and maybe more."""
         if count == math.prod(self.shape):
             return range(math.prod(self.blocks))
         first, last = self._position(start), self._position(start + count - 1)
@@ -105,7 +105,10 @@ class Grid(NamedTuple):
             start = stop
 
     def _boundaries(self) -> Triple:
-        """The size; and whole blocks end every `unit` values, counted anew in each `period`."""
+        """Return the size, `period` and `unit`.
+
+        Whole blocks end every `unit` values, counted anew in each `period`.
+        """
         planes, rows, columns = self.shape
         size = planes * rows * columns
         if self.block[0] > 1:
@@ -157,7 +160,10 @@ class Granularity(NamedTuple):
         return Granularity(None, self.block_size, _axis(along, shape, "--block-axis"))
 
     def scale_shape(self, shape: Shape) -> Shape:
-        """The shape of the scales, as ONNX defines it. This and `grid` come after `resolve`."""
+        """Return the shape of the scales, as ONNX defines it.
+
+        This and `grid` come after `resolve`.
+        """
         if isinstance(self.block_size, tuple):
             return (*shape[:-2], *map(ceil_div, shape[-2:], self.block_size))
         if self.block_size is not None:

@@ -13,7 +13,10 @@ class Packing:
     """Each element of `bits` bits fills whole bytes of its own."""
 
     def group(self, bits: int) -> int:
-        """The fewest values that share no byte with others. A chunk starts at a multiple of it."""
+        """Return the fewest values that share no byte with others.
+
+        A chunk starts at a multiple of it.
+        """
         return 1
 
     def nbytes(self, count: int, bits: int) -> int:
@@ -23,7 +26,7 @@ class Packing:
         return codes
 
     def unpack(self, data: NDArray, count: int, bits: int) -> NDArray:
-        """The unsigned codes of the first `count` values."""
+        """Return the unsigned codes of the first `count` values."""
         return data.view(f"u{data.itemsize}")
 
 

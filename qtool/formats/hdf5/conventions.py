@@ -59,13 +59,13 @@ _PROGRAMS = (
 
 
 def program_of(attributes: Mapping[str, Collection[str]]) -> Program | None:
-    """The program that wrote a file, from the names of each of its objects' attributes."""
+    """Return the program that wrote a file, from the names of each of its objects' attributes."""
     found = set().union(*attributes.values())
     return next((program for program in _PROGRAMS if found.intersection(program.signs)), None)
 
 
 def coordinates_named(name: str, dataset: Handle) -> Iterator[str]:
-    """The paths at which the datasets that a NetCDF variable calls its coordinates may lie."""
+    """Yield the paths at which a NetCDF variable's coordinates may lie."""
     for attribute in ("coordinates", "bounds", "climatology"):
         for word in (objects.read_text(dataset, attribute) or "").split():
             group = name
@@ -77,7 +77,7 @@ def coordinates_named(name: str, dataset: Handle) -> Iterator[str]:
 def structure(
     name: str, dataset: Handle, attributes: Mapping[str, Collection[str]], program: Program | None
 ) -> str | None:
-    """Why converting this dataset would break its file, if it would."""
+    """Return why converting this dataset would break its file, if it would."""
     group, _, last = name.rpartition("/")
     own, groups = attributes.get(name, ()), attributes.get(group, ())
     if "CLASS" in own and objects.read_text(dataset, "CLASS") == "DIMENSION_SCALE":
@@ -100,7 +100,10 @@ def structure(
 
 
 def marks_missing_data(dataset: Handle) -> bool:
-    """Whether a finite value stands for missing data. NaN sets no scale, and has its own option."""
+    """Say whether a finite value stands for missing data.
+
+    NaN does not count, as it sets no scale and has its own option.
+    """
     return any(
         np.any(np.isfinite(value) & ((name != FILL) | (abs(value.astype(float)) >= _LEAST_MARKER)))
         for name, value in _numbers(dataset, _MARKERS).items()
@@ -115,7 +118,7 @@ class Revision(NamedTuple):
 
 
 def revise(dataset: Handle, old: Entry[Header], new: Entry[Header]) -> Revision:
-    """Markers and ranges are cast as the values are, or left out where they would be wrong."""
+    """Cast markers and ranges as the values are cast, or drop them if they would be wrong."""
     source, target = old.values.dtype, new.values.dtype
     holds_numbers = target.in_numpy and not new.parameters
     # The same type means --fake, and integers that become floats may have been scaled.
@@ -125,10 +128,12 @@ def revise(dataset: Handle, old: Entry[Header], new: Entry[Header]) -> Revision:
     for name, value in _numbers(dataset, (*_MARKERS, *_RANGES)).items():
         if holds_numbers and not old.quantized and (is_cast or name in _MARKERS):
             changes[name], close = _cast(value, target)
-            inexact += [name] * (name in _MARKERS and not close)
+            if name in _MARKERS and not close:
+                inexact.append(name)
         else:
             changes[name] = None
-            lost += [name] * bool(name != FILL or value.any())
+            if name != FILL or value.any():
+                lost.append(name)
     cautions = []
     if lost:
         cautions.append(f"{', '.join(lost)} would be wrong for the new values, and is left out")
@@ -147,7 +152,7 @@ def revise(dataset: Handle, old: Entry[Header], new: Entry[Header]) -> Revision:
 
 
 def unreadable(program: Program, results: Collection[Entry[Header]]) -> list[str]:
-    """Warnings about the converted tensors that this program would not read as they are meant."""
+    """Warn of the converted tensors that this program would not read as they are meant."""
     warnings = []
     if codes := [entry.name for entry in results if entry.quantized]:
         warnings.append(
@@ -164,7 +169,7 @@ def unreadable(program: Program, results: Collection[Entry[Header]]) -> list[str
 
 
 def fill_value(dataset: Handle) -> NDArray | None:
-    """The value of the places that were never written, if the file's author chose one."""
+    """Return the value of the places that were never written, if the file's author chose one."""
     storage = dataset.get_create_plist()
     is_chosen = storage.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
     if not is_chosen or dataset.dtype.name not in TYPES:
@@ -175,7 +180,7 @@ def fill_value(dataset: Handle) -> NDArray | None:
 
 
 def _numbers(dataset: Handle, names: Collection[str]) -> dict[str, NDArray]:
-    """Those of the named attributes that the dataset has, and that are numbers."""
+    """Return those of the named attributes that the dataset has, and that are numbers."""
     values = {
         name: fill_value(dataset) if name == FILL else objects.read_attribute(dataset, name)
         for name in names
@@ -184,7 +189,7 @@ def _numbers(dataset: Handle, names: Collection[str]) -> dict[str, NDArray]:
 
 
 def _cast(value: NDArray, target: DType) -> tuple[NDArray, bool]:
-    """What `qtool cast` makes of `value`, and whether that is still much the same number."""
+    """Return what `qtool cast` makes of `value`, and whether that is still much the same number."""
     source, result = TYPES[value.dtype.name], np.empty(value.size, target.storage)
     data = value.astype(source.storage).reshape(-1)
     tally = Cast(source, target).reference(Chunk(0, data.size, data, result))

@@ -12,14 +12,14 @@ from qtool.formats.hdf5.objects import Handle, decoded, encoded
 
 
 def file_names(storage: Handle) -> list[str]:
-    """The files that hold a dataset's data, as its creation properties name them."""
+    """Return the files that hold a dataset's data, as its creation properties name them."""
     if storage.get_layout() == h5d.VIRTUAL:
         return [storage.get_virtual_filename(i) for i in range(storage.get_virtual_count())]
     return [decoded(storage.get_external(i)[0]) for i in range(storage.get_external_count())]
 
 
 def find_files(dataset: Handle, storage: Handle) -> Iterator[tuple[str, str | None]]:
-    """Each of those names with its path, or with None if the file or its data is missing."""
+    """Pair each file of `file_names` with its path, or with None if its data is missing."""
     own = os.fsdecode(h5f.get_name(dataset))
     for i, name in enumerate(file_names(storage)):
         places = [own] if name == "." else [os.path.join(os.path.dirname(own), name), name]
@@ -31,7 +31,7 @@ def find_files(dataset: Handle, storage: Handle) -> Iterator[tuple[str, str | No
 
 
 def open_dataset(file: Handle, name: str) -> Handle:
-    """Open it to read its data. HDF5 alone would seek external storage in the current folder."""
+    """Open a dataset for reading. HDF5 alone would seek external storage in the current folder."""
     dataset = h5o.open(file, encoded(name))
     storage = dataset.get_create_plist()
     if storage.get_external_count():

@@ -30,12 +30,15 @@ def decoded(name: bytes) -> str:
 
 
 def normal(name: str) -> str:
-    """A path as HDF5 understands it, without the leading slash. `..` is an ordinary name there."""
+    """Return a path as HDF5 understands it, without the leading slash.
+
+    `..` is an ordinary name there.
+    """
     return "/".join(part for part in name.split("/") if part not in ("", "."))
 
 
 def address(handle: Handle) -> tuple[int, int]:
-    """An object's file and its place there, which are the same under each of its names."""
+    """Return an object's file and its place there, which are the same under each of its names."""
     found = h5py.h5g.get_objinfo(handle)
     return found.fileno[0], found.objno[0]
 
@@ -70,7 +73,7 @@ def has(handle: Handle, attribute: str) -> bool:
 
 
 def read_attribute(handle: Handle, name: str) -> NDArray | None:
-    """An attribute's value, if it has one and NumPy has its type."""
+    """Return an attribute's value, if it has one and NumPy has its type."""
     if not has(handle, name):
         return None
     attribute = h5a.open(handle, encoded(name))
@@ -145,7 +148,7 @@ def copy_attributes(
 
 
 def relinked(value: Any, relink: Relink) -> Any:
-    """`value`, with every reference in it replaced. Arrays are changed in place."""
+    """Return `value` with every reference in it replaced. Arrays are changed in place."""
     if isinstance(value, h5py.Reference):
         return relink(value)
     if isinstance(value, np.ndarray) and value.dtype.hasobject:
@@ -158,7 +161,7 @@ def relinked(value: Any, relink: Relink) -> Any:
 
 
 def missing_filter(storage: Handle) -> str | None:
-    """What to tell the user if a dataset needs a filter that is not installed."""
+    """Return what to tell the user if a dataset needs a filter that is not installed."""
     for number, _, _, title in map(storage.get_filter, range(storage.get_nfilters())):
         if not h5z.filter_avail(number):
             with suppress(ImportError):

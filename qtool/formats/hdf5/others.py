@@ -32,7 +32,8 @@ def description(handle: Handle) -> str:
 
 
 def pieces(dataset: Handle, locate: Locate, spool: Spool) -> Iterator[bytes]:
-    """The items in C order, as bytes that are the same whatever the chunks, padding or byte order.
+    """Return the items in C order, as bytes that are the same whatever the chunks, padding or byte
+    order.
 
     An item of varying length, or a reference, is replaced by a digest.
     """
@@ -77,7 +78,7 @@ def complete(old: Handle, file: Handle, path: bytes, relink: objects.Relink) -> 
 
 
 def _has_text_as_fill_value(handle: Handle) -> bool:
-    """Whether its fill value is text of varying length, as for NetCDF's strings."""
+    """Say whether its fill value is text of varying length, as for NetCDF's strings."""
     return bool(
         isinstance(handle, h5d.DatasetID)
         and _dtype(handle).hasobject
@@ -87,7 +88,7 @@ def _has_text_as_fill_value(handle: Handle) -> bool:
 
 
 def _read(dataset: Handle, box: staging.Box) -> NDArray:
-    """Items, each wrapped in a field, since NumPy would turn an array type into further axes."""
+    """Read the items of a box, each in a field, or NumPy would turn array types into axes."""
     dtype = _dtype(dataset)
     items = np.zeros(staging.box_shape(box), [("item", dtype)])
     dataset.read(*tiles.selection(dataset, box), items, objects.memory_type(dataset, dtype))
@@ -95,14 +96,14 @@ def _read(dataset: Handle, box: staging.Box) -> NDArray:
 
 
 def _dtype(handle: Handle) -> np.dtype[Any]:
-    """Its NumPy type, or plain bytes where NumPy has none."""
+    """Return its NumPy type, or plain bytes where NumPy has none."""
     dtype = objects.numpy_type(handle)
     kind = handle if isinstance(handle, h5t.TypeID) else handle.get_type()
     return np.dtype(f"V{kind.get_size()}") if dtype is None else dtype
 
 
 def _plain(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The same type, little-endian and without padding."""
+    """Return the same type, little-endian and without padding."""
     if dtype.names:
         return np.dtype([(name, _plain(dtype[name])) for name in dtype.names])
     if dtype.subdtype:

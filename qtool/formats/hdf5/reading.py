@@ -106,7 +106,7 @@ class Hdf5Input(FileInput):
         return warnings + (conventions.unreadable(self.program, converted) if self.program else [])
 
     def is_converted(self, result: Entry[Header]) -> bool:
-        """Whether this result is one of the tensors here, and more than a copy of it."""
+        """Say whether this result is one of the tensors here, and more than a copy of it."""
         return result.name in self.entries and result.values is not self.entries[result.name].values
 
     def revision(self, result: Entry[Header]) -> conventions.Revision:
@@ -122,7 +122,7 @@ class Hdf5Input(FileInput):
             return Opaque(others.description(self.open(name)), self._pieces(name))
 
     def target_of(self, reference: Any) -> tuple[str, Handle | None] | None:
-        """The name that a reference points to, and any region; None if it points to nothing."""
+        """Return the name and any region that a reference points to, or None."""
         try:
             name = self.first_names[objects.address(h5r.dereference(reference, self.file.id))]
             has_region = isinstance(reference, h5py.RegionReference)
@@ -138,7 +138,7 @@ class Hdf5Input(FileInput):
         return super().missing_from(suffix) + [f"the attributes of {name!r}" for name in holders]
 
     def own_attributes(self, name: str) -> set[str]:
-        """The attributes that say what a dataset's bytes mean, and so go stale with them."""
+        """Return the attributes that say what a dataset's bytes mean, and so go stale with them."""
         own = {"dtype"} if name in self.keras_bfloat16 else set()
         if name in self.records and name in self.entries:
             own |= {record.KEY, *self.entries[name].parameters}
@@ -195,7 +195,7 @@ class Hdf5Input(FileInput):
             self.unscalable.pop(name, None)
 
     def _parameter(self, name: str, role: str) -> Reader | None:
-        """A tensor's scale or offset: the dataset NAME.ROLE, or else its attribute ROLE."""
+        """Return a tensor's scale or offset: the dataset NAME.ROLE, or else its attribute ROLE."""
         for alias in self._names[name]:  # it lies beside the name that was first when written
             if f"{alias}.{role}" in self.entries and f"{alias}.{role}" not in self.records:
                 return self.entries.pop(f"{alias}.{role}").values
@@ -206,7 +206,7 @@ class Hdf5Input(FileInput):
         return Memory(dtype, (), value.astype(dtype.storage).reshape(1))
 
     def _resolved(self, name: str) -> str | None:
-        """The first name of the object that `name` leads to."""
+        """Return the first name of the object that `name` leads to."""
         node = self.nodes.get(name)
         if node and node.kind != "soft":
             return node.target if node.kind == "hard" else name
@@ -243,7 +243,7 @@ class Hdf5Input(FileInput):
                 self.nodes[name], self.others[name] = Node("other"), "a named type"
 
     def _follow(self, group: Handle, link: bytes, kind: int, name: str) -> Handle | None:
-        """The object behind a link, or None if the link itself is what is mirrored."""
+        """Return the object behind a link, or None if the link itself is what is mirrored."""
         if kind == h5l.TYPE_HARD:
             return h5o.open(group, link)
         if kind == h5l.TYPE_SOFT:
@@ -327,7 +327,10 @@ class Hdf5Input(FileInput):
         return TYPES.get(dtype.name)
 
     def _check_storage(self, name: str, dataset: Handle, storage: Handle) -> bool:
-        """Whether the data is in the dataset's own file. If not, it must be allowed, and there."""
+        """Say whether the data is in the dataset's own file.
+
+        If not, it must be allowed, and there.
+        """
         files = external.file_names(storage)
         if files and not self._options.follow_external:
             self._refuse_external(name, files[0])

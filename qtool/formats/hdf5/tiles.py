@@ -17,7 +17,7 @@ _MOST_CHUNKS = 1 << 10  # HDF5 takes about 6 KiB for each chunk that one call to
 
 
 def extents(shape: Shape, storage: Handle, values: int) -> Shape:
-    """A tile of at most `values` values, or of one chunk if that is larger."""
+    """Return a tile of at most `values` values, or of one chunk if that is larger."""
     if storage.get_layout() != h5d.CHUNKED:
         return staging.grown(shape, (1,) * len(shape), values)
     chunk = storage.get_chunk()
@@ -26,7 +26,7 @@ def extents(shape: Shape, storage: Handle, values: int) -> Shape:
 
 
 def selection(dataset: Handle, box: staging.Box) -> tuple[Handle, Handle]:
-    """The spaces in memory and in the file that a read or a write of `box` takes."""
+    """Return the spaces in memory and in the file that a read or a write of `box` takes."""
     if not box:
         return h5s.ALL, h5s.ALL
     space = dataset.get_space()

@@ -72,12 +72,12 @@ def write(output: Output) -> Iterator[Writers]:
 
 
 def _tree(output: Output) -> Hdf5Input | None:
-    """The input whose tree this output mirrors, if there is one."""
+    """Return the input whose tree this output mirrors, if there is one."""
     return output.carried if isinstance(output.carried, Hdf5Input) else None
 
 
 def _as_keras_does(array: Header, name: str, source: Hdf5Input | None) -> bool:
-    """Whether this is bfloat16 to store as opaque pairs of bytes, with an attribute `dtype`."""
+    """Say whether this is bfloat16 to store as opaque pairs of bytes, with an attribute `dtype`."""
     if source is None or array.dtype is not BFLOAT16:
         return False
     return source.program is conventions.KERAS or name in source.keras_bfloat16
@@ -230,7 +230,7 @@ class _Builder:
         return region if staging.in_c_order(shape, extents) else staging.Tiled(region, extents)
 
     def _copy_attributes(self, source: Hdf5Input, writers: Writers) -> None:
-        """Last of all, because a reference can point to any object."""
+        """Copy the attributes. This comes last, because a reference can point to any object."""
         for name, node in source.nodes.items():
             kept = node.kind in ("group", "other") or (name in writers and name in source.entries)
             if kept and name in source.attributes:
