@@ -25,6 +25,19 @@ from qtool.run.dequantize import dequantized
 from qtool.run.files import Files
 from qtool.run.stream import Stream, cut
 from qtool.storage.sink import is_stream
+from qtool.types.dtype import DType
+from qtool.types.table import FLOAT32
+
+
+class Limits(NamedTuple):
+    """How far two tensors may be apart. Without either limit, they must be equal."""
+
+    atol: float | None = None
+    min_sqnr: float | None = None
+
+    @property
+    def given(self) -> bool:
+        return self.atol is not None or self.min_sqnr is not None
 
 
 class Pair(NamedTuple):
@@ -33,11 +46,9 @@ class Pair(NamedTuple):
     wrong_size: str | None  # what is wrong with the size of a raw file among them
 
 
-def compare(
-    pair: Pair, stream: Stream, atol: float | None, min_sqnr: float | None
-) -> dict[str, Any]:
+def compare(pair: Pair, stream: Stream, limits: Limits) -> dict[str, Any]:
     """Tensors pair up by name, except that a lone one meets the other file's only one."""
-    a, b, wrong_size = pair
+    a, b = pair.a, pair.b
     for side in (a, b):
         side.spool()
     left, right = (s.entries | {k: s.entries[v] for k, v in s.aliases.items()} for s in (a, b))
@@ -51,7 +62,7 @@ def compare(
     for name in _in_file_order(in_a | in_b, a, b):
         if name in left and name in right:
             with about(f"tensor {name!r}"):
-                found = _compare(left[name], right[name], stream, atol, min_sqnr, wrong_size)
+                found = _compare(left[name], right[name], pair, stream, limits)
         else:
             if name in a.others and name in b.others:
                 problem = _opaque_problem(a.opaque(name), b.opaque(name))
@@ -69,15 +80,14 @@ def compare(
     return {
         "op": "compare",
         "equal": not failed,
-        "atol": atol,
-        "min_sqnr": min_sqnr,
+        **limits._asdict(),
         "first_differing": min(failed, key=lambda name: name not in shared, default=None),
         "tensors": tensors,
         **model_facts("compare", tensors),
     }
 
 
-def open_pair(files: Files, specs: list[str]) -> Pair:
+def open_pair(files: Files, specs: list[str], limits: Limits) -> Pair:
     """A type or shape that neither a file nor the options give is taken from the other file."""
     dtype, shape = files.options.dtype, files.options.shape
     opened, errors, problem = {}, {}, None
@@ -93,12 +103,19 @@ def open_pair(files: Files, specs: list[str]) -> Pair:
         if len(entries) == 1 and not is_stream(specs[side]):  # a pipe opens only once
             values = entries[0].values
             like = Header(dtype or values.dtype, values.shape if shape is None else shape)
+            decimal = side in opened and opened[side].untyped and not opened[side].container
+            if limits.given and decimal and not dtype and _is_narrow_float(values.dtype):
+                like.dtype = FLOAT32  # rounding the text would hide the error that is measured
             with suppress(InputError):
                 opened[side], problem = open_dump(files, specs[side], like)
     for side in (0, 1):
         if side not in opened:
             raise errors[side]
     return Pair(opened[0], opened[1], problem)
+
+
+def _is_narrow_float(dtype: DType) -> bool:
+    return dtype.self_scaled or (dtype.is_float and dtype.bits < 32)
 
 
 def _in_file_order(names: set[str], a: Input, b: Input) -> list[str]:
@@ -147,30 +164,32 @@ def _opaque_problem(a: Opaque, b: Opaque) -> str | None:
 
 
 def _compare(
-    a: Entry[Reader],
-    b: Entry[Reader],
-    stream: Stream,
-    atol: float | None,
-    min_sqnr: float | None,
-    wrong_size: str | None,
+    a: Entry[Reader], b: Entry[Reader], pair: Pair, stream: Stream, limits: Limits
 ) -> dict[str, Any]:
     x, y, shape = a.values, b.values, a.values.shape
+    atol, min_sqnr = limits
     found: dict[str, Any] = {"shape": list(shape), "types": [x.dtype.name, y.dtype.name]}
-    problem = misfit = wrong_size or (
+    problem = misfit = pair.wrong_size or (
         f"shapes {list(shape)} and {list(y.shape)}" if shape != y.shape else None
     )
     if x.size != y.size:
         return found | {"equal": False, "problem": problem}
-    swapped = a.quantized and y.dtype.is_wide_float  # the float tensor is the signal
-    if swapped:
-        x, y = y, _dequantized(a, stream)
-    elif b.quantized and x.dtype.is_wide_float:
-        y = _dequantized(b, stream)
-    elif x.dtype.self_scaled or y.dtype.self_scaled:  # its codes say nothing without their scales
-        x, y = (_dequantized(side, stream) if side.quantized else side.values for side in (a, b))
-    elif a.parameters and b.parameters and not misfit:
+
+    def measured(real: bool) -> tuple[Difference, bool]:
+        """Return the difference of the real values or of the codes, and whether B is the signal."""
+        sides = [_dequantized(s, stream) if real and s.quantized else s.values for s in (a, b)]
+        swapped = real and a.quantized and not b.quantized
+        signal, other = reversed(sides) if swapped else sides
+        difference = Difference(tolerance=atol or 0.0, measure=True)
+        return _difference(signal, other, stream, difference), swapped
+
+    real = _by_real_values(a, b, limits)
+    readings = [measured(real)]
+    if a.parameters and b.parameters and not (real or misfit):
         problem = _parameter_problem(a, b, stream)
-    difference = _difference(x, y, stream, Difference(tolerance=atol or 0.0, measure=True))
+    if limits.given and ((a.parameters and pair.b.untyped) or (b.parameters and pair.a.untyped)):
+        readings.append(measured(not real))  # text does not say whether its numbers are codes
+    difference, swapped = min(readings, key=lambda reading: reading[0].largest)
     sqnr, first = difference.sqnr_db, difference.first
     noisy = min_sqnr is not None and sqnr is not None and not sqnr >= min_sqnr
     # With only --min-sqnr, differing values are expected.
@@ -186,6 +205,16 @@ def _compare(
         "max_difference": difference.largest,
         "sqnr_db": sqnr,
     }
+
+
+def _by_real_values(a: Entry[Reader], b: Entry[Reader], limits: Limits) -> bool:
+    """Decide whether two tensors are compared by the values that their codes stand for."""
+    if a.values.dtype.self_scaled or b.values.dtype.self_scaled:
+        return True  # such codes say nothing without their scales
+    if a.quantized and b.quantized:
+        return limits.given
+    codes, plain = (a.values, b.values) if a.quantized else (b.values, a.values)
+    return plain.dtype.is_float and plain.dtype is not codes.dtype
 
 
 def _dequantized(entry: Entry[Reader], stream: Stream) -> Reader:
@@ -214,5 +243,6 @@ def _parameter_problem(a: Entry[Reader], b: Entry[Reader], stream: Stream) -> st
             pair = sorted((a.parameters[name], b.parameters[name]), key=lambda reader: -reader.size)
             count = _difference(pair[0], pair[1], stream, Difference()).differing
             if count:
-                return f"the {name} differs" + f" in {count:,} places" * (pair[0].size > 1)
+                places = f" in {count:,} places" if pair[0].size > 1 else ""
+                return f"the {name} differs{places}"
     return None

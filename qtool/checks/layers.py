@@ -254,7 +254,7 @@ class LayerCheck:
         differing = [row for row in checked if not row["equal"]]
         return {
             "file": self.spec,
-            "equal": not differing,
+            "equal": not differing and not self.unmatched,
             "values": sum(row["values"] for row in checked),
             "differing": sum(row["differing"] or 0 for row in checked),
             "first_differing": differing[0]["name"] if differing else None,

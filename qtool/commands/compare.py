@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from qtool.checks.compare import compare, open_pair
+from qtool.checks.compare import Limits, compare, open_pair
 from qtool.commands import common
 from qtool.commands.common import FILE, Command, emit
 from qtool.devices import open_device
@@ -43,20 +43,22 @@ def command(**values: Any) -> None:
       qtool compare model.safetensors model.quantized.safetensors --min-sqnr 20
 
     Exits 1 if the values differ; NaN equals NaN. Against a float tensor, a quantized one is
-    dequantized first. Two tensors with parameters must agree in those too. A raw dump takes the
-    type and shape of the other file.
+    dequantized first. Two quantized tensors must agree in their codes and parameters, or with
+    --atol or --min-sqnr in their real values. A raw dump takes the type and shape of the other
+    file.
     """
     atol, min_sqnr, chart = values["atol"], values["min_sqnr"], values["plot"]
     if atol is not None and not atol >= 0:
         raise InputError(f"--atol must be 0 or more, not {atol:g}")
+    limits = Limits(atol, min_sqnr)
     options = read_options(**{key: values[key] for key in READING})
     with closing(Files(options._replace(needs_tensors=False))) as files:
-        pair = open_pair(files, [values["a"], values["b"]])
+        pair = open_pair(files, [values["a"], values["b"]], limits)
         check_word_bits(options.word_bits, files.inputs)
         if chart:
             plot.check_plot(chart)
             check_side_file(chart, "--plot", files.paths())
-        report = compare(pair, Stream(open_device("auto")[0], values["threads"]), atol, min_sqnr)
+        report = compare(pair, Stream(open_device("auto")[0], values["threads"]), limits)
     if chart:
         write_side_file(chart, plot.plot_errors(report, chart, min_sqnr))
     file = None if values["quiet"] else sys.stdout

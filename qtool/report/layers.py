@@ -37,6 +37,8 @@ def layer_blocks(expect: Report, match: str) -> list[Block]:
         verb = "differs" if len(differing) == 1 else "differ"
         first = f"the first is {expect['first_differing']}"
         lines += ["", f"{len(differing)} of {count} {verb} from {match}; {first}"]
+    elif expect["unmatched"]:
+        lines.append(f"no checked layer differs from {match}, but not every dump was checked")
     else:
         lines.append(f"{expect['file']} is equal to {match}, in {count}")
     if expect["reproduced_by"]:

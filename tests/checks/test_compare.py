@@ -161,6 +161,45 @@ def test_equal_codes_that_mean_something_else(report, options, problem):
     assert tensor["differing"] == 0 and tensor["problem"].startswith(problem)
 
 
+def sqnr(signal, other):
+    signal, other = np.float64(signal), np.float64(other)
+    return 10 * np.log10(np.square(signal).sum() / np.square(signal - other).sum())
+
+
+@pytest.mark.parametrize("line", ["cast fp8", "cast f16", "quantize fp8", "quantize int8"])
+@pytest.mark.parametrize("digits", ["%.9g", "%.2f", "%.0f"])
+def test_text_is_not_rounded_before_its_error_is_measured(line, digits, run, report):
+    np.savetxt("x.csv", 30 * floats(40), digits)
+    x = np.loadtxt("x.csv", np.float64 if "int8" in line else np.float32)
+    command, dtype = line.split()
+    run(command, "x.csv --input-dtype f32 -o y.npy --dtype", dtype)
+    y = qtool.load("y.npy")
+    y = np.asarray((qtool.dequantize(y) if command == "quantize" else qtool.cast(y, "f32")).data)
+    (tensor,) = report("compare x.csv y.npy --min-sqnr 10")["tensors"]
+    assert tensor["max_difference"] == np.abs(np.float64(x) - y).max()
+    assert (x == y).all() or tensor["sqnr_db"] == pytest.approx(sqnr(x, y))
+
+
+def test_a_text_dump_of_codes_stays_codes_under_a_limit(run):
+    qtool.save("y.npy", qtool.quantize(floats(40), dtype="int8"))
+    np.savetxt("dump.txt", np.load("y.npy") | 1, "%d")
+    run("compare y.npy dump.txt --atol 1")
+    run("compare y.npy dump.txt --atol 0.5", status=1)
+
+
+def test_two_conversions_are_held_to_a_limit_by_their_real_values(run, report):
+    x = floats(8, 32)
+    a, b = qtool.quantize(x, dtype="int8"), qtool.quantize(x, dtype="uint4", axis=0)
+    qtool.save("a.npy", a)
+    qtool.save("b.npy", b)
+    real = [np.asarray(qtool.dequantize(side).data, np.float64) for side in (a, b)]
+    (tensor,) = report("compare a.npy b.npy --min-sqnr 15")["tensors"]
+    assert tensor["sqnr_db"] == pytest.approx(sqnr(*real))
+    largest = np.abs(real[0] - real[1]).max()
+    run(f"compare a.npy b.npy --atol {largest * 1.01}")
+    run(f"compare a.npy b.npy --atol {largest * 0.99}", status=1)
+
+
 def test_figures_gather_over_chunks(report, monkeypatch):
     monkeypatch.setenv("QTOOL_CHUNK", "64")
     x = np.full(1000, 4, np.float32)

@@ -135,13 +135,13 @@ def test_a_folder_of_some_layers_in_any_format(model, run, report, monkeypatch):
     dumps[3].tofile("dumps/3.bin")
     np.savez("dumps/more.npz", scores=dumps[7], notes=dumps[7])
     Path("dumps/4_weights.csv").write_text("1")
-    found = report(TRACE, "dumps/")
+    found = report(TRACE, "dumps/", status=1)
     expect = found["expect"]
     assert [row["name"][:3] for row in expect["layers"]] == ["000", "002", "003", "007"]
     assert expect["first_differing"] is None and "tflite" in expect["reproduced_by"]
     assert expect["unmatched"] == ["dumps/4_weights.csv", "dumps/more.npz:notes"]
     assert "4_weights.csv" in found["warnings"][0]
-    assert "only qtool vectors can confirm" in " ".join(run(TRACE, "dumps/").stderr.split())
+    assert "not every dump was checked" in run(TRACE, "dumps/", status=1).stderr
     assert not list(Path().glob("*.npz"))
 
 
