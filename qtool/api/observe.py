@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from qtool import formats
 from qtool.api.convert import Progress
+from qtool.arrays import Entry
 from qtool.errors import InputError, Notice, file_errors
-from qtool.formats import observed
+from qtool.formats import statistics_file as observed
 from qtool.formats.base import Input, Output, listed
 from qtool.models import frameworks
 from qtool.models.calibration.text import Text, read_text
@@ -60,9 +61,10 @@ def observe(
             observer, report = _prepare(source, words)
         layers = observer.layers.values()
         entries = [
-            entry
+            Entry(layer.name + suffix, header)
             for layer in layers
-            for entry in observed.tensors_of(layer.name, layer.experts, layer.width, diagonal)
+            for suffix, header in observed.Sizes(layer.experts, layer.width).headers().items()
+            if suffix in (".tokens", ".squares") or (suffix == ".products" and not diagonal)
         ]
         metadata = observed.metadata_of(
             observer.weights, os.path.basename(words.files[0].label), report["windows"]

@@ -22,6 +22,7 @@ from qtool.ops.dequantize import Dequantize
 from qtool.ops.gemm import Product, Stage, Variant, WideStage
 from qtool.ops.ggml import DecodeBlocks, EncodeBlocks
 from qtool.ops.quantize import Quantize
+from qtool.ops.round_tile import RoundTile
 from qtool.ops.rule import Rule
 from qtool.types.dtype import NDArray
 from qtool.types.table import offset_dtype
@@ -46,6 +47,8 @@ class Vectorised(Device):
             return ConvolutionKernel(self.core, op)
         if isinstance(op, Product):
             return ProductKernel(self.core, op)
+        if isinstance(op, RoundTile):
+            return _tile_kernel(self.core, op)
         if isinstance(op, EncodeBlocks | DecodeBlocks):
             return partial(_ggml_kernel, self.core, op)
         routine, fields, table = _describe(op)
@@ -109,6 +112,22 @@ def _ggml_kernel(core: Core, op: EncodeBlocks | DecodeBlocks, chunk: Chunk) -> T
     else:
         routine, dtype, qt_op = Routine.GGML_DECODE, op.source, QtOp(target=kernel_type(op.target))
     return _tally(core.execute(routine, qt_op, *chunk[:4], importance, None, ggml_type(dtype)))
+
+
+def _tile_kernel(core: Core, op: RoundTile) -> Kernel:
+    fields, nearest = _rule(op.rule), None
+    if op.encoding:
+        fields.update(target=kernel_type(op.encoding.dtype, op.encoding.narrow))
+    else:
+        fields.update(lowest=min(op.levels), highest=max(op.levels))
+        nearest = op.nearest
+
+    def kernel(chunk: Chunk) -> Tally:
+        assert chunk.given
+        qt_op = QtOp(columns=chunk.out.shape[-1], **fields)
+        return _tally(core.execute(Routine.ROUND_TILE, qt_op, *chunk[:4], *chunk.given, nearest))
+
+    return kernel
 
 
 class ConvolutionKernel:

@@ -35,6 +35,7 @@ i32 qt_execute(i32 routine, const qt_op *op, qt_call *call) {
         [QT_WIDE_STAGE] = wide_stage_chunk,
         [QT_PACK_FILTERS] = pack_filters_chunk,
         [QT_CONVOLVE] = convolve_chunk,
+        [QT_ROUND_TILE] = round_tile_chunk,
     };
     /* Other libraries in the process may have set flush-to-zero or another rounding mode. */
     fenv_t callers;

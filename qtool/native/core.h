@@ -21,7 +21,8 @@ enum {
     QT_GGML_DECODE,
     QT_WIDE_STAGE,
     QT_PACK_FILTERS,
-    QT_CONVOLVE
+    QT_CONVOLVE,
+    QT_ROUND_TILE
 };
 
 /* Packed B takes K x N bytes, with K rounded up to a multiple of the first, plus the second. */
@@ -74,6 +75,6 @@ QT_EXPORT extern i64 qt_streamed_from;
 typedef i32 qt_routine(const qt_op *op, qt_call *call);
 qt_routine cast_chunk, quantize_chunk, fit_chunk, dequantize_chunk, ranges_chunk, costs_chunk,
     histogram_chunk, stage_chunk, pack_chunk, product_chunk, wide_stage_chunk, pack_filters_chunk,
-    convolve_chunk, ggml_encode_chunk, ggml_decode_chunk;
+    convolve_chunk, ggml_encode_chunk, ggml_decode_chunk, round_tile_chunk;
 
 #endif

@@ -55,6 +55,7 @@ class Tally:
     # The same two sums for the layer's output, where statistics of its inputs are known.
     output_signal: float = 0.0
     output_noise: float = 0.0
+    predicted_kl: float = 0.0  # what it adds to the model's KL divergence, if gradients are known
     seconds: dict[str, float] = field(default_factory=dict)  # by phase
 
     def add(self, other: Tally) -> None:
@@ -66,6 +67,7 @@ class Tally:
         self.noise += other.noise
         self.output_signal += other.output_signal
         self.output_noise += other.output_noise
+        self.predicted_kl += other.predicted_kl
         self.max_error = max(self.max_error, other.max_error)
         for phase, seconds in other.seconds.items():
             self.spend(phase, seconds)

@@ -1,48 +1,145 @@
 """The mean products of a layer's inputs, H = mean(x x^T), and the error of the layer's output.
 
-H is symmetric, so it is held as its lower triangle, row after row. The work is cut into panels of
-a fixed size, so that a result does not depend on how many threads share them.
+H, the Hessian, is symmetric, so it is held as its lower triangle, row after row. So are the bands
+of G = mean(g g^T), where g is the gradient of the model's loss at the layer's output. The work is
+cut into panels of a fixed size, so that a result does not depend on how many threads share them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from qtool.types.dtype import NDArray
 
 PANEL = 256  # rows of H that are worked on at once
+KEY_BITS = 64
 
 # Calls a function on each item, perhaps on several threads, and returns when all are done.
 Each = Callable[[Iterable[Any], Callable[[Any], None]], None]
 
 
+class Band(NamedTuple):
+    """Some rows of a matrix, with the part of G that says how their errors act together."""
+
+    rows: NDArray
+    products: NDArray  # G's triangle for the whole band, of which the matrix may hold only a part
+    places: NDArray  # where each of the rows lies in that triangle
+
+
+class MatrixStatistics(NamedTuple):
+    """What is known of one matrix: a layer's, or one expert's."""
+
+    squares: NDArray  # the mean square of each column's input
+    products: NDArray | None = None  # H's triangle
+    tokens: int | None = None  # how many they rest on, if that is known
+    row_squares: NDArray | None = None  # G's diagonal
+    bands: Sequence[Band] = ()  # they cover all rows, unless only G's diagonal is known
+    target: NDArray | None = None  # the weights to aim at, if not the matrix's own
+
+
+def in_turn(items: Iterable[Any], work: Callable[[Any], None]) -> None:
+    """Do the work of an `Each` on this thread."""
+    for item in items:
+        work(item)
+
+
 def triangle(rows: Any) -> Any:
-    """How many values the first `rows` rows of a lower triangle have."""
+    """Return how many values the first `rows` rows of a lower triangle have."""
     return rows * (rows + 1) // 2
+
+
+def side(size: int) -> int:
+    """Return how many rows a triangle of `size` values has."""
+    return math.isqrt(2 * size)
 
 
 def panels(count: int, size: int = PANEL) -> list[slice]:
     return [slice(first, min(first + size, count)) for first in range(0, count, size)]
 
 
-def diagonal(products: NDArray, width: int) -> NDArray:
-    return np.asarray(products[triangle(np.arange(1, width + 1)) - 1])
+def diagonal(products: NDArray) -> NDArray:
+    """Return the diagonal of each triangle along the last axis."""
+    return np.asarray(products[..., triangle(np.arange(1, side(products.shape[-1]) + 1)) - 1])
 
 
 def gather(products: NDArray, rows: NDArray, columns: NDArray) -> NDArray:
-    """H[rows][:, columns]."""
+    """Return H[rows][:, columns]."""
     # Of the two places that a pair could have, the one in the triangle is the later.
     places = triangle(rows)[:, None] + columns
     np.maximum(places, triangle(columns) + rows[:, None], out=places)
     return np.asarray(products.take(places))
 
 
-def output_power(matrix: NDArray, products: NDArray, each: Each) -> float:
-    """The mean square of each row's product with an input, summed: trace(M H M^T)."""
-    sums: dict[int, float] = {}
+def key_columns(width: int) -> NDArray:
+    return np.arange(KEY_BITS) * width // KEY_BITS
+
+
+def row_keys(signs: NDArray) -> NDArray:
+    """Return an int64 for each row, from the sign bits of its weights at the `key_columns`.
+
+    A row is recognised by it after a converter has moved, rounded or scaled it.
+    """
+    return np.packbits(np.ascontiguousarray(signs), -1, "little").view("<i8")[..., 0]
+
+
+def keys_of(matrix: NDArray) -> NDArray:
+    return row_keys(np.signbit(matrix[..., key_columns(matrix.shape[-1])]))
+
+
+def find_rows(keys: NDArray, among: NDArray) -> NDArray | None:
+    """Return where each key lies `among` the others, or None if one of them is missing.
+
+    Rows that share a key are paired in the order in which they stand.
+    """
+    ours, theirs = np.argsort(keys, kind="stable"), np.argsort(among, kind="stable")
+    ordered = keys[ours]
+    repeats = np.arange(len(keys)) - np.searchsorted(ordered, ordered)
+    places = np.searchsorted(among[theirs], ordered) + repeats
+    if places.max() >= len(among) or (among[theirs[places]] != ordered).any():
+        return None
+    found = np.empty(len(keys), np.intp)
+    found[ours] = theirs[places]
+    return found
+
+
+def with_gradients(known: MatrixStatistics, places: NDArray, bands: NDArray) -> MatrixStatistics:
+    """Add G, from its stored `bands` and the place that each row of the matrix has in them."""
+    height = side(bands.shape[-1])
+    known = known._replace(row_squares=diagonal(bands).reshape(-1)[places])
+    if height == 1:
+        return known
+    numbers, within = np.divmod(places, height)
+    members = {number: np.flatnonzero(numbers == number) for number in np.unique(numbers)}
+    return known._replace(bands=[Band(rows, bands[n], within[rows]) for n, rows in members.items()])
+
+
+def through_gradients(errors: NDArray, known: MatrixStatistics, each: Each) -> NDArray | None:
+    """Return G E, if G is known."""
+    if known.row_squares is None:
+        return None
+    if not known.bands:
+        return np.asarray(known.row_squares[:, None] * errors)
+    result = np.empty_like(errors)
+
+    def multiply(band: Band) -> None:
+        result[band.rows] = gather(band.products, band.places, band.places) @ errors[band.rows]
+
+    each(known.bands, multiply)
+    return result
+
+
+def traces(
+    matrix: NDArray, partners: Sequence[NDArray], products: NDArray, each: Each
+) -> list[float]:
+    """Return trace(P H M^T) for the matrix M and each partner P, where M^T P is symmetric.
+
+    With M as its own partner, this is the mean square of M's product with an input.
+    """
+    sums: dict[int, list[float]] = {}
 
     def add(rows: slice) -> None:
         shape = rows.stop - rows.start, rows.stop
@@ -51,7 +148,9 @@ def output_power(matrix: NDArray, products: NDArray, each: Each) -> float:
         half[np.tri(*shape, rows.start, dtype=bool)] = stored
         np.einsum("ii->i", half[:, rows])[:] /= 2  # the rest stands for its mirror image too
         mixed = matrix[:, : rows.stop] @ half.T
-        sums[rows.start] = 2 * float((mixed * matrix[:, rows]).sum(dtype=np.float64))
+        by_row = (np.vecdot(mixed, partner[:, rows]) for partner in partners)
+        sums[rows.start] = [2 * float(values.sum(dtype=np.float64)) for values in by_row]
 
     each(reversed(panels(matrix.shape[1])), add)  # the longest first
-    return max(0.0, sum(sums[first] for first in sorted(sums)))
+    totals = np.sum([sums[first] for first in sorted(sums)], axis=0)
+    return [max(0.0, float(total)) for total in totals]

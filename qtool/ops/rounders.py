@@ -1,84 +1,99 @@
-"""Rounds some rows of a tensor one column at a time, with scales that are already chosen.
+"""Gives a matrix new codes, tile by tile, with scales that are already chosen.
 
-Each class is a `gptq.Rounder` for one way to keep scales. Its `store` puts the new codes in place.
+Each class is for one way to keep scales. Its `store` puts the new codes in place.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from qtool.arrays import Memory
-from qtool.ops.base import Encoding, Parameters
+from qtool.ops.base import Chunk, Encoding, Op, Parameters
+from qtool.ops.round_tile import RoundTile, Tile
 from qtool.ops.rule import Rule
 from qtool.types.dtype import NDArray
 from qtool.types.ggml import GgmlType
 
+Call = Callable[[Op, Chunk], object]  # runs an op's kernel
 
-class StoredScales:
+
+class Rounder:
+    """A subclass sets the scale and the shift of each row for each of some kinds of column."""
+
+    op: RoundTile
+    scales: NDArray  # [rows, kinds]
+    shifts: NDArray
+    kind_of_column: NDArray
+
+    def __init__(self, codes: Memory, rows: range, call: Call) -> None:
+        self.codes, self.rows, self.call, self.width = codes, rows, call, codes.shape[-1]
+
+    def round(self, tile: Tile, rows: NDArray, columns: NDArray, pivots: NDArray) -> None:
+        """Round the tile that holds these rows and columns of the matrix."""
+        kinds = self.kind_of_column[columns]
+        self.scales[rows].take(kinds, axis=1, out=tile.given[3], mode="clip")
+        self.shifts[rows].take(kinds, axis=1, out=tile.given[4], mode="clip")
+        self.call(self.op, tile.chunk())
+
+    def store(self, levels: NDArray) -> None:
+        """Write the codes for the `levels` that the tiles found, in the matrix's own order."""
+        raise NotImplementedError
+
+
+class StoredScales(Rounder):
     """For codes whose scales lie beside them. It rounds as quantize does."""
 
     def __init__(
-        self, codes: Memory, rows: range, encoding: Encoding, stored: Parameters, rule: Rule
+        self,
+        codes: Memory,
+        rows: range,
+        call: Call,
+        encoding: Encoding,
+        stored: Parameters,
+        rule: Rule,
     ) -> None:
-        self.codes, self.rows, self.encoding, self.rule = codes, rows, encoding, rule
-        self.saturated = 0
+        super().__init__(codes, rows, call)
+        self.op = RoundTile(encoding, rule)
         # A value's block is the sum of a number for its row and one for its column.
-        width, block_of = codes.shape[-1], encoding.grid.block_of
-        across, self._table_row = np.unique(block_of(np.arange(width)), return_inverse=True)
-        blocks = across[:, None] + block_of(np.array(rows) * width)
+        block_of = encoding.grid.block_of
+        across, self.kind_of_column = np.unique(
+            block_of(np.arange(self.width)), return_inverse=True
+        )
+        blocks = block_of(np.array(rows) * self.width)[:, None] + across
         picked = (None if array is None else array[blocks.reshape(-1)] for array in stored)
         widened = encoding.widen(Parameters(*picked))  # type: ignore[arg-type]
-        self._scales, self._offsets = (array.reshape(blocks.shape) for array in widened)
+        self.scales, self.shifts = (array.reshape(blocks.shape) for array in widened)
 
-    def __call__(self, column: int, targets: NDArray) -> tuple[NDArray, NDArray]:
-        at = self._table_row[column]
-        scale, offset = self._scales[at], self._offsets[at]
-        codes, saturated = self.rule.codes(targets, scale, offset, self.encoding)
-        self.saturated += saturated
-        return codes, (codes.astype(np.float32) - offset) * scale
-
-    def store(self, codes: NDArray) -> None:
-        dtype, start = self.codes.dtype, self.rows.start * self.codes.shape[-1]
+    def store(self, levels: NDArray) -> None:
+        dtype, start = self.codes.dtype, self.rows.start * self.width
         # The first and the last byte may hold codes of other rows too.
         before = start % dtype.group
-        count = before + codes.size
+        count = before + levels.size
         count = min(count + -count % dtype.group, self.codes.size - start + before)
-        data = self.codes.view(start - before, count)
-        values = dtype.decode(data, count).copy()
-        values[before : before + codes.size].reshape(codes.shape)[:] = codes
+        data, values = self.codes.view(start - before, count), levels.reshape(-1)
+        if count > levels.size:
+            values = dtype.decode(data, count).copy()
+            values[before : before + levels.size] = levels.reshape(-1)
         data[:] = dtype.encode(values)
 
 
-class BlockScales:
+class BlockScales(Rounder):
     """For ggml's types. It takes the nearest level, and counts nothing as clamped."""
 
-    saturated = 0
-
-    def __init__(self, codes: Memory, rows: range, dtype: GgmlType) -> None:
-        self.dtype, width = dtype, codes.shape[-1]
-        self._data = codes.view(rows.start * width, len(rows) * width)
+    def __init__(self, codes: Memory, rows: range, call: Call, dtype: GgmlType) -> None:
+        super().__init__(codes, rows, call)
+        self.dtype, self.kind_of_column = dtype, np.arange(self.width) // dtype.sub_block
+        self._data = codes.view(rows.start * self.width, len(rows) * self.width)
         self._blocks = dtype.packing.split(self._data, dtype.sub_blocks)
-        self._scales, self._lifts = (
-            array.reshape(len(rows), -1).T.copy() for array in dtype.steps(self._blocks)
-        )
-        self._half_steps = np.where(self._scales == 0, np.inf, self._scales / 2)
+        self.scales, self.shifts = (a.reshape(len(rows), -1) for a in dtype.steps(self._blocks))
+        # llama.cpp's kernels negate the codes of q8_0, which rules out -128.
+        self.op = RoundTile(levels=tuple(int(n) for n in dtype.element.levels if n > -128))
 
-        # Levels are whole numbers, so a table by halves holds the nearest. llama.cpp's kernels
-        # negate the codes of q8_0, which rules out -128.
-        levels = np.array(dtype.element.levels, np.float32)
-        self._ends = 2 * max(dtype.element.lowest, -127), 2 * dtype.element.highest
-        middles = np.arange(self._ends[0], self._ends[1] + 1) / 2 + 0.25
-        self._codes = np.abs(middles[:, None] - levels).argmin(axis=1)
-        self._levels = levels[self._codes]
-
-    def __call__(self, column: int, targets: NDArray) -> tuple[NDArray, NDArray]:
-        at, (low, high) = column // self.dtype.sub_block, self._ends
-        halves = np.floor((targets + self._lifts[at]) / self._half_steps[at])
-        index = (np.minimum(np.maximum(halves, low), high) - low).astype(np.intp)
-        return self._codes.take(index), self._scales[at] * self._levels.take(index) - self._lifts[
-            at
-        ]
-
-    def store(self, codes: NDArray) -> None:
-        stored = codes.astype(np.uint8, order="C").reshape(self._blocks.codes.shape)
-        self._data[:] = self.dtype.packing.join(self._blocks._replace(codes=stored))
+    def store(self, levels: NDArray) -> None:
+        known = [int(level) for level in self.dtype.element.levels]
+        code_of = np.zeros(256, np.uint8)
+        code_of[known] = [known.index(level) for level in known]
+        codes = code_of[levels.astype(np.int8).view(np.uint8)].reshape(self._blocks.codes.shape)
+        self._data[:] = self.dtype.packing.join(self._blocks._replace(codes=codes))

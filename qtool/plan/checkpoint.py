@@ -96,7 +96,7 @@ class LinearPlanner(Planner):
         self.activations = dtype is layout.activations
         doubt = doubt_about_negative_scales(self.activations)
         self.warning = doubt if options.signed_scales else None
-        signed = options.seen and options.signed_scales is None and not doubt
+        signed = options.statistics and options.signed_scales is None and not doubt
         if signed and self.inner.takes_signed_scales:
             self.inner = QuantizePlanner(replace(options, signed_scales=True))
         self._check(layout.dtype)

@@ -9,9 +9,8 @@ from qtool.arrays import Entry, Header, Reader
 from qtool.errors import InputError
 from qtool.ops.base import Loading, Op
 from qtool.ops.ggml import DecodeBlocks, EncodeBlocks
-from qtool.plan.codes import WIDEN, CodesPlanner, Feed
+from qtool.plan.codes import WIDEN, CodesJob, CodesPlanner, Feed
 from qtool.plan.dequantize import QUANTIZED_AGAIN
-from qtool.plan.job import Job
 from qtool.plan.options import QuantizeOptions
 from qtool.plan.parsing import flag_of
 from qtool.types import table as dtypes
@@ -21,7 +20,7 @@ from qtool.types.table import FLOAT32, FLOAT64
 APPLICABLE = (
     "dtype",
     "calibrate",
-    "seen",
+    "statistics",
     "importance",
     "products",
     "input_scale",
@@ -34,17 +33,16 @@ APPLICABLE = (
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class GgmlJob(Job):
+class GgmlJob(CodesJob):
     """`importance` has one row, or one for each matrix of a stack of experts."""
 
-    feed: Feed
     op: EncodeBlocks
     restore: tuple[Op, ...]  # with `fake`, the ops that lead from the blocks back to floats
-    importance: Reader | None
-    zero_nan: bool
 
 
 class GgmlPlanner(CodesPlanner):
+    dtype: GgmlType
+
     def __init__(self, options: QuantizeOptions) -> None:
         dtype = dtypes.parse(options.dtype, [*GGML_TYPES])
         assert isinstance(dtype, GgmlType)
@@ -58,10 +56,12 @@ class GgmlPlanner(CodesPlanner):
                     f"every {dtype.group} values of a row, as llama-quantize does"
                 )
         super().__init__(options)
-        if options.calibrate and not self.gptq:
+        weighted_search = self.method.searches and self.has_statistics
+        if options.calibrate and not (self.method.choose_codes or weighted_search):
             raise InputError(
-                f"--calibrate does not apply to {dtype}, which chooses its own scales for every "
-                f"{dtype.group} values of a row, as llama-quantize does. It takes gptq only"
+                f"--calibrate {self.method.name} does not apply to {dtype}, which chooses its own "
+                f"scales for every {dtype.group} values of a row, as llama-quantize does: "
+                "leave it out"
             )
         self.dtype, self.weighs = dtype, dtype is not Q8_0
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
-from qtool.formats.activations import Activations
 from qtool.formats.base import Input
 from qtool.formats.gguf import GgufInput
+from qtool.formats.statistics import StatisticsFile
 from qtool.models import layouts
 from qtool.models.targets.llama_cpp.mixes import ALIASES, FILE_TYPES, MIXES, fitting_type
 from qtool.models.targets.llama_cpp.model import LlamaCppModel
@@ -33,7 +33,7 @@ def plan_gguf(
     scheme: str | None,
     options: Any,
     ruled: list[QuantizeOptions],
-    seen: Activations | None,
+    seen: StatisticsFile | None,
     make_planner: MakePlanner,
 ) -> tuple[layouts.Layout, Planner, MakePlanner]:
     """The layout, the command's planner, and a maker of planners for its recipe's rules."""
@@ -142,9 +142,9 @@ class MixPlanner(Planner):
         return job if dtype is wanted else replace(job, fallback=(wanted, dtype))
 
     def _quantize(self, entry: Entry[Reader], dtype: DType) -> Job:
-        planner, seen = self._planner(dtype), self.options.seen
+        planner, seen = self._planner(dtype), self.options.statistics
         job = planner.plan(entry)
-        if not (seen and self.idle) or planner.gptq:
+        if not (seen and self.idle) or planner.method.choose_codes:
             return job
         warning = f"{dtype} takes no importance, so {seen.label} changes no value"
         return replace(job, weighted=False, warnings=(*job.warnings, warning))
@@ -165,7 +165,7 @@ def _ggml_type(options: Any, floats: bool) -> DType | None:
 
 
 def _mix(
-    name: str, options: QuantizeOptions, model: LlamaCppModel, seen: Activations | None
+    name: str, options: QuantizeOptions, model: LlamaCppModel, seen: StatisticsFile | None
 ) -> tuple[DType, Intent]:
     mix = MIXES[name]
     if options.dtype is not None:

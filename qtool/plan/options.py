@@ -8,21 +8,19 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import MISSING, dataclass, field, fields
 from functools import cache
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast, get_args
+from typing import Any, Literal, NamedTuple, cast, get_args
 
 from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
 from qtool.ops import runtimes
 from qtool.ops.base import Rounding
 from qtool.ops.gemm import FAMILIES
+from qtool.ops.methods import METHODS
 from qtool.plan.parsing import BlockSize, Numbers, flag_of, integer
+from qtool.plan.statistics import Statistics
 from qtool.types.ggml import GGML_TYPES
 from qtool.types.table import ELEMENT_TYPES, INT32, INT64, QUANTIZED_TYPES, SCALE_TYPES
 
-if TYPE_CHECKING:
-    from qtool.formats.activations import Activations
-
-CALIBRATIONS = ("minmax", "mse", "percentile", "gptq")
 NAN_POLICIES = ("error", "zero")
 OVERFLOWS = ("saturate", "wrap", "error")
 GEMM_TYPES = [*runtimes.DEFAULT.stage_types, INT32, INT64]
@@ -98,8 +96,9 @@ class QuantizeOptions(Options):
         "size gets the lowest code. Default: only with both --activations and a layout.",
         opposite="no-signed-scales")
     calibrate: str | None = _option(
-        "word", "METHOD", "How scales come from the data: {}. Default: minmax, or mse with "
-        "--activations. gptq chooses the codes too.", choices=CALIBRATIONS)
+        "word", "METHOD", "How scales come from the data: {}. Default: minmax; with "
+        "--activations, gptq if they have products, or else mse. gptq chooses the codes too.",
+        choices=METHODS)
     percentile: float | None = _option("real", "P", "For --calibrate percentile. Default: 99.99.")
     scale_dtype: object = _option(
         "word", "TYPE", "How scales are stored: {}. Default: float32.", choices=SCALE_TYPES)
@@ -118,7 +117,7 @@ class QuantizeOptions(Options):
     match: str | None = MATCH.option()
     # Statistics of the inputs, which have no flags here: the opened file of --activations, or for
     # one tensor the mean squares of its columns' inputs [K], or their mean products [K, K].
-    seen: Activations | None = None
+    statistics: Statistics | None = None
     importance: Numbers | None = None
     products: Numbers | None = None
 

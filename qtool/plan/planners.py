@@ -18,7 +18,7 @@ from qtool.plan.parsing import Numbers, choice, refuse_unused
 from qtool.plan.select import RecipeRule, Selection
 
 if TYPE_CHECKING:
-    from qtool.formats.activations import Activations
+    from qtool.formats.statistics import StatisticsFile
 
 SCHEME_NAMES = [*SCHEMES, *MIXES, *ALIASES]
 
@@ -33,7 +33,7 @@ def choose_planners(
     layout: str | None,
     scheme: str | None,
     recipe: str | None,
-    activations: Activations | None,
+    activations: StatisticsFile | None,
     numbers: Callable[[str, str, Path], Numbers | None],
 ) -> tuple[Selection, layouts.Layout]:
     """Which planner takes which tensors, and how their results are stored."""
@@ -43,11 +43,11 @@ def choose_planners(
     if op == "dequantize":
         options = replace(options, dtype=options.dtype or layouts.model_dtype(source))
     if activations:
+        from qtool.models.calibration.lookup import ModelStatistics
         from qtool.models.targets.llama_cpp.model import LlamaCppModel
-        from qtool.plan.importance import check_same_model
 
-        check_same_model(activations, LlamaCppModel(source).shapes, source)
-        options = replace(options, seen=activations)
+        statistics = ModelStatistics(activations, source, LlamaCppModel(source).shapes)
+        options = replace(options, statistics=statistics)
     if layout is not None:
         choice(layout, layouts.LAYOUTS, "--layout")
     if scheme is not None:

@@ -14,12 +14,14 @@ from qtool.ops import runtimes
 from qtool.ops.base import Encoding, Loading, Op, Rounding
 from qtool.ops.calibrate import Costs, Fit, Histogram, Ranges, least_squares_fit
 from qtool.ops.dequantize import Dequantize
+from qtool.ops.methods import Method
 from qtool.ops.quantize import Quantize
 from qtool.ops.requantize import Shortcut
 from qtool.ops.rule import Rule
 from qtool.plan import parameters
-from qtool.plan.codes import WIDEN, CodesPlanner, Feed
-from qtool.plan.job import Job, Planner
+from qtool.plan.codes import WIDEN, CodesJob, CodesPlanner, Feed
+from qtool.plan.ggml import GgmlPlanner
+from qtool.plan.job import Planner
 from qtool.plan.options import QuantizeOptions
 from qtool.plan.parsing import choice, granularity, refuse_unused
 from qtool.types import table as dtypes
@@ -34,16 +36,13 @@ Planned = tuple[dict[str, Reader], dict[str, Header], int | None]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class QuantizeJob(Job):
+class QuantizeJob(CodesJob):
     """If it has `chosen` parameters, `op.fit` says how they are chosen."""
 
-    feed: Feed
     op: Quantize
     shortcut: Shortcut | None  # a runtime's own way from codes to codes, which replaces `op`
     peers: tuple[Feed, ...] = ()  # the tensors that share one global scale, if there are several
     percentile: float | None
-    importance: Reader | None = None  # of each column, or each expert's; it weighs a search
-    zero_nan: bool
     fake: bool
 
     @property
@@ -55,8 +54,6 @@ class QuantizeJob(Job):
 def quantize_planner(options: QuantizeOptions) -> Planner:
     """The planner for the type that the options name."""
     if dtypes.parse(options.dtype or UINT8, [*dtypes.QUANTIZED_TYPES, *GGML_TYPES]).self_scaled:
-        from qtool.plan.ggml import GgmlPlanner
-
         return GgmlPlanner(options)
     return QuantizePlanner(options)
 
@@ -74,7 +71,7 @@ class QuantizePlanner(CodesPlanner):
         )
         if dtype.scale_dtype:
             self._adopt_block_format(dtype.scale_dtype)
-        self.weighs = self.calibrate in ("mse", "gptq")
+        self.weighs = self.method.searches
         self.percentile = self._percentile()
         self.named_symmetric = dtypes.named_symmetry(options.dtype)
         self.symmetric = self._symmetric()
@@ -82,7 +79,7 @@ class QuantizePlanner(CodesPlanner):
         # A model has many tensors and few shapes.
         self._by_shape: dict[Shape, Planned] = {}
         self._alike: dict[tuple[DType, Shape], QuantizeJob] = {}
-        if self.observed and not (self.weighs or self.stats or options.seen):
+        if self.has_statistics and not (self.weighs or self.stats or options.statistics):
             raise InputError(
                 f"importance weighs a search for scales, or the error: {dtype} needs "
                 "--calibrate mse, or --stats"
@@ -133,9 +130,9 @@ class QuantizePlanner(CodesPlanner):
         encoding = Encoding(
             self.dtype, grain.grid(shape), self.scale_dtype, offset, narrow=options.narrow_range
         )
-        calibrate = ("mse" if self.weighs else self.calibrate) if chosen else None
+        method = self.method if chosen else None
         signed = bool(options.signed_scales)
-        op, *ops = _ops(feed.loading, encoding, self.rule, calibrate, signed, self.stats)
+        op, *ops = _ops(feed.loading, encoding, self.rule, method, signed, self.stats)
         assert isinstance(op, Quantize)
         requantize, shortcut = self.runtime.requantize, None
         if entry.values.dtype.quantized and requantize and requantize.shortcut:
@@ -148,8 +145,10 @@ class QuantizePlanner(CodesPlanner):
         if options.fake:
             restored = entry.values.dtype if entry.values.dtype.is_wide_float else FLOAT32
             result = Entry(entry.name, Header(restored, shape))
-            wide = restored is FLOAT64
-            ops += [Dequantize(encoding, FLOAT32 if wide else restored), *[WIDEN] * wide]
+            if restored is FLOAT64:
+                ops += [Dequantize(encoding, FLOAT32), WIDEN]
+            else:
+                ops.append(Dequantize(encoding, restored))
         return QuantizeJob(
             source=entry,
             result=result,
@@ -224,7 +223,7 @@ class QuantizePlanner(CodesPlanner):
         self.scale_dtype = scale_dtype
 
     def _percentile(self) -> float | None:
-        if self.calibrate != "percentile":
+        if not self.method.clips:
             refuse_unused("needs --calibrate percentile", percentile=self.options.percentile)
             return None
         percentile = 99.99 if self.options.percentile is None else self.options.percentile
@@ -240,7 +239,8 @@ class QuantizePlanner(CodesPlanner):
             reason = "chooses scales from the data, so it excludes --scale"
             refuse_unused(reason, calibrate=options.calibrate)
             if options.symmetric is not None:
-                raise InputError(f"--{'a' * (not options.symmetric)}symmetric {reason}")
+                flag = "--symmetric" if options.symmetric else "--asymmetric"
+                raise InputError(f"{flag} {reason}")
             return False
         refuse_unused("needs --scale; without it, both come from the data", offset=options.offset)
         if dtype is INT32:
@@ -294,18 +294,18 @@ def _ops(
     loading: Loading,
     encoding: Encoding,
     rule: Rule,
-    calibrate: str | None,
+    method: Method | None,
     signed: bool,
     stats: bool,
 ) -> tuple[Op, ...]:
     """The main op, and those that share its work where a block is larger than a chunk."""
     given = Quantize(loading, encoding, rule, None, stats)
-    if calibrate is None:
+    if method is None:
         return (given,)
-    fit = least_squares_fit(encoding, signed) if calibrate == "mse" else Fit(signed=signed)
+    fit = least_squares_fit(encoding, signed) if method.searches else Fit(signed=signed)
     ops = [replace(given, fit=fit), given, Ranges(loading, encoding)]
-    if calibrate == "mse":
+    if method.searches:
         ops.append(Costs(loading, encoding, rule, len(fit.ratios)))
-    if calibrate == "percentile":
+    if method.clips:
         ops.append(Histogram(loading, 0, (0, 0)))
     return tuple(ops)

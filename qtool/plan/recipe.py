@@ -17,7 +17,7 @@ INHERITED = (
     "fake",
     "stats",
     "min_sqnr",
-    "seen",
+    "statistics",
 )  # they concern the run as a whole
 TOML_TYPES: dict[Kind, tuple[type, ...]] = {
     "word": (str,),

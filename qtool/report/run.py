@@ -135,6 +135,7 @@ class RunReport:
             "unconverted_share": unconverted / before if before else 0.0,
             "copied": [o.job.source.name for o in self.outcomes if o.job.is_copy],
             **of_model,
+            **({"predicted_kl": total.predicted_kl} if total.predicted_kl else {}),
             **mix_facts(self.planned.plan.jobs),
             "warnings": warnings,
             "failures": [f"{o.job.source.name!r}: " * named + str(o.failure) for o in failed],
@@ -169,6 +170,8 @@ class RunReport:
             report |= {"sqnr_db": tally.sqnr_db, "max_error": tally.max_error}
         if outcome.has_output:
             report["output_sqnr_db"] = tally.output_sqnr_db
+        if tally.predicted_kl:
+            report["predicted_kl"] = tally.predicted_kl
         report["seconds"] = _phases(tally, outcome.seconds)
         report["gb_per_s"] = (before + after) / outcome.seconds / 1e9
         return report

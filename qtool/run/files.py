@@ -24,7 +24,7 @@ from qtool.types import table as dtypes
 from qtool.types.dtype import DType, Shape
 
 if TYPE_CHECKING:
-    from qtool.formats.activations import Activations
+    from qtool.formats.statistics import StatisticsFile
 
 FilePath = str | os.PathLike[str]
 
@@ -94,8 +94,8 @@ class Files:
             raise InputError(f"{spec} holds {listed(source.entries)}: pick one with FILE:NAME")
         return next(iter(source.entries.values()))
 
-    def activations(self, path: FilePath) -> Activations:
-        from qtool.formats.activations import open_activations
+    def activations(self, path: FilePath) -> StatisticsFile:
+        from qtool.formats.statistics_file import open_statistics
 
         if not os.fspath(path):
             raise InputError("--activations is empty: name a file")
@@ -103,7 +103,7 @@ class Files:
         with ExitStack() as on_error:
             file = InputFile(os.fspath(path), self.options.spool_folder)
             on_error.callback(file.close)
-            opened = open_activations(file)
+            opened = open_statistics(file)
             on_error.pop_all()
         self.inputs.append(opened)
         return opened

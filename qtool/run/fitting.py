@@ -1,4 +1,4 @@
-"""Runs quantize with scales from the data, in the way that the shape of the blocks allows.
+"""Runs quantize. Scales from the data are chosen in the way that the blocks' shape allows.
 
 - Where a chunk can hold whole blocks, one kernel chooses their scales and writes their codes.
 - Larger blocks are reduced first, and then quantized, one span of whole blocks at a time.
@@ -52,6 +52,15 @@ def reads_once(stream: Stream, job: QuantizeJob, step: int = 0) -> bool:
 def _too_wide(op: Quantize) -> bool:
     assert op.fit
     return op.encoding.grid.abreast * len(op.fit.ratios) > MOST_CANDIDATES
+
+
+def run_quantize(stream: Stream, job: QuantizeJob, out: Entry[Writer]) -> list[str]:
+    coder = Coder(stream, job, out.values)
+    if job.chosen:
+        Fitting(coder, out).run()
+    else:
+        coder.write_given(job.op, job.given, range(out.values.size))
+    return coder.conclude()
 
 
 class Fitting:

@@ -3,28 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
-from importlib import import_module
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from qtool.arrays import Entry, Writer, copy
 from qtool.errors import about
 from qtool.ops.base import Tally
+from qtool.plan.cast import CastJob
+from qtool.plan.codes import CalibratedJob
+from qtool.plan.dequantize import DequantizeJob
+from qtool.plan.gemm import GemmJob
+from qtool.plan.ggml import GgmlJob
 from qtool.plan.job import Job, Plan
 from qtool.plan.quantize import QuantizeJob
+from qtool.run.calibrated import run_calibrated
+from qtool.run.cast import run_cast
+from qtool.run.dequantize import run_dequantize
+from qtool.run.fitting import reads_once, run_quantize
+from qtool.run.gemm import run_gemm
+from qtool.run.ggml import run_ggml
 from qtool.run.stream import Stream
 
+
+def run_copy(stream: Stream, job: Job, out: Entry[Writer]) -> list[str]:
+    stream.map(job.source.values, out.values)
+    return []
+
+
 # For each kind of job, the function that writes its values and chosen parameters, and returns its
-# warnings. Its module is imported when it is used.
-RUNNERS = {
-    "Job": "jobs:run_copy",
-    "CastJob": "cast:run_cast",
-    "DequantizeJob": "dequantize:run_dequantize",
-    "QuantizeJob": "quantize:run_quantize",
-    "GgmlJob": "ggml:run_ggml",
-    "ObservedJob": "observed:run_observed",
-    "GemmJob": "gemm:run_gemm",
+# warnings.
+RUNNERS: dict[type[Job], Callable[[Stream, Any, Entry[Writer]], list[str]]] = {
+    Job: run_copy,
+    CastJob: run_cast,
+    DequantizeJob: run_dequantize,
+    QuantizeJob: run_quantize,
+    GgmlJob: run_ggml,
+    CalibratedJob: run_calibrated,
+    GemmJob: run_gemm,
 }
 TINY_VALUES = 1 << 15
 
@@ -53,7 +68,8 @@ class Outcome(NamedTuple):
         least = self.job.min_sqnr
         if least is None or (sqnr := self.sqnr_db) is None or sqnr >= least:
             return None
-        return f"{'output ' * self.has_output}SQNR {sqnr:.2f} dB is below --min-sqnr {least:g}"
+        figure = "output SQNR" if self.has_output else "SQNR"
+        return f"{figure} {sqnr:.2f} dB is below --min-sqnr {least:g}"
 
 
 def not_run(plan: Plan) -> list[Outcome]:
@@ -73,9 +89,6 @@ def check_support(stream: Stream, plan: Plan) -> None:
 
 def rereads(stream: Stream, job: Job) -> bool:
     """Whether the job reads its values more than once or out of order, which a pipe forbids."""
-    from qtool.plan.gemm import GemmJob
-    from qtool.run.fitting import reads_once
-
     if job.on_host:
         return True
     if isinstance(job, QuantizeJob) and job.chosen:
@@ -89,7 +102,6 @@ def run_plan(
     """Large tensors take all threads in turn, and small ones a thread each.
 
     Tiny ones stay on this thread: their work is mostly Python's, which threads only fight over.
-    Jobs on the host hold a whole layer, so they run one at a time.
     A job that is given no writers is passed over.
     """
     outcomes = not_run(plan)
@@ -104,7 +116,7 @@ def run_plan(
     share = min(sum(sizes) // (8 * stream.threads), 32 * stream.chunk_values)
     tiny, small = min(TINY_VALUES, stream.chunk_values // 8), []
     for index, size in enumerate(sizes):
-        if size > max(stream.chunk_values, share) or len(sizes) == 1 or plan.jobs[index].on_host:
+        if size > max(stream.chunk_values, share) or len(sizes) == 1:
             run(index, stream.threads)
         elif size <= tiny:
             run(index, 1)
@@ -118,16 +130,5 @@ def run_job(stream: Stream, job: Job, out: Entry[Writer], threads: int | None = 
     started, own = perf_counter(), stream.branch(threads)
     for name, reader in job.given.items():
         copy(reader, out.parameters.get(name))
-    warnings = _runner(type(job).__name__)(own, job, out)
+    warnings = RUNNERS[type(job)](own, job, out)
     return Outcome(job, own.tally, perf_counter() - started, tuple(warnings))
-
-
-@cache
-def _runner(kind: str) -> Any:
-    module, name = RUNNERS[kind].split(":")
-    return getattr(import_module(f"qtool.run.{module}"), name)
-
-
-def run_copy(stream: Stream, job: Job, out: Entry[Writer]) -> list[str]:
-    stream.map(job.source.values, out.values)
-    return []

@@ -1,4 +1,4 @@
-"""Runs quantize: writes the codes, or with `fake` the values that they stand for."""
+"""Writes the codes of a quantize job, or with `fake` the values that they stand for."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from qtool.arrays import Entry, Header, Reader, Writer, position
+from qtool.arrays import Header, Reader, Writer, position
 from qtool.errors import InputError
 from qtool.ops.base import Chunk, Tally
 from qtool.ops.dequantize import Dequantize
@@ -28,17 +28,6 @@ def values_of(stream: Stream, feed: Feed) -> Reader:
 
 def nan_error(count: int, first: list[int]) -> InputError:
     return InputError(f"{count} NaN, the first at {first}; --nan zero gives NaN the code of 0.0")
-
-
-def run_quantize(stream: Stream, job: QuantizeJob, out: Entry[Writer]) -> list[str]:
-    coder = Coder(stream, job, out.values)
-    if job.chosen:
-        from qtool.run.fitting import Fitting
-
-        Fitting(coder, out).run()
-    else:
-        coder.write_given(job.op, job.given, range(out.values.size))
-    return coder.conclude()
 
 
 class Coder:

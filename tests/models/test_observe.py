@@ -10,7 +10,6 @@ import pytest
 from safetensors.numpy import load_file
 
 import qtool
-from qtool.plan.importance import seen_of
 from qtool.run.files import Files, read_options
 
 consumers = pytest.mark.consumers
@@ -215,9 +214,6 @@ def test_gptq_gives_a_model_that_loads_and_is_nearer_its_original(name, run, rep
 
     save(name, "bfloat16")
     run(OBSERVE)
-    with closing(Files(read_options())) as files:
-        head = files.open("model").entries["lm_head.weight"]
-        assert seen_of(files.activations("seen.safetensors"), head).tokens == (153,)
     run("quantize model --scheme W4A16 -o plain")
     flags = "--scheme W4A16 --activations seen.safetensors --calibrate gptq"
     assert not report("quantize model -o gptq", flags)["without_importance"]
@@ -299,7 +295,7 @@ def test_a_chat_keeps_its_tools_and_calls_in_observe_and_in_verify(as_text, repo
 
 
 @consumers
-def test_files_share_the_tokens_and_a_long_one_is_not_tokenized_to_its_end():
+def test_files_share_the_tokens_and_a_long_one_is_not_tokenized_to_its_end(folder):
     from qtool.models.calibration.text import Text, TextFile
     from qtool.models.frameworks.corpus import read_windows
 

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 
 import qtool
 from qtool.errors import InputError
-from qtool.plan.importance import check_same_model, seen_of
+from qtool.models.calibration.lookup import ModelStatistics
 from qtool.run.files import Files, read_options
 
 K, EXPERTS = 160, 3
@@ -70,8 +70,8 @@ def look_up(folder):
         else:
             save_file(tensors, model)
         seen, source = files.activations(statistics), files.open(model)
-        check_same_model(seen, {name: array.shape for name, array in tensors.items()}, source)
-        return {name: seen_of(seen, entry) for name, entry in source.entries.items()}
+        found = ModelStatistics(seen, source, {name: a.shape for name, a in tensors.items()})
+        return {name: found.of(entry) for name, entry in source.entries.items()}
 
     with closing(Files(read_options())) as files:
         yield find
@@ -152,7 +152,7 @@ def test_statistics_of_another_model_are_refused(model, tensors, message, look_u
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda t, d: d.update(version=2), "version 2.*upgrade qtool"),
+        (lambda t, d: d.update(version=3), "version 3.*upgrade qtool"),
         (lambda t, d: d.pop("weights"), "lists no weights"),
         (lambda t, d: d["weights"][Q].update(input="gone"), "has no 'gone.squares'"),
         (lambda t, d: d["weights"][Q].update(expert=1), "it describes"),
@@ -208,9 +208,11 @@ def model(folder):
     save_file(WEIGHTS, "model.safetensors")
 
 
-def test_statistics_make_mse_the_default_and_only_a_layout_signs_the_scales(model, report):
+def test_statistics_make_the_best_method_the_default_and_only_a_layout_signs_the_scales(
+    model, report
+):
     default = report(INT4)
-    assert by_name(default, "sqnr_db") == by_name(report(INT4, "--calibrate mse"), "sqnr_db")
+    assert by_name(default, "sqnr_db") == by_name(report(INT4, "--calibrate gptq"), "sqnr_db")
     assert by_name(default, "sqnr_db") != by_name(report(INT4, "--calibrate minmax"), "sqnr_db")
     assert by_name(default, "scale")[Q]["min"] > 0
     qtool.save("model/", WEIGHTS)
@@ -218,6 +220,8 @@ def test_statistics_make_mse_the_default_and_only_a_layout_signs_the_scales(mode
     scheme = f"quantize model --scheme W4A16 --force {WITH_STATISTICS}"
     assert by_name(report(scheme), "scale")[Q]["min"] < 0
     assert by_name(report(scheme, "--no-signed-scales"), "scale")[Q]["min"] > 0
+    write_seen(diagonal=True)
+    assert by_name(report(INT4), "sqnr_db") == by_name(report(INT4, "--calibrate mse"), "sqnr_db")
 
 
 @pytest.mark.parametrize(
@@ -229,7 +233,8 @@ def test_statistics_make_mse_the_default_and_only_a_layout_signs_the_scales(mode
 )
 def test_the_command_reports_the_error_of_the_output_that_it_wrote(command, name, model, report):
     gguf_models.write("m.gguf", IN_GGUF)
-    nearest, result = report(command), report(command, "--calibrate gptq")
+    write_seen(change=lambda tensors, described: tensors["down.tokens"].fill(8 * K))
+    nearest, result = report(command, "--calibrate mse"), report(command)
     reported = by_name(result, "output_sqnr_db")[name]
     assert reported > by_name(nearest, "output_sqnr_db")[name] + 3
     assert by_name(result, "on_host")[name] == ["gptq", "output error"]
@@ -241,9 +246,28 @@ def test_the_command_reports_the_error_of_the_output_that_it_wrote(command, name
     assert reported == pytest.approx(10 * np.log10(signal / error), abs=1e-3)
 
 
+def test_a_figure_that_is_fitted_to_few_tokens_passes_no_gate(folder, run, report):
+    weight, mixing = noise("w", 32, K), noise("mixing", K, K) * 0.8 ** np.arange(K)[:, None] ** 0.6
+    save_file({DOWN: weight}, "model.safetensors")
+    figures = {}
+    for count in (4096, 64, 8):
+        x = np.float32(noise("x", 4096, K)[:count] @ mixing)
+        tensors = {"x.tokens": np.int64([count]), "x.squares": (x * x).mean(axis=0)[None]}
+        tensors["x.products"] = (x.T @ x / count)[np.tril_indices(K)][None]
+        described = {"version": 1, "weights": {DOWN: {"input": "x"}}}
+        save_file(tensors, "seen.safetensors", {"qtool.activations": json.dumps(described)})
+        figures[count] = by_name(report(INT4), "output_sqnr_db")[DOWN]
+        restored = np.asarray(qtool.dequantize(qtool.load("out.npz")))
+        signal, error = (np.square(w @ mixing.T).sum() for w in (weight, restored - weight))
+        assert figures[count] < 10 * np.log10(signal / error) + 1.5
+        run(INT4, f"--min-sqnr {figures[4096] - 2}", status=0 if count == 4096 else 1)
+
+
 def test_a_rule_has_the_statistics_and_its_own_calibration(model, report):
     rule = '[[rule]]\ntensor = "{}"\ndtype = "int8"\naxis = 0\n'
-    Path("r.toml").write_text(rule.format(Q) + rule.format(KEY) + 'calibrate = "gptq"')
+    Path("r.toml").write_text(
+        rule.format(Q) + 'calibrate = "mse"\n' + rule.format(KEY) + 'calibrate = "gptq"'
+    )
     result = report(INT4, "--calibrate gptq --recipe r.toml")
     steps = by_name(result, "on_host")
     assert ["gptq" in steps[name] for name in (Q, KEY, DOWN)] == [False, True, True]
@@ -260,6 +284,6 @@ def test_statistics_that_go_unused_are_warned_of_with_the_reason(model, report):
 
     write_seen(change=turn)
     save_file(WEIGHTS | {Q: WEIGHTS[Q].T.copy()}, "model.safetensors")
-    result = report(INT4, "--block-size 4")
+    result = report(INT4.replace("32", "4"))
     assert result["without_importance"] == [Q]
     assert any(text.startswith(f"{Q!r}: stored as K x N") for text in result["warnings"])

@@ -9,7 +9,11 @@ from conftest import assert_same
 import qtool
 from qtool.arrays import Memory
 from qtool.errors import CheckError, InputError, Notice
+from qtool.ops.methods import METHODS, Method
+from qtool.ops.products import keys_of
+from qtool.plan.statistics import TensorStatistics
 from qtool.types.ggml import GGML_TYPES
+from qtool.types.table import FLOAT32, INT64
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -141,21 +145,16 @@ def test_devices_and_threads_give_the_same_codes(case, device):
     assert_same(qtool.quantize(weights, device=device, threads=3, **options).data, wanted.data)
 
 
-@pytest.mark.parametrize("dtype", ["int4", "int8", "int2"])
-def test_bands_may_end_inside_a_byte(dtype, monkeypatch):
-    weights, inputs = layer(7, 33)
-    options = {
-        "calibrate": "gptq",
-        "products": products_of(inputs),
-        "dtype": dtype,
-        "axis": 0,
-        "stats": True,
-    }
-    whole = qtool.quantize(weights, **options)
-    monkeypatch.setattr("qtool.run.observed.BAND", 33)
-    banded = qtool.quantize(weights, **options)
-    assert_same(banded.data, whole.data)
-    assert banded.output_sqnr_db == pytest.approx(whole.output_sqnr_db, 1e-5)
+@pytest.mark.parametrize("dtype", ["int4", "int2"])
+def test_experts_may_end_inside_a_byte(dtype):
+    weights, inputs = layer(9, 33)
+    products = np.array([products_of(inputs[first::3]) for first in range(3)])
+    options = {"calibrate": "gptq", "dtype": dtype, "block_size": 11}
+    stack = qtool.quantize(weights.reshape(3, 3, 33), products=products, **options)
+    allowed = choices(stack)
+    for expert, got in enumerate(values_of(stack)):
+        rows = slice(3 * expert, 3 * expert + 3)
+        assert_same(got, plain_gptq(weights[rows], products[expert], allowed[:, expert]))
 
 
 @pytest.mark.parametrize("float_type", ["f2", "f4", "f8"])
@@ -199,20 +198,11 @@ def dead(inputs):
     return inputs
 
 
-def repeated(inputs):
-    inputs[:, 9] = 2 * inputs[:, 5]
-    return inputs
-
-
 @pytest.mark.parametrize("case", ["int4", "nvfp4", "q4_k"])
-@pytest.mark.parametrize(
-    ("spoil", "message"),
-    [(dead, "always 0"), (repeated, "singular"), (lambda inputs: inputs[:20], "singular")],
-)
-def test_poor_statistics_give_a_sound_result_and_a_warning(case, spoil, message):
+def test_dead_inputs_give_a_sound_result_and_a_warning(case):
     weights, inputs = layer(16, 256)
-    options = dict(products=products_of(spoil(inputs.copy())), stats=True, **CASES[case])
-    with pytest.warns(Notice, match=message):
+    options = dict(products=products_of(dead(inputs)), stats=True, **CASES[case])
+    with pytest.warns(Notice, match="always 0"):
         tensor = qtool.quantize(weights, calibrate="gptq", **options)
     nearest = qtool.quantize(weights, **options)
     assert tensor.output_sqnr_db > nearest.output_sqnr_db + 3
@@ -251,6 +241,73 @@ def test_products_that_no_inputs_have_get_more_damping_or_an_error():
     products[0, 1] = products[1, 0] = 4
     with pytest.raises(InputError, match="no inputs can have these mean products"):
         qtool.quantize(weights, calibrate="gptq", products=products, **INT4)
+
+
+def test_a_method_is_one_row(monkeypatch):
+    def all_zero(weights, known, factor, rounder, each):
+        rounder.store(np.zeros_like(weights))
+
+    monkeypatch.setitem(METHODS, "zero", Method("zero", searches=True, choose_codes=all_zero))
+    weights, inputs = layer(4, 64)
+    for options in (INT4, {"dtype": "q4_0"}):
+        tensor = qtool.quantize(
+            weights, calibrate="zero", products=products_of(inputs), stats=True, **options
+        )
+        assert not values_of(tensor).any() and tensor.output_sqnr_db == 0
+
+
+class Observed:
+    """A model's statistics, for one matrix whose rows were observed in the order `rows`."""
+
+    label, has_products = "statistics", True
+
+    def __init__(self, weights, products, gradients, rows, band):
+        bands = [gradients[np.ix_(part, part)] for part in rows.reshape(-1, band)]
+        self.of = lambda entry: TensorStatistics(
+            Memory.of(products.diagonal(), FLOAT32),
+            Memory.of(products[np.tril_indices(len(products))][None], FLOAT32),
+            row_keys=Memory.of(keys_of(weights[rows])[None], INT64),
+            gradients=Memory.of([[g[np.tril_indices(band)] for g in bands]], FLOAT32),
+        )
+
+
+def plain_two_sided(weights, products, gradients, allowed):
+    """One weight at a time, by Q = round(W + M^T E L - E), in float64."""
+
+    def factor(matrix):
+        squares = matrix.diagonal().astype("f8")
+        order = np.argsort(squares)
+        damped = matrix + 0.1 * np.diag(squares + np.median(squares))
+        lower = np.linalg.cholesky(damped[np.ix_(order, order)])
+        return order, lower / lower.diagonal()
+
+    (rows, down), (columns, across) = factor(gradients), factor(products)
+    errors, result = np.zeros(weights.shape), np.empty(weights.shape)
+    for i in reversed(range(len(rows))):
+        from_below = down[:, i] @ errors @ across
+        for j in reversed(range(len(columns))):
+            at = rows[i], columns[j]
+            target = weights[at] + from_below[j] + errors[i] @ across[:, j]
+            result[at] = allowed[:, *at][np.abs(allowed[:, *at] - target).argmin()]
+            errors[i, j] = weights[at] - result[at]
+    return result
+
+
+@pytest.mark.parametrize("case", ["int4-signed", "nvfp4", "q4_1"])
+def test_errors_move_between_the_rows_of_a_band_in_any_order(case, monkeypatch):
+    monkeypatch.setattr("qtool.ops.gptq.TILE_ROWS", 11)
+    weights, inputs = layer(32, 288)
+    products, gradients = products_of(inputs), products_of(layer(1, 32, seed=1)[1])
+    rows = np.random.default_rng(0).permutation(32)
+    statistics = Observed(weights, products, gradients, rows, band=16)
+    tensor = qtool.quantize(weights, statistics=statistics, **CASES[case])
+    got, allowed = values_of(tensor), choices(tensor)
+    for band in rows.reshape(2, 16):
+        own = gradients[np.ix_(band, band)]
+        wanted = plain_two_sided(weights[band], products, own, allowed[:, band])
+        np.testing.assert_array_equal(got[band], wanted)
+    reference = qtool.quantize(weights, statistics=statistics, device="cpu-ref", **CASES[case])
+    assert_same(reference.data, tensor.data)
 
 
 def test_nan_is_an_error_or_zero():

@@ -13,11 +13,11 @@ import numpy as np
 from qtool.arrays import Reader
 from qtool.errors import InputError
 from qtool.formats import limits
-from qtool.formats.activations import Activations, Means
 from qtool.formats.gguf.cursor import Cursor
 from qtool.formats.gguf.header import MAGIC
 from qtool.formats.gguf.keys import whole_number
 from qtool.formats.gguf.reading import SUFFIX, GgufInput
+from qtool.formats.statistics import Means, StatisticsFile
 from qtool.storage.disk import Region
 from qtool.storage.input_file import InputFile
 from qtool.types.table import FLOAT32
@@ -25,7 +25,7 @@ from qtool.types.table import FLOAT32
 SUMS, COUNTS = ".in_sum2", ".counts"
 
 
-class GgufMatrix(Activations):
+class GgufMatrix(StatisticsFile):
     def __init__(self, file: InputFile) -> None:
         super().__init__(file, SUFFIX)
         self._contents = contents = GgufInput(file)
@@ -61,7 +61,7 @@ class GgufMatrix(Activations):
         )
 
 
-class OldMatrix(Activations):
+class OldMatrix(StatisticsFile):
     def __init__(self, file: InputFile) -> None:
         super().__init__(file, ".dat")
         cursor, self.importance = Cursor(file, limit=limits.VALUES), {}
@@ -87,5 +87,5 @@ class OldMatrix(Activations):
             self.dataset = cursor.name("I")
 
 
-def read(file: InputFile) -> Activations:
+def read(file: InputFile) -> StatisticsFile:
     return GgufMatrix(file) if file.peek(0, 4) == MAGIC else OldMatrix(file)

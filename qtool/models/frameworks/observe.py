@@ -18,9 +18,9 @@ import numpy as np
 import torch
 
 from qtool.errors import Error, InputError
-from qtool.formats.activations import Weight
 from qtool.formats.base import Input, Writers
-from qtool.formats.observed import PRODUCTS, SQUARES, TOKENS
+from qtool.formats.statistics import Weight
+from qtool.formats.statistics_file import PRODUCTS, SQUARES, TOKENS
 from qtool.models.frameworks.corpus import batches
 from qtool.models.frameworks.lockstep import Lockstep
 from qtool.models.frameworks.models import reason

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 
 from qtool.arrays import Entry, Reader
-from qtool.formats.activations import Weight
-from qtool.formats.observed import sample_of, sampled_columns
+from qtool.formats.statistics import Weight
+from qtool.formats.statistics_file import sample_of, sampled_columns
 
 
 class Matrices(NamedTuple):

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from qtool.arrays import Entry, Header
-from qtool.formats.activations import Activations
 from qtool.formats.base import Output, listed
 from qtool.formats.gguf import GgufInput
+from qtool.formats.statistics import StatisticsFile
 from qtool.models.layouts import Layout
 from qtool.models.targets.llama_cpp.mixes import FILE_TYPES, fitting_type
 from qtool.models.targets.llama_cpp.model import LlamaCppModel, file_order, trimmed
@@ -32,7 +32,7 @@ class Intent(NamedTuple):
 
 class LlamaCpp(Layout):
     def __init__(
-        self, model: LlamaCppModel, intent: Intent | None, activations: Activations | None
+        self, model: LlamaCppModel, intent: Intent | None, activations: StatisticsFile | None
     ) -> None:
         self.model, self.intent, self.activations = model, intent, activations
 

@@ -1,29 +1,32 @@
 """The statistics that `qtool observe` writes. docs/reference/calibration.md specifies the layout.
 
-It is a safetensors file. Each input, which several weights may share, has the tensors
-NAME.tokens [experts], NAME.squares [experts, K] and perhaps NAME.products [experts, K(K+1)/2].
-The metadata lists the checkpoint's weights, each with the name of its input.
+It is a safetensors file. Each input, which several weights may share, has a few tensors whose
+names are its own and a suffix. The metadata lists the checkpoint's weights, each with its input.
 """
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
-from qtool.arrays import Entry, Header, Reader
+from qtool.arrays import Header, Reader
 from qtool.errors import InputError
 from qtool.formats import limits
-from qtool.formats.activations import Activations, Means, Weight
+from qtool.formats.foreign import refuse_lfs_pointer
+from qtool.formats.gguf import imatrix
 from qtool.formats.safetensors import SafetensorsInput
-from qtool.ops.products import triangle
+from qtool.formats.statistics import Means, StatisticsFile, Weight
+from qtool.ops.products import side, triangle
 from qtool.storage.input_file import InputFile
 from qtool.types.dtype import NDArray
 from qtool.types.table import FLOAT32, INT64
 
-KEY, VERSION = "qtool.activations", 1
+KEY, VERSION = "qtool.activations", 2
 TOKENS, SQUARES, PRODUCTS = ".tokens", ".squares", ".products"
+ROW_KEYS, GRADIENTS, LARGEST, CACHE = ".rows", ".gradients", ".largest", ".cache"
 SAMPLE = 16  # values of each weight
 
 
@@ -32,7 +35,7 @@ def sampled_columns(width: int) -> NDArray:
 
 
 def sample_of(values: Reader, transposed: bool = False) -> NDArray:
-    """Of the weights of a tensor's first output."""
+    """Return 16 weights from the first row, to recognise this tensor under another name."""
     rows, columns = values.shape[-2:]
     if transposed:
         stored = np.concatenate([values.chunk(int(k) * columns, 1) for k in sampled_columns(rows)])
@@ -41,12 +44,34 @@ def sample_of(values: Reader, transposed: bool = False) -> NDArray:
     return values.dtype.decode(stored, stored.size)
 
 
-def tensors_of(name: str, experts: int, width: int, diagonal: bool) -> list[Entry[Header]]:
-    """What a file holds for one input."""
-    headers = {TOKENS: Header(INT64, (experts,)), SQUARES: Header(FLOAT32, (experts, width))}
-    if not diagonal:
-        headers[PRODUCTS] = Header(FLOAT32, (experts, triangle(width)))
-    return [Entry(name + suffix, header) for suffix, header in headers.items()]
+class Sizes(NamedTuple):
+    """The sizes of the tensors that a file may hold for one input."""
+
+    experts: int
+    width: int
+    rows: int = 0  # of the weight
+    band: int = 1  # how many of them have their gradients' products kept together
+
+    def headers(self) -> dict[str, Header]:
+        bands = -(-self.rows // self.band), triangle(self.band)
+        return {
+            TOKENS: Header(INT64, (self.experts,)),
+            SQUARES: Header(FLOAT32, (self.experts, self.width)),
+            PRODUCTS: Header(FLOAT32, (self.experts, triangle(self.width))),
+            ROW_KEYS: Header(INT64, (self.experts, self.rows)),
+            GRADIENTS: Header(FLOAT32, (self.experts, *bands)),
+            LARGEST: Header(FLOAT32, (self.experts,)),
+            CACHE: Header(FLOAT32, (2,)),
+        }
+
+
+def open_statistics(file: InputFile) -> StatisticsFile:
+    """Open qtool's own file, or either of llama-imatrix's."""
+    file.spool()
+    refuse_lfs_pointer(file)
+    opened = OwnStatistics(file) if file.peek(8, 2) == b'{"' else imatrix.read(file)
+    opened.check_importance()
+    return opened
 
 
 def metadata_of(weights: Iterable[Weight], text: str, windows: int) -> dict[str, str]:
@@ -62,7 +87,7 @@ def metadata_of(weights: Iterable[Weight], text: str, windows: int) -> dict[str,
     return {KEY: json.dumps(described, separators=(",", ":"))}
 
 
-class Observed(Activations):
+class OwnStatistics(StatisticsFile):
     def __init__(self, file: InputFile) -> None:
         super().__init__(file, ".safetensors")
         contents = SafetensorsInput(file)
@@ -72,10 +97,11 @@ class Observed(Activations):
                 "qtool observe's statistics"
             )
         described = limits.json_object(contents.metadata[KEY].encode(), f"{self.label}: {KEY}")
-        if (version := described.get("version")) != VERSION:
+        self._version = version = described.get("version")
+        if version not in range(1, VERSION + 1):
             raise InputError(
                 f"{self.label} has statistics of version {version!r:.20}, and this qtool reads "
-                f"version {VERSION}: upgrade qtool, or collect them again"
+                f"up to version {VERSION}: upgrade qtool, or collect them again"
             )
         listed, windows = described.get("weights"), described.get("windows")
         if not (isinstance(listed, dict) and listed):
@@ -86,6 +112,10 @@ class Observed(Activations):
         self.importance = {}
         self.products: dict[str, Reader] = {}
         self.tokens: dict[str, tuple[int, ...]] = {}
+        self.row_keys: dict[str, Reader] = {}
+        self.gradients: dict[str, Reader] = {}
+        self.largest: dict[str, Reader] = {}
+        self.cache: dict[str, Reader] = {}
         self.weights = {name: self._weight(name, fields) for name, fields in listed.items()}
 
     def _weight(self, name: str, fields: object) -> Weight:
@@ -109,22 +139,31 @@ class Observed(Activations):
             raise InputError(
                 f"{self.label} is damaged: it has no {name + SQUARES!r:.80} of shape [experts, K]"
             )
-        experts, width = squares.shape
-        products = self._arrays.get(name + PRODUCTS)
-        for wanted in tensors_of(name, experts, width, diagonal=products is None):
-            found, header = self._arrays.get(wanted.name), wanted.values
-            if not found or (found.dtype, found.shape) != (header.dtype, header.shape):
+        sizes, optional = Sizes(*squares.shape), {PRODUCTS: self.products}
+        if self._version != 1:
+            optional |= {ROW_KEYS: self.row_keys, GRADIENTS: self.gradients}
+            optional |= {LARGEST: self.largest, CACHE: self.cache}
+        if keys := self._arrays.get(name + ROW_KEYS):
+            sizes = sizes._replace(rows=keys.size // sizes.experts)
+        if (gradients := self._arrays.get(name + GRADIENTS)) and gradients.shape:
+            sizes = sizes._replace(band=max(1, side(gradients.shape[-1])))
+        headers = sizes.headers()
+        for suffix in (TOKENS, SQUARES, *optional):
+            found, wanted = self._arrays.get(name + suffix), headers[suffix]
+            if not found and suffix in optional:
+                continue
+            if not found or (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
                 raise InputError(
-                    f"{self.label} is damaged: {wanted.name!r:.80} must be {header.dtype} of "
-                    f"shape {list(header.shape)}"
+                    f"{self.label} is damaged: {name + suffix!r:.80} must be {wanted.dtype} of "
+                    f"shape {list(wanted.shape)}"
                 )
+            if suffix in optional:
+                optional[suffix][name] = found
         tokens = self._arrays[name + TOKENS].values()
         if tokens.min() < 0:
             raise InputError(f"{self.label} is damaged: {name + TOKENS!r:.80} is negative")
         self.tokens[name] = tuple(tokens.tolist())
         self.importance[name] = Means(squares, (tokens > 0).astype(np.float32))
-        if products:
-            self.products[name] = products
 
 
 def _is_float32(value: object) -> bool:

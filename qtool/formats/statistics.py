@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +10,6 @@ import numpy as np
 from qtool.arrays import Reader
 from qtool.errors import InputError
 from qtool.formats.base import FileInput
-from qtool.formats.foreign import refuse_lfs_pointer
 from qtool.storage.input_file import InputFile
 from qtool.types.dtype import NDArray
 from qtool.types.table import FLOAT32
@@ -30,14 +27,19 @@ class Weight(NamedTuple):
     sample: tuple[float, ...] = ()  # of the first output's weights, to know the tensor again
 
 
-class Activations(FileInput):
-    """Each kind of such a file is a subclass, which `open_activations` chooses."""
+class StatisticsFile(FileInput):
+    """Each kind of such a file is a subclass, which `open_statistics` chooses."""
 
     # By the name of an input, the mean square of each of its columns. It is flat, and has a value
     # for each column of each expert. llama-imatrix names an input after its weight in the GGUF.
     importance: dict[str, Reader]
     products: Mapping[str, Reader] = {}  # [experts, K(K+1)/2], mean products of the columns
     tokens: Mapping[str, tuple[int, ...]] = {}  # how many each expert saw
+    # What version 2 of qtool's own file adds. docs/reference/calibration.md gives the shapes.
+    row_keys: Mapping[str, Reader] = {}
+    gradients: Mapping[str, Reader] = {}
+    largest: Mapping[str, Reader] = {}
+    cache: Mapping[str, Reader] = {}
     weights: Mapping[str, Weight] = {}  # only `qtool observe` lists them
     dataset = ""  # the name of the text that the model was run on, if it is known
     chunks = 0  # in how many pieces
@@ -46,15 +48,16 @@ class Activations(FileInput):
         super().__init__(file, suffix, container=True)
         self.entries = {}
 
-    @cached_property
-    def layers(self) -> dict[int, list[Weight]]:
-        """The weights by the first number in their names, or -1. Expert 0 stands for all."""
-        layers: dict[int, list[Weight]] = {}
-        for weight in self.weights.values():
-            if not weight.expert:
-                number = re.search(r"\.([0-9]{1,9})\.", weight.name)
-                layers.setdefault(int(number[1]) if number else -1, []).append(weight)
-        return layers
+    def check_importance(self) -> None:
+        """Check all mean squares now, so that a bad one cannot stop a long run near its end."""
+        for name, reader in self.importance.items():
+            for start in range(0, reader.size, STEP):
+                values = reader.chunk(start, min(STEP, reader.size - start))
+                if (bad := values[~(np.isfinite(values) & (values >= 0))]).size:
+                    raise InputError(
+                        f"{self.label}: the importance of {name!r} includes {bad[0]}, and must be "
+                        "finite and not negative: collect it again"
+                    )
 
 
 class Means(Reader):
@@ -70,22 +73,3 @@ class Means(Reader):
         with np.errstate(all="ignore"):
             buffer[:] = np.where(counts > 0, sums / counts, 1)
         return buffer
-
-
-def open_activations(file: InputFile) -> Activations:
-    """Check all mean squares now, so that a bad one cannot stop a long run near its end."""
-    from qtool.formats import observed
-    from qtool.formats.gguf import imatrix
-
-    file.spool()
-    refuse_lfs_pointer(file)
-    opened = observed.Observed(file) if file.peek(8, 2) == b'{"' else imatrix.read(file)
-    for name, reader in opened.importance.items():
-        for start in range(0, reader.size, STEP):
-            values = reader.chunk(start, min(STEP, reader.size - start))
-            if (bad := values[~(np.isfinite(values) & (values >= 0))]).size:
-                raise InputError(
-                    f"{file.label}: the importance of {name!r} includes {bad[0]}, and must be "
-                    "finite and not negative: collect it again"
-                )
-    return opened

@@ -1,0 +1,108 @@
+"""The inner loop of GPTQ: rounds a tile of weights, and passes each error on to the next ones.
+
+A weight takes shares of the errors to its right (`across`) and below it (`down`), so the tile is
+rounded from its last corner to its first. Each sum grows in that order, by one float32 product and
+one addition at a time, so every device gives the same codes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from qtool.ops.base import Chunk, Encoding, Op, Parameters, Tally
+from qtool.ops.rule import Rule
+from qtool.types.dtype import NDArray
+
+# From some places' rows [n], columns [n, together] and targets, to the values that they get.
+RoundSome = Callable[[NDArray, NDArray, NDArray], NDArray]
+
+
+class Tile(NamedTuple):
+    """Its arrays are contiguous float32. A share [a, b] is how much b takes of a's error."""
+
+    given: NDArray  # [5, rows, columns]: weights, across, down transposed, scales and shifts
+    column_shares: NDArray
+    row_shares: NDArray | None  # None if errors stay in their rows
+    found: NDArray  # [3, rows, columns]: levels, errors, and each error plus its `across`
+
+    def chunk(self) -> Chunk:
+        """Return the tile as RoundTile's kernel takes it."""
+        shares = Parameters(self.column_shares, self.row_shares)
+        return Chunk(0, self.found[0].size, self.given, self.found, shares)
+
+
+def sweep(tile: Tile, round_some: RoundSome, together: int = 1) -> None:
+    """Fill in the errors of a tile. Each `together` neighbours in a row are rounded as one."""
+    weights, (_, errors, across) = tile.given[0], tile.found
+    height, width = weights.shape
+    across[:] = tile.given[1]
+    down = tile.given[2].reshape(width, height).copy()
+    for rows, groups in _fronts(height, width // together, tile.row_shares is not None):
+        columns = groups[:, None] * together + np.arange(together)
+        at = rows[:, None], columns
+        targets = weights[at] + across[at]
+        if tile.row_shares is not None:
+            targets += down.T[at]
+        error = errors[at] = weights[at] - round_some(rows, columns, targets)
+        across[at] += error
+        before = columns.max() + 1 - together
+        passed = error[:, :, None] * tile.column_shares[columns, :before]
+        across[rows[0] : rows[-1] + 1, :before] += passed.sum(axis=1)
+        if tile.row_shares is not None:
+            down[columns] += across[at][:, :, None] * tile.row_shares[rows][:, None]
+
+
+def _fronts(height: int, width: int, slanted: bool) -> Iterator[tuple[NDArray, NDArray]]:
+    """Yield the sets of places that do not depend on each other: anti-diagonals, or columns."""
+    if slanted:
+        for total in reversed(range(height + width - 1)):
+            rows = np.arange(max(0, total - width + 1), min(height, total + 1))
+            yield rows, total - rows
+    else:
+        for column in reversed(range(width)):
+            yield np.arange(height), np.full(height, column)
+
+
+@dataclass(frozen=True)
+class RoundTile(Op):
+    """Rounds the `Tile` that made its chunk, in one of two ways.
+
+    With an `encoding` it rounds as quantize does, and the shifts are offsets. Otherwise it takes
+    the nearest of ggml's whole `levels`, where a value is `scale * level - shift`.
+    """
+
+    encoding: Encoding | None = None
+    rule: Rule = Rule()
+    levels: tuple[int, ...] = ()
+
+    @cached_property
+    def nearest(self) -> NDArray:
+        """The level that is nearest to each half step, from the lowest level to the highest."""
+        levels = np.array(self.levels, np.float32)
+        middles = np.arange(2 * levels.min(), 2 * levels.max() + 1) / 2 + 0.25
+        return np.asarray(levels[np.abs(middles[:, None] - levels).argmin(axis=1)])
+
+    def reference(self, chunk: Chunk) -> Tally:
+        assert chunk.given
+        tile, tally = Tile(chunk.data, *chunk.given, chunk.out), Tally()
+
+        def round_some(rows: NDArray, columns: NDArray, targets: NDArray) -> NDArray:
+            at = rows[:, None], columns
+            scale, shift = tile.given[3][at], tile.given[4][at]
+            if self.encoding:
+                tile.found[0][at], clamped = self.rule.codes(targets, scale, shift, self.encoding)
+                tally.saturated += clamped
+                return np.asarray((tile.found[0][at] - shift) * scale)
+            low, high = 2 * min(self.levels), 2 * max(self.levels)
+            steps = np.where(scale == 0, 0, (targets + shift) / scale)
+            halves = np.fmin(np.fmax(np.floor(2 * steps), low), high)
+            tile.found[0][at] = self.nearest[(halves - low).astype(np.intp)]
+            return np.asarray(scale * tile.found[0][at] - shift)
+
+        sweep(tile, round_some)
+        return tally
