@@ -173,7 +173,7 @@ def test_values_that_cannot_be_stored_leave_no_file(run, value, width, words):
         ("quantize model --scheme Q4_K_M", "convert_hf_to_gguf.py"),
         (f"{MIX} --imatrix im.gguf --calibrate gptq", "has only their squares"),
         (f"{MIX} --calibrate gptq", "needs --activations"),
-        (f"{MIX} --calibrate mse", "takes gptq only"),
+        (f"{MIX} --calibrate mse", "mse does not apply to q4_k"),
         (f"{MIX} --imatrix in.gguf", "no importance matrix"),
         (f"{MIX} --imatrix model/config.json", "no importance matrix"),
         (f"{MIX} --imatrix model/model-00001-of-00002.safetensors", "no importance matrix"),
