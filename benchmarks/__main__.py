@@ -25,6 +25,7 @@ SUITES = [
     "gpu_jobs",
     "ggml",
     "trace",
+    "text",
 ]
 
 

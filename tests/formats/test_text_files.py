@@ -128,7 +128,7 @@ def test_long_lines_and_comments_cross_blocks(blocks, folder):
 @pytest.mark.parametrize(
     "name, text, options, message",
     [
-        ("a.csv", "1,5;2,25\n", "", "line 1: '1,5' may have a decimal"),
+        ("a.csv", "1,5;2,25\n", "", "line 1: '1,5;2,25' may have a decimal"),
         ("a.csv", '7\n"1,234"\n', "", "line 2: '\"1,234\"' may have a decimal"),
         ("a.txt", "1,5\n2,25\n", "", "may have a decimal"),
         ("a.csv", "1,5\n2,25\n", "--input-dtype f32", "may have a decimal"),
@@ -149,14 +149,14 @@ def test_long_lines_and_comments_cross_blocks(blocks, folder):
         ("a.hex", "01\n// note\n0X\n", "--input-dtype i8", "line 3: '0x' has x or z"),
         ("a.hex", "zz\n01\n", "--input-dtype i8", "line 1: 'zz' has x or z"),
         ("a.hex", "0001\n0x12\n", "--input-dtype i16", "line 2: '0x12' has x or z"),
-        ("a.hex", "@0 01 02\n@8 03\n", "--input-dtype i8", "line 2: the address 8 leaves a gap"),
+        ("a.hex", "@0 01 02\n@8 03\n", "--input-dtype i8", "line 2: '@8' leaves a gap"),
         ("a.hex", "-12\n", "--input-dtype i8", "name the file .txt"),
         ("a.hex", "01020304\n", "--input-dtype i8", "give --word-bits 32"),
         ("a.hex", "0100\n", "--input-dtype i8 --shape 1", "'0100' does not fit int8"),
         ("a.hex", "fffffe\n000001\n", "--input-dtype i32", "--word-bits 24 to extend"),
         ("a.hex", ":0400000001020304F2\n", "--input-dtype i8", "Intel HEX"),
         ("a.h", "int8_t a[4] = {1, 2};", "", "has 2 values"),
-        ("a.h", "int8_t a[] = {1,\n 010};", "", "line 2: '010' is octal"),
+        ("a.h", "int8_t a[] = {1,\n 010};", "", "line 2: '010}' is octal"),
         ("a.h", "int8_t a[] = {1, 2", "", "truncated"),
     ],
 )

@@ -1,10 +1,10 @@
-"""Text in blocks of bounded size, without its comments, and the words in such a block."""
+"""Reads text in blocks of bounded size, removes its comments, and finds the words in a block."""
 
 from __future__ import annotations
 
 import io
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -14,17 +14,19 @@ from qtool.storage.disk import blaming
 from qtool.storage.input_file import InputFile
 from qtool.types.dtype import NDArray
 
-BLOCK = 1 << 17  # characters
-RECORD = '// {"qtool"'  # how a comment starts in which qtool describes the values that follow
-
-# A spreadsheet's errors, such as #N/A and #DIV/0!, are no comments. The last case is a colour code.
-_COMMENT = re.compile(
-    r"//[^\n]*|#(?!N/A|[A-Z/0]+[!?])[^\n]*|/\*.*?(?:\*/|\Z)|\x1b\[[\d;]*m", re.DOTALL
+BLOCK = 1 << 18  # characters
+NEWLINE, SPACE = ord("\n"), ord(" ")
+SEPARATORS = ' \t\v\f,;|[]{}"'
+C_COMMENTS = r"//.*|/\*(?s:.*?)(?:\*/|\Z)"
+COMMENTS = re.compile(
+    C_COMMENTS
+    + r"|\x1b\[[\d;]*m"  # a terminal's colour code
+    + r"|(#+)\n(?:#.*\n)+\1$|#+\n#+ .*"  # a banner
+    # Values are no comments: a spreadsheet's #N/A, #DIV/0! and ######, and Windows's 1.#INF.
+    + r"|#(?<!1\.#)(?<!##)(?!N/[AD]|NV\b|[A-Z/0]+[!?]|#{2,20}[\"\s]*(?:[,;\d]|$)).*",
+    re.MULTILINE,
 )
-_CLOSED = re.compile(r"/\*.*\*/|\x1b.*", re.DOTALL)
-_LAST_WORD = re.compile(r"[^\s,;]*")
-_SEPARATORS = b'\t\v\f,;|[]{}"'
-_TO_SPACES = bytes.maketrans(_SEPARATORS, b" " * len(_SEPARATORS))
+_TO_SPACES = bytes.maketrans(SEPARATORS.encode(), b" " * len(SEPARATORS))
 
 
 class Block:
@@ -32,13 +34,12 @@ class Block:
 
     def __init__(self, label: str, line: int, text: str) -> None:
         self.label, self.line, self.text = label, line, text
-        self.records: dict[int, str] = {}  # the JSON of qtool's own comments, by line
+
+    def with_text(self, text: str) -> Block:
+        return Block(self.label, self.line, text)
 
     def part(self, start: int, stop: int | None = None) -> Block:
-        return Block(self.label, self.line_at(start), self.text[start:stop])
-
-    def line_at(self, position: int) -> int:
-        return self.line + self.text.count("\n", 0, position)
+        return Block(self.label, self.line + self.text.count("\n", 0, start), self.text[start:stop])
 
     @cached_property
     def spaced(self) -> bytes:
@@ -46,8 +47,8 @@ class Block:
         return self.text.encode().translate(_TO_SPACES)
 
     @cached_property
-    def words(self) -> list[bytes]:
-        return self.spaced.split()
+    def words(self) -> list[str]:
+        return [word.decode() for word in self.spaced.split()]
 
     @cached_property
     def characters(self) -> NDArray:
@@ -56,102 +57,94 @@ class Block:
     @cached_property
     def bounds(self) -> tuple[NDArray, NDArray]:
         """Where each word starts and stops in `characters`."""
-        inside = (self.characters != ord(" ")) & (self.characters != ord("\n"))
+        inside = (self.characters != SPACE) & (self.characters != NEWLINE)
         edges = np.flatnonzero(np.diff(inside, prepend=False, append=False))
         return edges[::2], edges[1::2]
 
     @cached_property
-    def lines(self) -> NDArray:
-        """The line of each word."""
-        ends = np.flatnonzero(self.characters == ord("\n"))
-        return np.asarray(self.line + np.searchsorted(ends, self.bounds[0]))
+    def widths(self) -> NDArray:
+        """The number of words on each line."""
+        starts, ends = self.bounds[0], np.flatnonzero(self.characters == NEWLINE)
+        if starts.size == ends.size and (starts < ends).all() and (ends[:-1] < starts[1:]).all():
+            return np.append(np.ones(ends.size, np.int64), 0)  # a column needs no search
+        return np.diff(np.searchsorted(starts, ends), prepend=0, append=starts.size)
 
     def error(self, word: int, problem: str, kind: type[InputError] = InputError) -> InputError:
-        shown = self.words[word].decode()
-        return kind(f"{self.label}, line {self.lines[word]}: {shown!r:.40} {problem}")
+        """Make an error that quotes the word with this index."""
+        line = self.line + np.searchsorted(np.cumsum(self.widths), word, "right")
+        return kind(f"{self.label}, line {line}: {self.words[word]!r:.40} {problem}")
+
+    def error_at(self, position: int, problem: str) -> InputError:
+        """Make an error that quotes the rest of the line from this position in the text."""
+        rest = self.part(position)
+        quoted = rest.text.partition("\n")[0].strip()
+        return InputError(f"{self.label}, line {rest.line}: {quoted!r:.40} {problem}")
 
 
-def blocks(file: InputFile) -> Iterator[Block]:
-    """The file from its start. Comments become spaces, and every line keeps its number."""
-    if file.peek(0, 2) in (b"\xff\xfe", b"\xfe\xff"):
-        raise InputError(f"{file.label} is text in UTF-16: save it as UTF-8")
-    file.spool()
-    line, opener = 1, ""
-    for text in _pieces(file):
-        block, opener = _uncommented(Block(file.label, line, opener + text))
-        line += text.count("\n")
-        yield block
+class Text:
+    """A file's text, which can be gone through any number of times."""
+
+    def __init__(self, file: InputFile) -> None:
+        self.file, self.label = file, file.label
+
+    def __iter__(self) -> Iterator[Block]:
+        """Each block ends with a line if it can, and else between two words."""
+        if self.file.peek(0, 2) in (b"\xff\xfe", b"\xfe\xff"):
+            raise InputError(f"{self.label} is text in UTF-16: save it as UTF-8")
+        self.file.spool()
+        with blaming(self.label), open(self.file.stream.fileno(), "rb", closefd=False) as raw:
+            raw.seek(0)
+            stream, line, rest = io.TextIOWrapper(raw, "utf-8-sig", "replace"), 1, ""
+            while text := rest + stream.read(BLOCK):
+                end_of_line = stream.readline(BLOCK)
+                cut = max(map(end_of_line.rfind, " \t\n,;")) + 1 or BLOCK
+                rest = end_of_line[cut:] if len(end_of_line) == BLOCK else ""
+                text += end_of_line.removesuffix(rest)
+                yield Block(self.label, line, text)
+                line += int(np.count_nonzero(np.frombuffer(text.encode(), np.uint8) == NEWLINE))
+
+    def start(self) -> Block:
+        return next(iter(self), Block(self.label, 1, ""))
 
 
-def _pieces(file: InputFile) -> Iterator[str]:
-    """Each ends with a line if it can, and else between two words."""
-    with blaming(file.label), open(file.stream.fileno(), "rb", closefd=False) as raw:
-        raw.seek(0)
-        stream, rest = io.TextIOWrapper(raw, "utf-8-sig", "replace"), ""
-        while text := stream.read(BLOCK):
-            text, rest = rest + text + (more := stream.readline(BLOCK)), ""
-            if len(more) == BLOCK and (word := _LAST_WORD.match(more[::-1])):
-                text, rest = text[: len(text) - word.end()], text[len(text) - word.end() :]
-            yield text
-        yield rest
+class Excerpt(Text):
+    """A part of a file's text, which is kept in the spool file."""
+
+    def __init__(self, file: InputFile) -> None:
+        super().__init__(file)
+        self._parts: list[tuple[int, int, int]] = []  # the line, offset and length of each block
+
+    def add(self, block: Block) -> None:
+        data = block.text.encode()
+        self._spool, offset = self.file.scratch.reserve(len(data))
+        self._spool.write(offset, data)
+        self._parts.append((block.line, offset, len(data)))
+
+    def __iter__(self) -> Iterator[Block]:
+        for line, offset, length in self._parts:
+            yield Block(self.label, line, self._spool.read(offset, length).decode())
 
 
-def _uncommented(block: Block) -> tuple[Block, str]:
-    """The block without comments, and the opener of a comment that it ends in."""
-    opener = ""
+def uncommented(blocks: Iterable[Block], comments: re.Pattern[str] = COMMENTS) -> Iterator[Block]:
+    """Turn comments into spaces, so that every line keeps its number.
+
+    What the pattern matches as the group `kept` stays, and hides any comment within it.
+    """
+    unclosed = ""  # what opens the comment in which the last block ended
 
     def blank(found: re.Match[str]) -> str:
-        nonlocal opener
+        nonlocal unclosed
         comment = found[0]
-        if comment.startswith(RECORD):
-            block.records[block.line_at(found.start())] = comment.removeprefix("// ")
-        if found.end() == len(found.string) and not _CLOSED.fullmatch(comment):
-            opener = "/* " if comment.startswith("/*") else "//"
+        if found.lastgroup == "kept":
+            return comment
+        if found.end() == len(found.string) and not re.fullmatch(r"(?s)/\*.*\*/|\x1b.*", comment):
+            unclosed = "/* " if comment.startswith("/*") else "//"
         return " " + "\n" * comment.count("\n")
 
-    if any(mark in block.text for mark in "/#\x1b"):
-        block.text = _COMMENT.sub(blank, block.text)
-    return block, opener
-
-
-def body(
-    source: Iterable[Block], is_prose: Callable[[str], bool], passed_over: list[str]
-) -> Iterator[Block]:
-    """The blocks without the titles before their values, and without the words after them.
-
-    Prose that holds a number is added to `passed_over`. Prose between values is an error.
-    """
-    begun, ended = False, None
-    for block in source:
-        text, start, stop = block.text, 0, len(block.text)
-        before: list[Block] = []
-        after: list[Block] = []
-        while start < stop:
-            first = text.rfind("\n", 0, stop) + 1
-            if _has_words(text[first:stop]):
-                if not is_prose(text[first:stop]):
-                    break
-                after.append(block.part(first, stop))
-            stop = first - 1
-        while start < stop and not begun:
-            end = text.find("\n", start, stop) % (stop + 1)  # `stop` if there is none
-            if _has_words(text[start:end]):
-                if not is_prose(text[start:end]):
-                    break
-                before.append(block.part(start, end))
-            start = end + 1
-        for line in (*before, *reversed(after)):
-            if len(passed_over) < 100 and re.search(r"(?<![\w.])\d+(?!\w)", line.text):
-                passed_over.append(f"line {line.line} ({line.text.strip()!r:.40})")
-        if start < stop:
-            if ended:
-                raise ended
-            begun = True
-            yield block.part(start, stop)
-        if begun and after and not ended:
-            ended = after[-1].error(0, "is no number: remove that line, or put # before it")
-
-
-def _has_words(line: str) -> bool:
-    """A serial line or DOS may leave control characters at either end of a file."""
-    return bool(line.strip(_SEPARATORS.decode() + " \0\x1a"))
+    for block in blocks:
+        text, unclosed = unclosed + block.text, ""
+        if any(mark in text for mark in "/#\x1b"):
+            text = comments.sub(blank, text)
+        if not text.isascii():
+            text = text.replace("\N{MINUS SIGN}", "-")
+        yield block.with_text(text)

@@ -7,9 +7,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,49 +17,107 @@ from qtool.errors import InputError
 from qtool.formats.base import Input, Output, ReadOptions, Writers
 from qtool.formats.foreign import suffix_of
 from qtool.formats.limits import WORD_BITS
-from qtool.formats.text import lines, spooled
-from qtool.formats.text.lines import Block
-from qtool.formats.text.numbers import UNKNOWN_BITS
+from qtool.formats.text import debuggers, spooled
+from qtool.formats.text.labels import OUT_OF_ORDER, Count, without_symbols
+from qtool.formats.text.lines import Block, Text, uncommented
+from qtool.formats.text.numbers import UNKNOWN_BITS, hex_bytes, hex_values, not_a_number
+from qtool.formats.text.titles import rows_of
+from qtool.storage.disk import Region
 from qtool.storage.input_file import InputFile
 from qtool.types.dtype import DType, NDArray
 from qtool.types.grid import ceil_div
+from qtool.types.table import UINT8
 
 _DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
-_VALUES = np.zeros(256, np.uint8)
-_VALUES[_DIGITS] = np.arange(16)
-_VERILOG = re.compile(r"\b\d*'s?h|_")
-_UNPREFIXED = re.compile(r"(?<![\w@])(?!0x)\w+(?![\w:])")
-_ADDRESS = re.compile(r"@([\da-f]+)|(?m:^) *([\da-f]+):")
-_VALUE = re.compile(r"[\s,;\[{\"]*(-?[\d@:]|[a-fxz?_'\d]+:?([\s,;]+[a-fxz?_'\d]+)*[\s,;]*$)", re.I)
+# A row starts with a digit or an address, or has only hex words.
+_ROW = (
+    r"""[ \t,;\[{"]*+(?:-?[\d@:]|(?i:[a-fxz?_'\d]++ ?:?(?:[ \t,;]++[a-fxz?_'\d]++)*+[ \t,;]*$))"""
+)
 
 
-class _Survey(NamedTuple):
-    words: int
-    fewest: int  # digits in a word
-    most: int
-    top_bit: bool  # whether any word starts with 8 or more
+class _Words:
+    """A file's words, kept as bytes in the spool file, and how they were written."""
+
+    def __init__(self, file: InputFile, blocks: Iterable[Block]) -> None:
+        self.count, self.top_bit = 0, False  # whether any word starts with 8 or more
+        self.fewest, self.most = WORD_BITS, 0  # digits in a word
+        self.parts: list[Region] = []
+        self._addresses = Count()
+        for block in blocks:
+            try:
+                self._add(file, block)
+            except ValueError:
+                raise _bad_word(block) from None
+
+    def _add(self, file: InputFile, block: Block) -> None:
+        (starts, stops), characters = block.bounds, block.characters
+        at, colon = characters[starts] == ord("@"), characters[stops - 1] == ord(":")
+        is_address = at | colon
+        starts, stops = starts + at, stops - colon
+        if "x" in block.text:
+            prefixed = characters.take(starts + 1, mode="clip") == ord("x")
+            prefixed &= (characters[starts] == ord("0")) & (stops - starts > 2)
+            # Among words that have no prefix, 0x12 has an unknown digit.
+            starts = starts + 2 * (prefixed & (is_address | prefixed[~is_address].all()))
+        if (stops - starts).max() > WORD_BITS // 4:
+            raise block.error(int((stops - starts).argmax()), f"is wider than {WORD_BITS} bits")
+        places, words = np.flatnonzero(is_address), np.flatnonzero(~is_address)
+        before = self.count + places - np.arange(places.size)
+        if words.size:
+            first, last = starts[words], stops[words]
+            found = np.ascontiguousarray(hex_bytes(block, first, last))
+            self.parts.append(Region(UINT8, found.shape, *file.scratch.reserve(found.size)))
+            self.parts[-1].write(0, found.reshape(-1))
+            self.count += words.size
+            self.fewest = min(self.fewest, int((last - first).min()))
+            self.most = max(self.most, int((last - first).max()))
+            self.top_bit |= bool(characters[first].max() >= ord("8"))
+        if places.size:
+            addresses = hex_values(block, starts[places], stops[places])
+            in_bytes = before * (self.most // 2 if colon.any() else 1)
+            fault = self._addresses.first_fault(addresses, [before, in_bytes])
+            if fault is not None:
+                raise block.error(places[fault], OUT_OF_ORDER)
+
+    def widened(self, bits: int) -> Iterator[NDArray]:
+        """Yield the words as [word, byte], with as many bytes as `bits` take."""
+        for part in self.parts:
+            found = part.values()[:, : ceil_div(bits, 8)]
+            yield np.pad(found, [(0, 0), (0, ceil_div(bits, 8) - found.shape[1])])
 
 
 def read(file: InputFile, options: ReadOptions) -> Input:
-    records = next(lines.blocks(file)).records
-    if records:
-        options = _as_recorded(next(iter(records.values())), options, file.label)
+    return read_text(Text(file), options)
+
+
+def read_text(text: Text, options: ReadOptions) -> Input:
+    start, label = text.start(), text.label
+    if record := re.search(r'// (\{"qtool".*)', start.text):
+        options = _as_recorded(record[1], options, label)
+    if re.search(r"(?m)^(:[\dA-Fa-f]{10}|S[0-3][\dA-F]{8})", start.text[:200]):
+        raise InputError(f"{label} is Intel HEX: convert it with objcopy -I ihex -O verilog")
+    order = debuggers.byte_order(start, _type(options, label).bits)
     passed_over: list[str] = []
-    survey = _survey(_blocks(file, passed_over))
-    dtype = _type(options, file.label)
+    blocks = uncommented(text if order is None else debuggers.as_bytes(text, order))
+    words = _Words(text.file, map(_plain, rows_of(blocks, _ROW, passed_over)))
+    dtype = _type(options, label)
     shape = options.likely_shape if options.shape is None else options.shape
     count = None if shape is None else math.prod(shape)
-    if not survey.words and count != 0:
-        raise InputError(f"{file.label} holds no words of hex digits")
-    bits, joins = _layout(survey, dtype, count, options.word_bits, file.label)
-    decode = _joined if joins else _single
-    codes = spooled.collected(file, dtype, (decode(b, dtype, bits) for b in _blocks(file, [])))
-    padded = count is not None and joins and survey.words == ceil_div(count * dtype.bits, bits)
+    if not words.count and count != 0:
+        raise InputError(f"{label} holds no words of hex digits")
+    is_memory = order is not None or (debuggers.is_dump(start) and count is None)
+    if is_memory and 4 * words.most != dtype.bits:
+        bits, joins = 4 * words.most, True
+    else:
+        bits, joins = _layout(words, dtype, count, options.word_bits, label)
+    pieces = _joined(words, dtype, bits) if joins else _single(words, dtype, bits, label)
+    codes = spooled.collected(text.file, dtype, pieces)
+    padded = count is not None and joins and words.count == ceil_div(count * dtype.bits, bits)
     found = count if padded and count else codes.size
-    shape = spooled.shape_for(found, options, file.label)
+    shape = spooled.shape_for(found, options, label)
     values = spooled.shaped(codes, dtype, (found,) if shape is None else shape)
-    suffix = ".mem" if suffix_of(file.label) == ".mem" else ".hex"
-    opened = spooled.TextInput(file, suffix, values, passed_over)
+    suffix = ".mem" if suffix_of(label) == ".mem" else ".hex"
+    opened = spooled.TextInput(text.file, suffix, values, passed_over)
     opened.word_bits = dtype.bits if options.word_bits == dtype.bits and not joins else bits
     return opened
 
@@ -123,10 +180,10 @@ def _type(options: ReadOptions, label: str) -> DType:
 
 
 def _layout(
-    survey: _Survey, dtype: DType, count: int | None, given: int | None, label: str
+    words: _Words, dtype: DType, count: int | None, given: int | None, label: str
 ) -> tuple[int, bool]:
-    """The bits of a word, and whether the words join into one stream or are a value each."""
-    written, own = 4 * survey.most, 4 * ceil_div(dtype.bits, 4)
+    """Return the bits of a word, and whether words join into one stream or are a value each."""
+    written, own = 4 * words.most, 4 * ceil_div(dtype.bits, 4)
     if given and written > 4 * ceil_div(given, 4) and written > own:
         raise InputError(f"{label} has words of {written} bits, and --word-bits is {given}")
     # The option may be meant for the output, so words that just fit a value stay as they are.
@@ -134,119 +191,68 @@ def _layout(
     can_join = (
         bits % 8 == 0 and bits != dtype.bits and not (bits % dtype.bits and dtype.bits % bits)
     )
-    if count and survey.words != count and can_join:
-        if survey.words == ceil_div(count * dtype.bits, bits) or bits > own:
+    problem = f"{label} has words of {bits} bits, and {dtype} has {dtype.bits}"
+    if count and words.count != count and can_join:
+        if words.count == ceil_div(count * dtype.bits, bits) or bits > own:
             return bits, True
     elif bits > own and count is None:
         if given and can_join:
             return bits, True
         raise InputError(
-            f"{label} has words of {bits} bits, and {dtype} has {dtype.bits}: give --word-bits "
-            f"{bits} if each holds several values, or --shape"
+            f"{problem}: give --word-bits {bits} if each holds several values, or --shape"
         )
-    all_narrow = bits < own and not given and survey.fewest == survey.most
-    if all_narrow and (dtype.is_float or (dtype.lowest < 0 and survey.top_bit)):
+    all_narrow = bits < own and not given and words.fewest == words.most
+    if all_narrow and dtype.is_float:
+        raise InputError(f"{problem}: check the type")
+    if all_narrow and dtype.lowest < 0 and words.top_bit:
         raise InputError(
-            f"{label} has words of {bits} bits, and {dtype} has {dtype.bits}: check the type"
-            + f", or give --word-bits {bits} to extend their sign" * dtype.is_integer
+            f"{problem}: check the type, or give --word-bits {bits} to extend their sign"
         )
     return (bits if given or bits > own else dtype.bits), False
 
 
-def _blocks(file: InputFile, passed_over: list[str]) -> Iterator[Block]:
-    """The words alone, in lower case. Addresses must follow on from the first."""
-    done, base = 0, None
-    for raw in lines.body(lines.blocks(file), lambda line: not _VALUE.match(line), passed_over):
-        if re.match(r"\s*:[\dA-Fa-f]{10}|S[0-3][\dA-F]{8}", raw.text):
-            raise InputError(
-                f"{file.label} is Intel HEX: convert it with objcopy -I ihex -O verilog"
-            )
-        text = raw.text.lower()
-        # Among words that have no prefix, 0x12 has an unknown digit.
-        if "0x" in text and not _UNPREFIXED.search(text):
-            text = re.sub(r"\b0x(?=\w)", "", text)
-        if "'" in text or "_" in text:
-            text = _VERILOG.sub("", text)
-        if "@" in text or ":" in text:
-            base = _check_addresses(Block(raw.label, raw.line, text), done, base)
-            text = _ADDRESS.sub(" ", text)
-        block = Block(raw.label, raw.line, text)
-        done += block.bounds[0].size
-        yield block
-
-
-def _check_addresses(block: Block, done: int, base: int | None) -> int | None:
-    """Gives the address of the first word. Those before a colon may count bytes."""
-    position, size = 0, 1
-    for found in _ADDRESS.finditer(block.text):
-        before = Block("", 0, block.text[position : found.start()]).words
-        done, position = done + len(before), found.end()
-        size = len(before[-1]) // 2 if before else size
-        address = int(found[1] or found[2], 16)
-        if base is None:
-            base = 0 if done else address
-        if address != base + done and not (found[2] and address == base + done * size):
-            raise InputError(
-                f"{block.label}, line {block.line_at(found.start())}: the address {address:x} "
-                f"leaves a gap or goes back, as the next word is at {base + done:x}. Dump one "
-                "tensor to a file, with all of its words in order"
-            )
-    return base
-
-
-def _survey(blocks: Iterator[Block]) -> _Survey:
-    survey = _Survey(0, WORD_BITS, 0, False)
-    for block in blocks:
-        starts, stops = block.bounds
-        if block.spaced.translate(None, _DIGITS.tobytes() + b" \n"):
-            raise _bad_word(block)
-        if starts.size:
-            lengths = stops - starts
-            if lengths.max() > WORD_BITS // 4:
-                raise block.error(int(lengths.argmax()), f"is wider than {WORD_BITS} bits")
-            survey = _Survey(
-                survey.words + starts.size,
-                min(survey.fewest, int(lengths.min())),
-                max(survey.most, int(lengths.max())),
-                survey.top_bit or bool((block.characters[starts] >= ord("8")).any()),
-            )
-    return survey
+def _plain(block: Block) -> Block:
+    """Return the block in lower case, without Verilog's `8'h` and underscores, or gdb's symbols."""
+    text = (without_symbols(block.text)).lower().replace("_", "")
+    if "'" in text:
+        text = re.sub(r"\b\d*'s?h", "", text)
+    return block.with_text(text.replace(" :", ":").replace(":", ": ") if ":" in text else text)
 
 
 def _bad_word(block: Block) -> InputError:
-    index = next(i for i, word in enumerate(block.words) if re.search(rb"[^\da-f]", word))
-    if re.fullmatch(rb"[\da-fxz?]+", block.words[index]):
+    prefix = "(0x)?" if all(word[:2] == "0x" or word[-1] == ":" for word in block.words) else ""
+    good = re.compile(rf"{prefix}[\da-f]+|@(0x)?[\da-f]+|(0x)?[\da-f]+:")
+    index = next((i for i, word in enumerate(block.words) if not good.fullmatch(word)), 0)
+    if re.fullmatch(r"[\da-fxz?]+", block.words[index]):
         return block.error(index, UNKNOWN_BITS)
-    if re.fullmatch(rb"[-+]?[\d.]+(e.*)?", block.words[index]):
+    if re.fullmatch(r"[-+]?[\d.]+(e.*)?", block.words[index]):
         return block.error(index, "has a sign or a point: if it is decimal, name the file .txt")
-    return block.error(index, "is no word of hex digits: correct it, or put // before that line")
+    return not_a_number(block, index)
 
 
-def _digits(block: Block, bits: int) -> NDArray:
-    """The value of each word's digits, lowest first, as [word, place]."""
-    starts, stops = block.bounds
-    places = stops[:, None] - np.arange(1, ceil_div(bits, 4) + 1)
-    digits = _VALUES[block.characters.take(places, mode="clip")]
-    return np.asarray(digits * (places >= starts[:, None]))
+def _joined(words: _Words, dtype: DType, bits: int) -> Iterator[NDArray]:
+    for found in words.widened(bits):
+        data = found.reshape(-1)
+        yield (
+            dtype.packing.unpack(data, dtype.count(data.size), dtype.bits) if dtype.packed else data
+        )
 
 
-def _joined(block: Block, dtype: DType, bits: int) -> NDArray:
-    digits = _digits(block, bits)
-    data = (digits[:, ::2] | digits[:, 1::2] << 4).reshape(-1)
-    return dtype.packing.unpack(data, dtype.count(data.size), dtype.bits) if dtype.packed else data
-
-
-def _single(block: Block, dtype: DType, bits: int) -> NDArray:
-    """A narrow word's sign is extended. A wide word must be its value, extended."""
-    width = 8 * dtype.storage.itemsize
-    digits = _digits(block, max(bits, width))
-    octets = digits[:, : width // 4 : 2] | digits[:, 1 : width // 4 : 2] << 4
-    codes = np.ascontiguousarray(octets).view(f"u{width // 8}").reshape(-1)
-    if bits > dtype.bits:
-        above = np.unpackbits(digits[..., None], 2, 4, "little").reshape(len(digits), -1)[:, :bits]
-        negative = above[:, dtype.bits - 1 :].all(axis=1) & (dtype.is_integer and dtype.lowest < 0)
-        if not (fits := negative | ~above[:, dtype.bits :].any(axis=1)).all():
-            raise block.error(int(np.argmin(fits)), f"does not fit {dtype}")
-    elif bits < dtype.bits and dtype.is_integer and dtype.lowest < 0:
-        return np.asarray((codes << width - bits).view(f"i{width // 8}") >> width - bits)
-    return codes
+def _single(words: _Words, dtype: DType, bits: int, label: str) -> Iterator[NDArray]:
+    """Yield a code for each word. A narrow word's sign is extended; a wide word's must be so."""
+    size, is_signed, done = dtype.storage.itemsize, dtype.is_integer and dtype.lowest < 0, 0
+    for found in words.widened(max(bits, 8 * size)):
+        codes = np.ascontiguousarray(found[:, :size]).view(f"u{size}").reshape(-1)
+        if bits > dtype.bits:
+            each_bit = np.unpackbits(found, 1, bits, "little")
+            negative = each_bit[:, dtype.bits - 1 :].all(axis=1) & is_signed
+            if not (fits := negative | ~each_bit[:, dtype.bits :].any(axis=1)).all():
+                index = int(np.argmin(fits))
+                word = found[index, ::-1].tobytes().hex()
+                raise InputError(
+                    f"{label}, word {done + index + 1}: {word!r:.40} does not fit {dtype}"
+                )
+        elif bits < dtype.bits and is_signed:
+            codes = (codes << 8 * size - bits).view(f"i{size}") >> 8 * size - bits
+        done += len(found)
+        yield codes

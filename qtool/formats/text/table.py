@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import csv
 import re
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
@@ -13,118 +13,174 @@ from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
 from qtool.formats.base import Input, Output, ReadOptions, Writers
 from qtool.formats.foreign import suffix_of
-from qtool.formats.text import lines, numbers, spooled
-from qtool.formats.text.lines import Block
+from qtool.formats.text import debuggers, memory, numbers, spelling, spooled
+from qtool.formats.text.labels import BARE_ROW, Labels, find_label, with_plain_labels
+from qtool.formats.text.lines import NEWLINE, Block, Text, uncommented
+from qtool.formats.text.titles import rows_of
 from qtool.storage.input_file import InputFile
-from qtool.types.dtype import Shape
+from qtool.types.dtype import DType, NDArray, Shape
 
 SEPARATORS = {".csv": b",", ".tsv": b"\t", ".txt": b" "}
 EMPTY = "has an empty cell: fill it in"
 DECIMAL_COMMA = "may have a decimal or thousands comma: save the numbers with a point alone"
+_TO_COMMAS = str.maketrans("\n", ",")
 
-_NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?(\.?\d.*|nan|inf|infinity)", re.IGNORECASE)
-# What a value looks like that is missing, unknown to a simulator, or in hex.
-_BAD_VALUE = re.compile(r"[\da-fxz]+|@.*|#.*|n/?a|null|none|-|\?", re.IGNORECASE)
-_LABEL = re.compile(r"(?m)^(.*[:=])(?=[ \t\[{]*[-+]?\.?\d)")  # as in "out[3] = -12"
+# A header whose first heading is empty, as pandas and R write it, and the row after it.
+_OVER_ROW_NAMES = re.compile(r'(?m)^(?:"")?([,;\t])(?!\1)(.*\S)\n+(?!\1)(?=(.+))')
 
 
-class _Rows:
-    """The numbers of a file, and what is learnt of its lines while they are read."""
+class _Table:
+    """Goes through a file's rows, and keeps what their lengths say of its shape."""
 
-    def __init__(self, file: InputFile, options: ReadOptions) -> None:
-        self.file, self.options, self.suffix = file, options, suffix_of(file.label)
+    def __init__(self, text: Text, suffix: str) -> None:
+        self.text, self.suffix = text, suffix
+        self.label: str | None = None
+        self.label = find_label(self._blocks())
 
-    def blocks(self) -> Iterator[Block]:
+    def parsed(self, dtype: DType) -> Iterator[numbers.Parsed]:
         self.passed_over: list[str] = []
-        self.first_lines: dict[int, int] = {}  # for each length of row, the first line that has it
-        self.last = (0, 0)  # the latest line, and its length so far
-        self.pairs = True  # whether each line so far could be one number with a decimal comma
         self.first: Block | None = None
-        for block in lines.body(self._unlabelled(), _is_prose, self.passed_over):
+        self.lines: dict[int, int] = {}  # lengths of rows before the last, each with its first line
+        self.last_line = self.last_width = 0
+        labels = Labels(self.label) if self.label else None
+        for block in rows_of(self._blocks(), labels.row if labels else BARE_ROW, self.passed_over):
+            block = labels.taken_off(block) if labels else block
             self.first = self.first or block
-            self._check_cells(block)
-            yield block
-            self._count(block)
+            matrix = self._matrix(block, dtype)
+            if matrix is None:
+                self._check_cells(block)
+                lines = np.flatnonzero(block.widths)
+                widths = block.widths[lines]
+                rows = [1, 1 + (widths[1:] != widths[1:2]).argmax()] if lines.size > 1 else []
+                telling = {int(lines[row]): int(widths[row]) for row in (0, *rows, -1)}
+            else:
+                last = len(matrix) - 1
+                telling = dict.fromkeys([0, min(1, last), last], matrix.shape[1])
+            yield block, matrix
+            for line, width in telling.items():
+                self._count(block.line + line, width)
 
     def shape(self, count: int) -> Shape:
         """As `np.loadtxt` has it: one row or one column is a list."""
-        lengths = self.first_lines | {
-            self.last[1]: self.first_lines.get(self.last[1], self.last[0])
-        }
+        lengths = self.lines | {self.last_width: self.lines.get(self.last_width, self.last_line)}
         (width, first), *others = lengths.items()
-        wrapped = len(self.first_lines) == 1 and self.last[1] < width  # a log of so many a line
+        wrapped = len(self.lines) == 1 and self.last_width < width  # a log of so many to a line
         if others and not (wrapped and self.suffix not in (".csv", ".tsv")):
+            other, line = others[0]
             raise InputError(
-                f"{self.file.label}: line {first} has {width} values, and line {others[0][1]} has "
-                f"{others[0][0]}. Complete the rows, or give --shape to take the values in order"
+                f"{self.text.label}: line {first} has {width} values, and line {line} has "
+                f"{other}. Complete the rows, or give --shape to take the values in order"
             )
         return (count,) if others or width in (1, count) else (count // width, width)
 
-    def refuse_pairs(self) -> None:
+    def refuse_pairs(self, dtype: DType | None) -> None:
         """Lines such as 1,5 are two integers only where integers and commas are to be expected."""
-        dtype = self.options.dtype or next(iter(self.options.likely_types), None)
-        if self.first and self.pairs and "," in self.first.text:
-            padded = re.search(r",0\d", self.first.text)
-            if padded or self.suffix != ".csv" or (dtype and dtype.is_float):
-                found = re.search(r"\S*,\S*", self.first.text)
-                assert found
-                raise _error(self.first, found, f"{DECIMAL_COMMA}, or give --shape for two columns")
+        if (
+            self.first
+            and "," in self.first.text
+            and (found := re.search(r"\S*\d,\d", self.first.text))
+        ):
+            thousands = {".csv": "", ".tsv": r"|(,\d{3})+(\.\d+)?"}.get(
+                self.suffix, r"|(,\d{3})+\.\d+"
+            )
+            others = rf"(?m)^(?! *(-?\d+(,\d+|\.\d+|{thousands}))?;* *$)"
+            expected = self.suffix == ".csv" and not (dtype and dtype.is_float)
+            only_such = not re.search(others, self.first.text)
+            if only_such and (not expected or re.search(r",0\d", self.first.text)):
+                problem = f"{DECIMAL_COMMA}, or give --shape for two columns"
+                raise self.first.error_at(found.start(), problem)
 
-    def _unlabelled(self) -> Iterator[Block]:
-        """If no line starts with a number, the commonest label is taken off the lines."""
-        label = None
-        for index, block in enumerate(lines.blocks(self.file)):
-            if not index and (found := _LABEL.findall(block.text)):
-                bare = (line for line in block.text.split("\n") if not re.search("[:=]", line))
-                if not any(_words(line) and not _is_prose(line) for line in bare):
-                    forms = Counter(re.sub(r"\s*\d+|\s+", "0", text) for text in found)
-                    parts = re.split("0+", forms.most_common(1)[0][0])
-                    label = re.compile("(?m)^" + r"[ \t\d]+".join(map(re.escape, parts)))
-            yield Block(block.label, block.line, label.sub("", block.text)) if label else block
+    def _blocks(self) -> Iterator[Block]:
+        """Yield the text without comments, gdb's symbols, or a column of row names."""
+        row_name = None
+        for index, block in enumerate(uncommented(self.text)):
+            text = with_plain_labels(block.text, self.label)
+            if not index and (header := _header_over_row_names(text)):
+                row_name = re.compile(rf'(?m)^(?:"[^"\n]*"|[^\n{header[1]}]*){header[1]}')
+                text = "\n" * text.count("\n", 0, header.end()) + text[header.end() :]
+            yield block.with_text(row_name.sub("", text) if row_name else text)
+
+    def _matrix(self, block: Block, dtype: DType) -> NDArray | None:
+        """Read a block that is a plain table of full rows, which needs no further check."""
+        if "x" in block.text:
+            return None
+        if "," not in block.text and len(block.text[:100].partition("\n")[0].split()) == 1:
+            # A column is read more quickly as one line.
+            row = numbers.loaded([block.text.removesuffix("\n").translate(_TO_COMMAS)], dtype, ",")
+            return None if row is None else row.T
+        delimiter = "\t" if self.suffix == ".tsv" else "," if "," in block.text else None
+        lines = block.text.removesuffix("\n").split("\n")
+        matrix = numbers.loaded(lines, dtype, delimiter)
+        return matrix if matrix is not None and len(matrix) == len(lines) else None
 
     def _check_cells(self, block: Block) -> None:
-        text, tabs = block.text, self.suffix == ".tsv"
-        bare = text.replace(" ", "").replace('"', "")
-        doubled = [mark for mark in ",;|" + "\t" * tabs if 2 * mark in bare]
-        faults = {rf"\d[ \"]*[{mark}]([ \"]*[{mark}])+[ \"]*[-+.\d]+": EMPTY for mark in doubled}
-        # Commas within numbers show where something else separates them, or quotes hold them.
-        if "," in text and any(mark in text for mark in ' \t;|"'):
-            other = tabs or re.search(r"[;|] *[-\d]|\d[ \t]+[-+]?\d", text)
-            faults[r"-?[\d.]*\d,\d+" if other else r'"-?[\d.]+,\d[\d.,]*"'] = DECIMAL_COMMA
+        """Refuse empty cells and commas within numbers. Rows may end with a delimiter."""
+        assert self.first
+        text = block.text
+        faults = {r'(?m)^ *"" *$': EMPTY} if '"' in text else {}
+        marks = [mark for mark in (",;|\t" if self.suffix == ".tsv" else ",;|") if mark in text]
+        packed = np.frombuffer(f"\n{text}".encode().translate(None, b' "'), np.uint8)
+        for mark in marks:
+            gap, before = f'[ "]*+[{mark}]', packed[:-1][packed[1:] == ord(mark)]
+            if ord(mark) in before:
+                faults[rf'\d{gap}(?:{gap})+[ "]*[-+.\w]'] = EMPTY
+            if NEWLINE in before:  # only a margin that all of several rows have is no cell
+                start = self.first.text.strip(' "\n')
+                depth = len(start) - len(start.lstrip(mark)) if "\n" in start or mark == "|" else 0
+                faults[rf'(?m)^(?!{gap * depth}[ "]*+[^{mark}\n]| *$)'] = EMPTY
+        if any(mark in text for mark in ' \t;|"') and re.search(r",\d(?<=\d,\d)", text):
+            # Commas lie within numbers if something else separates them, or quotes hold them.
+            other = re.search(r"[;|] *[-\d]|\d[ \t]+[-+]?\d", text)
+            faults[r"-?[\d.]*\d,\d" if other else r'"-?[\d.]+,\d[\d.,]*"'] = DECIMAL_COMMA
         for pattern, problem in faults.items():
-            if found := re.search(pattern, text):
-                raise _error(block, found, problem)
-        self.pairs = self.pairs and "," in text
-        self.pairs = self.pairs and not re.search(r"(?m)^(?! *(-?\d+(,\d+)?)?;* *$)", text)
+            if found := re.search(pattern, block.text):
+                raise block.error_at(found.start(), problem)
 
-    def _count(self, block: Block) -> None:
-        found, lengths = np.unique(block.lines, return_counts=True)
-        if found[0] == self.last[0]:
-            lengths[0] += self.last[1]
-        elif self.last[1]:
-            self.first_lines.setdefault(self.last[1], self.last[0])
-        for first in np.sort(np.unique(lengths[:-1], return_index=True)[1]):
-            self.first_lines.setdefault(int(lengths[first]), int(found[first]))
-        self.last = int(found[-1]), int(lengths[-1])
+    def _count(self, line: int, width: int) -> None:
+        """Note a row's length. A row that goes on from the block before is added to that one."""
+        if line != self.last_line and self.last_width:
+            self.lines.setdefault(self.last_width, self.last_line)
+            self.last_width = 0
+        self.last_line, self.last_width = line, self.last_width + width
 
 
 def read(file: InputFile, options: ReadOptions) -> Input:
-    rows = _Rows(file, options)
-    dtype, codes = numbers.read_numbers(file, rows.blocks, options)
+    return read_text(Text(file), options)
+
+
+def read_text(text: Text, options: ReadOptions) -> Input:
+    if debuggers.is_dump(text.start()):
+        return memory.read_text(text, options)
+    suffix = suffix_of(text.label)
+    table = _Table(text, suffix)
+    dtype, codes = numbers.read_numbers(text.file, table.parsed, options)
     if not codes.size and 0 not in (options.shape or options.likely_shape or ()):
-        start = next((block for block in lines.blocks(file) if block.words), None)
+        start = next((block for block in uncommented(text) if block.words), None)
         if start is None:
-            raise InputError(f"{file.label} holds no numbers")
+            raise InputError(f"{text.label} holds no numbers")
         raise InputError(f"{numbers.not_a_number(start, 0)}. No line holds numbers alone")
-    shape = spooled.shape_for(codes.size, options, file.label)
+    shape = spooled.shape_for(codes.size, options, text.label)
     if shape is None or (options.shape is None and shape != options.likely_shape):
-        rows.refuse_pairs()
+        table.refuse_pairs(options.dtype or next(iter(options.likely_types), None))
     if shape is None:  # a dump of the wrong size is for its reader to report
-        shape = rows.shape(codes.size) if options.likely_shape is None else (codes.size,)
-    suffix = rows.suffix if rows.suffix in SEPARATORS else ".txt"
-    opened = spooled.TextInput(file, suffix, spooled.shaped(codes, dtype, shape), rows.passed_over)
+        shape = table.shape(codes.size) if options.likely_shape is None else (codes.size,)
+    values, suffix = spooled.shaped(codes, dtype, shape), suffix if suffix in SEPARATORS else ".txt"
+    opened = spooled.TextInput(text.file, suffix, values, table.passed_over)
     opened.untyped = True
     return opened
+
+
+def _header_over_row_names(text: str) -> re.Match[str] | None:
+    """Find a header whose first heading is empty. pandas's default headings are 0, 1, 2..."""
+    first_row = re.search(f"(?m)^{BARE_ROW}", text)
+    end = text.find("\n", first_row.end() + 1) % (len(text) + 1) if first_row else len(text)
+    header = _OVER_ROW_NAMES.search(text, 0, end)
+    if not header:
+        return None
+    headings, row = csv.reader([header[2], header[3]], delimiter=header[1])
+    numbered = headings == [str(i) for i in range(len(headings))]
+    named = all(headings) and not all(map(numbers.NUMBER.fullmatch, headings))
+    return header if (numbered or named) and len(row) == len(headings) + 1 else None
 
 
 check = spooled.check_one_tensor
@@ -135,29 +191,7 @@ def write(output: Output) -> AbstractContextManager[Writers]:
         values, between = entries[0].values, SEPARATORS[suffix_of(output.target)]
         yield from (f"# {line}\n".encode() for line in output.notes_on(entries[0].name))
         row = values.shape[-1] if len(values.shape) > 1 else 1
-        for start, chunk in numbers.chunks(values):
-            yield numbers.joined(numbers.spelled(chunk), start, row, between, b"\n")
+        for start, chunk in spelling.chunks(values):
+            yield spelling.joined(spelling.spelled(chunk), start, row, between, b"\n")
 
     return spooled.written(output, [Entry(e.name, e.values) for e in output.entries], text)
-
-
-def _words(line: str) -> list[str]:
-    return [word.decode() for word in Block("", 0, line).words]
-
-
-def _is_prose(line: str) -> bool:
-    """Whether this is a title or a header. A row with a bad value in it is neither."""
-    words = _words(line)
-    if _NUMBER.fullmatch(words[0]):
-        return False
-    if len(words) > 1 and all(map(_NUMBER.fullmatch, words[1:])):
-        return not re.search("[,;\t]", line.rstrip(",;\t ")) and not _BAD_VALUE.fullmatch(words[0])
-    names = len(set(line.lower().split(",") if "," in line else words)) > 1  # such as x,y,z
-    if names and not any(map(_NUMBER.fullmatch, words)):
-        return True
-    return not all(_BAD_VALUE.fullmatch(word) or _NUMBER.fullmatch(word) for word in words)
-
-
-def _error(block: Block, found: re.Match[str], problem: str) -> InputError:
-    line = block.line_at(found.start())
-    return InputError(f"{block.label}, line {line}: {found[0]!r:.40} {problem}")
