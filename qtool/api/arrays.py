@@ -18,7 +18,7 @@ from qtool.arrays import Entry, Memory, Writer
 from qtool.devices import open_device
 from qtool.errors import CheckError, InputError, Notice, file_errors
 from qtool.formats.base import Input, Output, ReadOptions, listed
-from qtool.models import layouts
+from qtool.models.inputs import open_input
 from qtool.plan.job import Plan, copy_job
 from qtool.plan.operations import planner_for
 from qtool.plan.options import (
@@ -142,7 +142,7 @@ def save(path: FilePath, tensors: Values | Mapping[str, Values], *, bare: bool =
 
 @contextmanager
 def _opened(path: FilePath, options: ReadOptions) -> Iterator[Input]:
-    with file_errors(), closing(layouts.open_input(os.fspath(path), options)) as source:
+    with file_errors(), closing(open_input(os.fspath(path), options)) as source:
         formats.check_word_bits(options.word_bits, [source])
         yield source
         source.finish()

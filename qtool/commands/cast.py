@@ -22,6 +22,7 @@ def command(**values: Any) -> None:
       qtool cast acc.npy --dtype int8 --overflow wrap
 
     Each value is rounded once, with no regard to scale and offset. In a container, a float
-    --dtype converts the float tensors, and any other all numeric ones.
+    --dtype converts the float tensors, and any other all numeric ones. A model stays one: its
+    quantized weights become the values that they stand for.
     """
     operation.run("cast", values)

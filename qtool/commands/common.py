@@ -15,7 +15,7 @@ from qtool.errors import InputError
 from qtool.report import terminal, words
 
 if TYPE_CHECKING:
-    from qtool.api.convert import Progress
+    from qtool.api.outputs import Progress
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -8,9 +8,8 @@ import click
 
 from qtool.commands import operation
 from qtool.commands.common import FILE, Command, named
-from qtool.models.layouts import LAYOUTS
+from qtool.models.schemes import LAYOUTS, SCHEME_NAMES
 from qtool.plan.options import QuantizeOptions
-from qtool.plan.planners import SCHEME_NAMES
 
 
 class _WithRuntimes(Command):
@@ -32,7 +31,9 @@ class _WithRuntimes(Command):
     "--scheme",
     choices=SCHEME_NAMES,
     metavar="NAME",
-    help="For a checkpoint or a GGUF model: {}. Other flags and a recipe refine it.",
+    multiple=True,
+    help="For a checkpoint or a GGUF model: {}. Other flags and a recipe refine it. Repeatable: "
+    "each gets an output, and -o is then their folder.",
 )
 @named(
     "--layout",
@@ -67,6 +68,7 @@ def command(**values: Any) -> None:
     input is requantized.
 
     INPUT is a file, FILE:NAME, a checkpoint folder or -. In a container, every float tensor is
-    converted, or with --axis or blocks every one of two or more dimensions.
+    converted, or with --axis or blocks every one of two or more dimensions. In a checkpoint, the
+    weights of linear layers are.
     """
     operation.run("quantize", values)

@@ -20,11 +20,11 @@ from qtool.types.dtype import NDArray
 
 
 def open_input(
-    spec: str, options: ReadOptions, view: Callable[[Input, str | None], None] | None = None
+    spec: str, options: ReadOptions, view: Callable[[Input, str | None], Input] | None = None
 ) -> Input:
     """Open a path, `FILE:NAME` or `-`, and check its headers.
 
-    `view` is told the input and NAME, and may rearrange the entries before one is picked.
+    `view` is told the input and NAME, and returns the input from which that tensor is picked.
     """
     path, name = _split(spec)
     if path != "-" and os.path.isdir(path):
@@ -43,7 +43,7 @@ def open_input(
             raise
     try:
         if view:
-            view(opened, name)
+            opened = view(opened, name)
         if name is not None:
             opened.pick(name)
         if opened.refusals:
@@ -128,6 +128,16 @@ def check_output(output: Output) -> Output:
     check_writable(target, folder=row is table.FOLDER)
     _check_spares_inputs(output)
     return output._replace(placement=output.placement or row.module.check(output))
+
+
+def size_of(output: Output, written: bool) -> int | None:
+    """Return a checked output's size on disk. For some formats, it is known once it is written."""
+    size: Callable[[Output], int] | None = getattr(
+        _format(output.target, output.source).module, "size", None
+    )
+    if size:
+        return size(output)
+    return os.path.getsize(output.target) if written and not is_stream(output.target) else None
 
 
 def check_word_bits(bits: int | None, inputs: Iterable[Input], *targets: str | None) -> None:

@@ -55,7 +55,14 @@ def _placements(output: Output) -> dict[str, Placement]:
     return shards
 
 
-def _begin(output: Output, path: str, files: ExitStack) -> Writers:
+def size(output: Output) -> int:
+    texts, copies = _other_files(output)
+    sizes = [shard.size for shard in output.placement.values()]
+    return sum([*sizes, *map(len, texts.values()), *map(os.path.getsize, copies.values())])
+
+
+def _other_files(output: Output) -> tuple[dict[str, bytes], dict[str, Path]]:
+    """Return the files that are written beside the shards, and those that are copied."""
     source, shards = output.carried, output.placement
     texts, copies = dict(output.files), {}
     if isinstance(source, FolderInput):
@@ -64,6 +71,12 @@ def _begin(output: Output, path: str, files: ExitStack) -> Writers:
         if source.index_name:
             texts[source.index_name] = _index(source.index, shards)
     texts[MARKER] = _json({record.KEY: record.VERSION, "files": sorted([*shards, *texts, *copies])})
+    return texts, copies
+
+
+def _begin(output: Output, path: str, files: ExitStack) -> Writers:
+    shards = output.placement
+    texts, copies = _other_files(output)
 
     @contextmanager
     def create(name: str, size: int = 0) -> Iterator[File]:

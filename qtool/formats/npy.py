@@ -103,14 +103,25 @@ def check(output: Output) -> None:
     """Accept the output, since any one tensor fits."""
 
 
-@contextmanager
-def write(output: Output) -> Iterator[Writers]:
+def _contents(output: Output) -> tuple[Entry[Header], bytes]:
+    """Return the tensor as it is stored, and the record that follows its values."""
     (entry,) = output.entries
     if output.bare:
         entry = Entry(entry.name, entry.values)
     text = record.describe(entry, native=output.bare or entry.values.dtype.in_numpy)
+    return entry, npy_header.encode_text(text) if text else b""
+
+
+def size(output: Output) -> int:
+    entry, trailer = _contents(output)
+    parts = (entry.values, *entry.parameters.values())
+    return len(trailer) + sum(len(npy_header.encode(part)) + part.nbytes for part in parts)
+
+
+@contextmanager
+def write(output: Output) -> Iterator[Writers]:
+    entry, trailer = _contents(output)
     first = npy_header.encode(entry.values)
-    trailer = npy_header.encode_text(text) if text else b""
     end = len(first) + entry.values.nbytes
     headers, starts, size = {end: trailer}, {}, end + len(trailer)
     for role, part in entry.parameters.items():

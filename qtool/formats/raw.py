@@ -53,6 +53,10 @@ def check(output: Output) -> None:
     """Accept the output, since any one tensor fits."""
 
 
+def size(output: Output) -> int:
+    return output.entries[0].values.nbytes
+
+
 @contextmanager
 def write(output: Output) -> Iterator[Writers]:
     (entry,) = output.entries

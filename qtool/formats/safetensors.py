@@ -211,6 +211,11 @@ def check(output: Output) -> Placement:
     return single_placement(output)
 
 
+def size(output: Output) -> int:
+    placement: Placement = output.placement
+    return placement.size
+
+
 @contextmanager
 def write(output: Output) -> Iterator[Writers]:
     with output.open(output.placement.size) as file:

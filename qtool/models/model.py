@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 from collections import Counter
 from functools import cache, cached_property
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 from qtool.formats import limits
 from qtool.formats.base import Input
 from qtool.models import names
-from qtool.models.families import Family, family_of, renamed
+from qtool.models.families import Family, family_of, renamed, unknown_type
 from qtool.models.names import WEIGHT, Role
 from qtool.models.targets.llama_cpp.checkpoint_names import gguf_names
 from qtool.types.dtype import DType, Shape
@@ -19,6 +20,7 @@ from qtool.types.table import FLOAT32, SCALE_TYPES, WIDE_FLOATS
 
 CONFIG = "config.json"
 QUANTIZATION = "quantization_config"
+QUANTIZATION_KEYS = (QUANTIZATION, "compression_config")  # the second is the older name
 DTYPE_KEYS = ("dtype", "torch_dtype")
 FLOAT_NAMES = [row.name for row in WIDE_FLOATS]
 
@@ -98,6 +100,22 @@ class Model:
         # A tower without a language model is the model.
         return {name: Role.LINEAR if role is Role.TOWER else role for name, role in roles.items()}
 
+    @cached_property
+    def widths(self) -> dict[Role, int]:
+        """For each role, the greatest number that divides the inputs of all its matrices."""
+        common: dict[Role, int] = {}
+        for info in self.tensors.values():
+            if len(info.shape) == 2:
+                width = info.shape[0 if info.transposed else 1]
+                common[info.role] = math.gcd(common.get(info.role, 0), width)
+        return common
+
+    @cached_property
+    def _doubts_names(self) -> bool:
+        """Whether it has layers, and is of a family whose names have not been tried."""
+        layers = (names.place(name).layer for name in self.source.entries)
+        return bool(unknown_type(self.config)) and any(layer is not None for layer in layers)
+
     def _role(self, name: str, rank: int) -> Role:
         """Add what the family knows to what the name says."""
         role, module = names.checkpoint_role(name, rank), name.removesuffix(WEIGHT)
@@ -105,26 +123,38 @@ class Model:
             return role
         if self.ties_head and f".{module}".endswith(tuple(f".{h}" for h in self.family.tied_heads)):
             return Role.HEAD
+        # Tables go by many names, so an unknown family's matrices count only within its layers.
+        if role is Role.LINEAR and self._doubts_names and names.may_be_table(name):
+            return Role.EMBEDDING
         if role is Role.LINEAR and names.in_tower(renamed(module, self.family)):
             return Role.TOWER
         return role
 
-    def config_file(self, quantization: object, dtype: DType | None = None) -> dict[str, bytes]:
-        """config.json with this quantization config, or with none."""
-        config = {key: value for key, value in self.config.items() if key != QUANTIZATION}
-        if isinstance(text := config.get("text_config"), dict):
-            config["text_config"] = {key: text[key] for key in text if key != QUANTIZATION}
+    def config_for(self, dtype: DType | None, keeps_quantization: bool = False) -> dict[str, Any]:
+        """Return the config of an output, whose floats may have another type."""
+        config = dict(self.config) if keeps_quantization else _unquantized(self.config)
         if dtype:
             keys = [key for key in DTYPE_KEYS if key in config] or DTYPE_KEYS
             config = _retyped(config, dtype) if dtype is not self.dtype else config
             config |= dict.fromkeys(keys, dtype.name)
-        if quantization:
-            config[QUANTIZATION] = quantization
-        return {CONFIG: f"{json.dumps(config, indent=2)}\n".encode()}
+        return config
+
+
+def config_file(config: dict[str, Any]) -> dict[str, bytes]:
+    return {CONFIG: f"{json.dumps(config, indent=2)}\n".encode()}
+
+
+def _unquantized(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the config without what it, or any of its parts, says of quantization."""
+    return {
+        key: _unquantized(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in QUANTIZATION_KEYS
+    }
 
 
 def _retyped(config: dict[str, Any], dtype: DType) -> dict[str, Any]:
-    """The config with this type in each of its parts, such as `text_config`, that states one."""
+    """Return the config with this type in each of its parts, that states one."""
     retyped = dict(config)
     for key, value in config.items():
         if isinstance(value, dict):

@@ -6,7 +6,7 @@ A checkpoint names no classes, so the words of a module's name are all that ther
 from __future__ import annotations
 
 import re
-from collections.abc import Container
+from collections.abc import Collection, Container
 from enum import StrEnum
 from functools import lru_cache
 from typing import NamedTuple
@@ -47,6 +47,8 @@ _STACKED = re.compile(r".*(experts\..*|(input|output)_linear\.weight)(?<!bias)")
 _EMBEDDING = re.compile(
     r".*(embed|_emb$|norm).*|w|[vw]te|wpe|shared|relative_attention_bias|bias_values|.*_eos_token"
 )
+_TABLE = re.compile(r"(\w*_)?(emb|embeds?|embeddings?|tokens?|table)|embed_\w+")
+_LORA = re.compile(r"\blora[_.](embedding_)?(A|B|a|b|up|down)\b")
 _HEAD = re.compile(r"lm_head|embed_out|output|head|classifier|score|decoder|qa_outputs")
 _ROUTER = re.compile(r"(.*\.)?(gate|router|shared_expert_gate|router\.\w+|gate\.\w+)")
 TOWER = re.compile(
@@ -119,6 +121,25 @@ def in_tower(name: str) -> bool:
     """Tell whether a name lies in a vision or audio encoder, or in its adapter."""
     stack, _, part = place(name)
     return any(map(TOWER.fullmatch, (stack or part).split(".")))
+
+
+def is_table(name: str) -> bool:
+    """Tell whether a name, in a model of any kind, says that rows are looked up in its matrix."""
+    words = [word for word in name.removesuffix(WEIGHT).split(".") if not word.isdecimal()]
+    return bool(words and _TABLE.fullmatch(words[-1]))
+
+
+def may_be_table(name: str) -> bool:
+    """Tell whether a matrix is named like a table, or lies outside the layers, as tables do."""
+    return is_table(name) or place(name.removesuffix(WEIGHT)).layer is None
+
+
+def is_adapter(names: Collection[str]) -> bool:
+    """Tell whether these are the tensors of a LoRA adapter, without those of its model."""
+    factors = [name for name in names if _LORA.search(name)]
+    from_peft = all(name.startswith("base_model.") for name in names)
+    has_model = any(".base_layer." in name for name in names) and not from_peft
+    return bool(factors) and not has_model and (from_peft or 2 * len(factors) > len(names))
 
 
 def checkpoint_role(name: str, rank: int) -> Role:

@@ -4,21 +4,36 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from qtool.errors import InputError
+from qtool.models.targets.llama_cpp.mixes import ALIASES, MIXES
+from qtool.types.dtype import DType
+from qtool.types.table import E4M3, INT4, INT8, MXFP4, NVFP4
+
 
 class Scheme(NamedTuple):
-    dtype: str
+    dtype: DType
     # None leaves it to the layout, which also chooses where this does not divide every width.
     block_size: int | tuple[int, int] | None = None
-    # Whether the consumer also quantizes each layer's input, with scales that it finds as it runs.
-    activations: bool = False
+    symmetric: bool | None = None
+    inputs: DType | None = None  # the type to which the consumer quantizes each layer's input
 
 
 SCHEMES = {
-    "FP8_DYNAMIC": Scheme("float8_e4m3fn", activations=True),
-    "FP8_BLOCK": Scheme("float8_e4m3fn", (128, 128), activations=True),
-    "W8A8": Scheme("int8", activations=True),
-    "W8A16": Scheme("int8", 128),
-    "W4A16": Scheme("int4", 128),
-    "NVFP4A16": Scheme("nvfp4"),
-    "MXFP4A16": Scheme("mxfp4"),
+    "FP8_DYNAMIC": Scheme(E4M3, inputs=E4M3),
+    "FP8_BLOCK": Scheme(E4M3, (128, 128), inputs=E4M3),
+    "W8A8": Scheme(INT8, inputs=INT8),
+    "W8A16": Scheme(INT8, 128),
+    "W4A16": Scheme(INT4, 128),
+    "NVFP4A16": Scheme(NVFP4),
+    "MXFP4A16": Scheme(MXFP4),
 }
+SCHEME_NAMES = [*SCHEMES, *MIXES, *ALIASES]
+LAYOUTS = ("compressed-tensors",)
+
+
+def scheme_name(given: object) -> str:
+    """Return the name of a scheme or a GGUF mix, which may be given in any letter case."""
+    name = str(given).upper()
+    if name not in SCHEME_NAMES:
+        raise InputError(f"--scheme is one of {', '.join(SCHEME_NAMES)}, not {given!r}")
+    return name

@@ -47,10 +47,13 @@ class CastPlanner(Planner):
     def by_default(self, entry: Entry[Reader]) -> bool:
         source = entry.values.dtype
         numeric = source.is_float or (source.is_integer and not self.dtype.is_float)
-        return numeric and self.accepts(entry)
+        # Codes would pass for values, though they lack their scale.
+        is_misread = entry.quantized and self.dtype.is_wide_float
+        return numeric and self.accepts(entry) and not is_misread
 
     def accepts(self, entry: Entry[Reader]) -> bool:
-        return entry.values.dtype is not dtypes.E8M0  # in a model, these are other tensors' scales
+        source = entry.values.dtype  # in a model, tensors of E8M0 are other tensors' scales
+        return source is not dtypes.E8M0 and not source.block_size
 
     def plan(self, entry: Entry[Reader]) -> Job:
         source = entry.values.dtype

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from qtool import formats
 from qtool.errors import InputError, about
-from qtool.formats.base import Input, Output
-from qtool.models.layouts import Layout, outdated_files
+from qtool.formats.base import Output
 from qtool.plan.job import Plan, Planner, copy_job
-from qtool.plan.select import Selection
+from qtool.plan.layout import Layout
 
 
 class FilePlan(NamedTuple):
@@ -19,30 +18,30 @@ class FilePlan(NamedTuple):
     layout: Layout
     output: Output
     warnings: tuple[str, ...]
+    reasons: Mapping[str, Mapping[str, str]] = {}  # for each of those, what set each option
 
 
-def plan_files(source: Input, selection: Selection, layout: Layout, output: Output) -> FilePlan:
-    """`output` says where and how to write. Its entries are filled in here."""
-    planners, warnings = selection.assign(source)
+def plan_files(planners: Mapping[str, Planner], layout: Layout, output: Output) -> FilePlan:
+    """`output` names the source, and says where and how to write. Its entries are filled in."""
+    source = output.source
+    assert source
     plan, jobs = Plan((), source.label, source.container), []
     keeps_others = formats.is_container(output.target, source)
-    for entry in layout.inputs(source, planners, output.target):
+    for entry in layout.inputs(source, output.target):
         if entry.name in planners:
             with about(plan.subject(entry.name)):
                 jobs.append(planners[entry.name].plan(entry))
         elif keeps_others:
             jobs.append(copy_job(entry))
     plan = plan._replace(jobs=tuple(jobs))
-    output = output._replace(outdated=outdated_files(source, planners))
     output = layout.arrange(output._replace(entries=[job.result for job in jobs]))
     _check_parameters_survive(plan, output)
     output = formats.check_output(output)
-    warnings += layout.cautions(output)
-    return FilePlan(plan, planners, layout, output, tuple(warnings))
+    return FilePlan(plan, planners, layout, output, tuple(layout.cautions(output)))
 
 
 def _check_parameters_survive(plan: Plan, output: Output) -> None:
-    """One scale can be read from the report, and many cannot."""
+    """Refuse to lose many scales. A single one is stated in a warning of the report."""
     if not formats.keeps_parameters(output.target, output.source, output.bare):
         for job in plan.jobs:
             scale = job.chosen.get("scale")

@@ -27,6 +27,7 @@ APPLICABLE = (
     "input_offset",
     "nan",
     "fake",
+    "fake_dtype",
     "stats",
     "min_sqnr",
 )
@@ -82,7 +83,7 @@ class GgmlPlanner(CodesPlanner):
             importance = None
         op = EncodeBlocks(feed.loading.dtype, self.dtype, bool(importance), self.stats)
 
-        result = feed.loading.dtype if options.fake else self.dtype
+        result = (options.fake_dtype or feed.loading.dtype) if options.fake else self.dtype
         restore: tuple[Op, ...] = ()
         if result is FLOAT64:
             restore = (DecodeBlocks(self.dtype, FLOAT32), WIDEN)

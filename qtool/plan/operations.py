@@ -6,13 +6,20 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from qtool.plan.job import Planner
-from qtool.plan.options import CastOptions, DequantizeOptions, GemmOptions, QuantizeOptions
+from qtool.plan.options import (
+    CastOptions,
+    DequantizeOptions,
+    GemmOptions,
+    QuantizeOptions,
+    canonical,
+)
 
 
 class Operation(NamedTuple):
     options: type[Any]
     planner: str  # MODULE:NAME in this package, which is imported when it is used
     word: str  # goes into the name of the default output
+    way_out: str  # what to do with a container in which it can convert nothing
 
     def make_planner(self, options: Any) -> Planner:
         module, name = self.planner.split(":")
@@ -21,12 +28,32 @@ class Operation(NamedTuple):
 
 
 OPERATIONS = {
-    "quantize": Operation(QuantizeOptions, "quantize:quantize_planner", "quantized"),
-    "dequantize": Operation(DequantizeOptions, "dequantize:DequantizePlanner", "dequantized"),
-    "cast": Operation(CastOptions, "cast:CastPlanner", "cast"),
-    "requantize-gemm": Operation(GemmOptions, "gemm:GemmPlanner", "requantized"),
+    "quantize": Operation(
+        QuantizeOptions,
+        "quantize:quantize_planner",
+        "quantized",
+        "qtool cast makes floats of other numbers",
+    ),
+    "dequantize": Operation(
+        DequantizeOptions,
+        "dequantize:DequantizePlanner",
+        "dequantized",
+        "none has a stored scale: for codes, give --scale",
+    ),
+    "cast": Operation(
+        CastOptions,
+        "cast:CastPlanner",
+        "cast",
+        "qtool dequantize turns codes into floats",
+    ),
+    "requantize-gemm": Operation(
+        GemmOptions,
+        "gemm:GemmPlanner",
+        "requantized",
+        "it takes 8-bit or 16-bit codes, or accumulators",
+    ),
 }
 
 
 def planner_for(op: str, **options: Any) -> Planner:
-    return OPERATIONS[op].make_planner(OPERATIONS[op].options(**options))
+    return OPERATIONS[op].make_planner(OPERATIONS[op].options(**canonical(options)))

@@ -5,7 +5,7 @@ A field's name is the keyword; with dashes, it is the flag and the recipe's key.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from functools import cache
 from typing import Any, Literal, NamedTuple, cast, get_args
@@ -18,6 +18,7 @@ from qtool.ops.gemm import FAMILIES
 from qtool.ops.methods import METHODS
 from qtool.plan.parsing import BlockSize, Numbers, flag_of, integer
 from qtool.plan.statistics import Statistics
+from qtool.types.dtype import DType
 from qtool.types.ggml import GGML_TYPES
 from qtool.types.table import ELEMENT_TYPES, INT32, INT64, QUANTIZED_TYPES, SCALE_TYPES
 
@@ -73,7 +74,7 @@ class QuantizeOptions(Options):
     """Without `scale`, the scales and offsets are chosen from the data."""
 
     dtype: object = _option(
-        "word", "TYPE", "The codes' type: {}. Default: uint8.",
+        "word", "TYPE", "The codes' type: {}. Default: uint8, or int8 for a checkpoint.",
         choices=[*QUANTIZED_TYPES, *GGML_TYPES])
     scale: Numbers | None = _option(
         "numbers", "VALUES",
@@ -93,12 +94,12 @@ class QuantizeOptions(Options):
         "switch", "", "Leave out the lowest signed code: int8 runs from -127 to 127.", False)
     signed_scales: bool | None = _option(
         "switch", "", "Let symmetric integers' scales be negative, so that the value of largest "
-        "size gets the lowest code. Default: only with both --activations and a layout.",
+        "size gets the lowest code. Default: for a checkpoint, unless --calibrate is minmax.",
         opposite="no-signed-scales")
     calibrate: str | None = _option(
-        "word", "METHOD", "How scales come from the data: {}. Default: minmax; with "
-        "--activations, gptq if they have products, or else mse. gptq chooses the codes too.",
-        choices=METHODS)
+        "word", "METHOD", "How scales come from the data: {}. Default: minmax, or for a checkpoint "
+        "mse; with --activations, gptq if they have products, or else mse. gptq chooses the codes "
+        "too.", choices=METHODS)
     percentile: float | None = _option("real", "P", "For --calibrate percentile. Default: 99.99.")
     scale_dtype: object = _option(
         "word", "TYPE", "How scales are stored: {}. Default: float32.", choices=SCALE_TYPES)
@@ -120,6 +121,7 @@ class QuantizeOptions(Options):
     statistics: Statistics | None = None
     importance: Numbers | None = None
     products: Numbers | None = None
+    fake_dtype: DType | None = None  # the type that `fake` writes, if it is not the input's
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -193,3 +195,22 @@ class GemmOptions(Options):
     output_3d_depth: int = _option("integer", "D", "Reshape [..., M, N] to [..., D, M/D, N].", 1)
     match: str | None = MATCH.option()
 # fmt: on
+
+
+def canonical(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keywords with each other name of a flag, such as `zero_point`, replaced."""
+    values = dict(keywords)
+    names = {"imatrix": "activations", "zero_point": "offset"}
+    opposites = {
+        flag.opposite.replace("-", "_"): name
+        for name, flag in flags_of(QuantizeOptions).items()
+        if flag.opposite
+    }
+    for other, name in (names | opposites).items():
+        value = values.pop(other, None)
+        if value is None or (other in opposites and not value):
+            continue
+        if values.get(name) is not None:
+            raise InputError(f"{other} and {name} are the same option: give one of them")
+        values[name] = False if other in opposites else value
+    return values

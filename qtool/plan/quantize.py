@@ -51,7 +51,7 @@ class QuantizeJob(CodesJob):
         return math.lcm(self.source.values.group, self.op.encoding.dtype.group)
 
 
-def quantize_planner(options: QuantizeOptions) -> Planner:
+def quantize_planner(options: QuantizeOptions) -> CodesPlanner:
     """The planner for the type that the options name."""
     if dtypes.parse(options.dtype or UINT8, [*dtypes.QUANTIZED_TYPES, *GGML_TYPES]).self_scaled:
         return GgmlPlanner(options)
@@ -144,6 +144,7 @@ class QuantizePlanner(CodesPlanner):
         result = Entry(entry.name, Header(self.dtype, shape), grain, stored)
         if options.fake:
             restored = entry.values.dtype if entry.values.dtype.is_wide_float else FLOAT32
+            restored = options.fake_dtype or restored
             result = Entry(entry.name, Header(restored, shape))
             if restored is FLOAT64:
                 ops += [Dequantize(encoding, FLOAT32), WIDEN]

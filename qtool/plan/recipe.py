@@ -1,10 +1,10 @@
-"""Reads `--recipe`: ordered rules that give tensors their own quantize options."""
+"""Reads `--recipe`: ordered entries that give tensors their own quantize options."""
 
 from __future__ import annotations
 
 import re
 import tomllib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,13 +12,6 @@ from qtool.errors import InputError, about
 from qtool.plan.options import Kind, QuantizeOptions, flags_of
 from qtool.plan.parsing import Numbers
 
-INHERITED = (
-    "nan",
-    "fake",
-    "stats",
-    "min_sqnr",
-    "statistics",
-)  # they concern the run as a whole
 TOML_TYPES: dict[Kind, tuple[type, ...]] = {
     "word": (str,),
     "integer": (int,),
@@ -29,7 +22,11 @@ TOML_TYPES: dict[Kind, tuple[type, ...]] = {
 }
 KINDS = {bool: "true or false", int: "an integer", float: "a number", str: "text", list: "a list"}
 # Each key's keyword and kind. `asymmetric` is the opposite of its keyword.
-KEYS: dict[str, tuple[str, Kind]] = {"tensor": ("tensor", "word"), "skip": ("skip", "switch")}
+KEYS: dict[str, tuple[str, Kind]] = {
+    "tensor": ("tensor", "word"),
+    "skip": ("skip", "switch"),
+    "scheme": ("scheme", "word"),
+}
 KEYS |= {
     key: (name, flag.kind)
     for name, flag in flags_of(QuantizeOptions).items()
@@ -38,17 +35,19 @@ KEYS |= {
 KEYS["asymmetric"] = KEYS["symmetric"]
 
 
-class RecipeTable(NamedTuple):
+class RecipeEntry(NamedTuple):
+    """One [[rule]] table."""
+
     label: str  # for messages
     globs: Sequence[str]
-    options: QuantizeOptions | None  # None skips the tensors
+    values: Mapping[str, Any] | None  # its own options, `scheme` among them; None skips the tensors
 
 
 def read_recipe(
-    path: str, flags: QuantizeOptions, numbers: Callable[[str, str, Path], Numbers | None]
-) -> list[RecipeTable]:
+    path: str, content: bytes, numbers: Callable[[str, str, Path], Numbers | None]
+) -> list[RecipeEntry]:
     """`numbers` reads a value that is text, which may name a file beside the recipe."""
-    document = _parsed(path)
+    document = _parsed(path, content)
     tables = document.pop("rule", None)
     if document:
         raise InputError(
@@ -57,7 +56,7 @@ def read_recipe(
     if not (isinstance(tables, list) and tables and all(isinstance(t, dict) for t in tables)):
         raise InputError(f"{path} has no [[rule]] tables (with two brackets)")
 
-    rules, inherited = [], {name: getattr(flags, name) for name in INHERITED}
+    entries = []
     for number, table in enumerate(tables, 1):
         with about(label := f"{path}, rule {number}"):
             values = _checked(table)
@@ -65,17 +64,15 @@ def read_recipe(
             if skip and values:
                 raise InputError(f"skip = true leaves no use for {next(iter(values))!r}")
             for name, value in values.items():
-                if isinstance(value, str) and flags_of(QuantizeOptions)[name].kind == "numbers":
+                if isinstance(value, str) and KEYS[name.replace("_", "-")][1] == "numbers":
                     values[name] = numbers(value, name, Path(path).parent)
-            rules.append(
-                RecipeTable(label, globs, None if skip else QuantizeOptions(**inherited | values))
-            )
-    return rules
+            entries.append(RecipeEntry(label, globs, None if skip else values))
+    return entries
 
 
-def _parsed(path: str) -> dict[str, Any]:
+def _parsed(path: str, content: bytes) -> dict[str, Any]:
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
+        text = content.decode("utf-8-sig")
         return tomllib.loads(text)
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
@@ -87,7 +84,7 @@ def _parsed(path: str) -> dict[str, Any]:
 
 
 def _checked(table: dict[str, Any]) -> dict[str, Any]:
-    """The table with the field names of QuantizeOptions."""
+    """Return the table with the field names of QuantizeOptions."""
     values: dict[str, Any] = {}
     for typed, value in table.items():
         key = typed.replace("_", "-")

@@ -9,24 +9,26 @@ from typing import NamedTuple
 from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
 from qtool.formats.base import Input, listed
-from qtool.models.layouts import refuse_unread
 from qtool.plan.job import Planner
 from qtool.types.table import FLOAT32
 
 
-class RecipeRule(NamedTuple):
+class Override(NamedTuple):
+    """The tensors that an entry of a recipe matches, and their own planner."""
+
     globs: Sequence[str]
     planner: Planner | None  # None skips the tensors
 
 
 class Selection(NamedTuple):
-    planner: Planner  # for the tensors that no rule matches
+    planner: Planner  # for the tensors that no override matches
+    way_out: str  # what to do if that planner accepts none of the tensors
     tensors: Sequence[str] = ()
     skips: Sequence[str] = ()
-    rules: Sequence[RecipeRule] = ()
+    overrides: Sequence[Override] = ()
 
     def assign(self, source: Input) -> tuple[dict[str, Planner], list[str]]:
-        """The planner of each tensor that is to be converted, and the warnings."""
+        """Return the planner of each tensor that is to be converted, and the warnings."""
         warnings: list[str] = []
         entries = source.entries
         planners: dict[str, Planner | None] = {}
@@ -40,19 +42,18 @@ class Selection(NamedTuple):
                 entry = Entry(name, Reader(FLOAT32, entry.values.shape))
             return planner.by_default(entry)
 
-        for rule in self.rules:
+        for override in self.overrides:
             names = [
                 name
-                for glob in rule.globs
+                for glob in override.globs
                 for name in _in_modules(source, glob) or _matches(source, glob, "the recipe's rule")
                 if name not in planners
             ]
             if not names:
-                raise InputError(
-                    f"earlier rules take all that the recipe's rule {listed(rule.globs)} matches"
-                )
-            planners |= dict.fromkeys(names, rule.planner)
-            if rule.planner and not any(by_default(n, rule.planner) for n in names):
+                globs = listed(override.globs)
+                raise InputError(f"earlier rules take all that the recipe's rule {globs} matches")
+            planners |= dict.fromkeys(names, override.planner)
+            if override.planner and not any(by_default(n, override.planner) for n in names):
                 named.update(names)
         planners = {name: planners.get(name, self.planner) for name in entries}
 
@@ -76,15 +77,15 @@ class Selection(NamedTuple):
 
         chosen = {n: planner for n, planner in planners.items() if planner and wanted(n, planner)}
         notes = self._leave_reserved(source, chosen, warnings)
-        if not chosen:
-            refuse_unread(source)
         if not chosen and notes:
             raise InputError(f"{source.label}: {'; '.join(notes)}. Name one with --tensor")
         if not chosen:
             kinds = ", ".join(sorted({entry.values.dtype.name for entry in entries.values()}))
+            can_name = any(map(self.planner.accepts, entries.values()))
+            way_out = "name one with --tensor" if can_name else self.way_out
             raise InputError(
                 f"{source.label}: no tensor is selected for this operation. It has "
-                f"{listed(entries)}{f' ({kinds})' if kinds else ''}; name one with --tensor"
+                f"{listed(entries)}{f' ({kinds})' if kinds else ''}; {way_out}"
             )
         if rest := self.planner.rest:
             chosen = {name: rest for name, entry in entries.items() if rest.accepts(entry)} | chosen
@@ -95,7 +96,7 @@ class Selection(NamedTuple):
     ) -> list[str]:
         """Take out what the file's own program needs as it is, unless the user named it exactly."""
         reasons = {**(source.unscalable if self.planner.scales else {}), **source.reserved}
-        globs = [*self.tensors, *(glob for rule in self.rules for glob in rule.globs)]
+        globs = [*self.tensors, *(glob for override in self.overrides for glob in override.globs)]
         exact = {source.aliases.get(n, n) for n in (glob.removeprefix("/") for glob in globs)}
         left: dict[str, list[str]] = {}
         for name in [name for name in chosen if name in reasons]:
@@ -108,7 +109,7 @@ class Selection(NamedTuple):
 
 
 def _in_modules(source: Input, glob: str) -> list[str]:
-    """The tensors that match; or else those of the modules that match, in full or by their end."""
+    """Return the tensors that match, or else those of the modules whose names or ends do."""
     for pattern in (glob, f"{glob}[./]*", f"*[./]{glob}[./]*"):
         if names := _matches(source, pattern, None):
             return names
@@ -117,10 +118,10 @@ def _in_modules(source: Input, glob: str) -> list[str]:
 
 def _matches(source: Input, glob: str, option: str | None) -> list[str]:
     """A name that exists as typed wins, since brackets in a glob would mean something else."""
-    names = {name: name for name in source.entries} | dict(source.aliases)
     for exact in (glob, glob.removeprefix("/")):
-        if exact in names:
-            return [names[exact]]
+        if exact in source.entries or exact in source.aliases:
+            return [source.aliases.get(exact, exact)]
+    names = {name: name for name in source.entries} | dict(source.aliases)
     found = [
         names[name] for name in names if fnmatchcase(name, glob) or fnmatchcase("/" + name, glob)
     ]

@@ -30,9 +30,11 @@ def in_natural_order(tensors: Sequence[Report]) -> list[Report]:
 
 def model_facts(op: str, tensors: Sequence[Report]) -> Report:
     """The keys `by_module` and, for an operation, `by_scheme`. Nothing if these are no model's."""
+    if len(tensors) < 2:
+        return {}
     places = {tensor["name"]: place(tensor["name"]) for tensor in tensors}
     stacks = {where.stack for where in places.values() if where.stack}
-    if not stacks or len(tensors) < 2:
+    if not stacks:
         return {}
     # What all stacks' names begin with tells no kinds apart.
     columns = zip(*(stack.split(".") for stack in stacks), strict=False)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from time import perf_counter
@@ -14,14 +15,16 @@ import numpy as np
 
 from qtool import formats
 from qtool.arrays import Entry, Header, Memory, Reader, Writer, copy
-from qtool.formats.base import listed
+from qtool.formats.base import Writers, listed
 from qtool.ops.base import Tally
 from qtool.ops.runtimes import lookup
 from qtool.plan.files import FilePlan
 from qtool.plan.job import Job
 from qtool.report.mix import mix_facts
+from qtool.report.model import model_facts
 from qtool.run.jobs import Outcome, not_run
 from qtool.run.stream import Stream
+from qtool.storage.sink import label_of
 from qtool.types.dtype import NDArray
 
 PHASES = ("read", "upload", "compute", "download", "write")
@@ -81,14 +84,20 @@ class RunReport:
     started: float
     expect: dict[str, Any] | None = None
     setup: float = 0.0  # seconds
+    kept: bool = False  # whether the output is in its place
 
     def __post_init__(self) -> None:
         self.outcomes = not_run(self.planned.plan)
         self._watched: dict[Job, dict[str, Watched]] = {}
         self._noted = lru_cache(_noted)  # many tensors may share a given parameter
 
-    def watch(self, job: Job, out: Entry[Writer] | None) -> Entry[Writer] | None:
-        """The job's writers. They note the range of each parameter that is not in memory."""
+    @property
+    def failed(self) -> bool:
+        return any(outcome.failure for outcome in self.outcomes)
+
+    def writers(self, job: Job, stored: Writers) -> Entry[Writer] | None:
+        """Return the job's writers. They note the range of each parameter that is not in memory."""
+        out = self.planned.layout.writer(job.result, stored)
         if out is None or job.is_copy:
             return out
         watched = {
@@ -110,16 +119,14 @@ class RunReport:
             for warning in (*outcome.job.warnings, *outcome.warnings):
                 by_warning.setdefault(warning, []).append(outcome.job.source.name)
         warnings = [*filter(None, [self.notice, formats.left_out(output)]), *self.planned.warnings]
-        warnings += [f"{listed(names, 3)}: " * named + text for text, names in by_warning.items()]
+        for text, names in by_warning.items():
+            warnings.append(f"{listed(names, 3)}: {text}" if named else text)
         failed = sorted((o for o in self.outcomes if o.failure), key=lambda o: o.sqnr_db or 0)
         tensors = [self._tensor(outcome) for outcome in self.outcomes if not outcome.job.is_copy]
+        warnings += self._lost_parameters(tensors)
+        is_written = not failed and output.target != os.devnull
         unconverted = sum(o.job.source.nbytes for o in self.outcomes if o.job.is_copy)
         before = unconverted + sum(tensor["bytes_before"] for tensor in tensors)
-        of_model = {}
-        if len(tensors) > 1:
-            from qtool.report.model import model_facts
-
-            of_model = model_facts(self.op, tensors)
         return {
             "op": self.op,
             "device": stream.device.name,
@@ -127,20 +134,36 @@ class RunReport:
             "threads": stream.threads,
             "match": lookup(self.match).label,
             "dry_run": self.dry_run,
-            "output": None if failed or output.target == os.devnull else output.target,
+            "output": output.target if is_written else None,
             "bytes_before": before,
             "bytes_after": sum(entry.nbytes for entry in output.entries),
+            "file_bytes": formats.size_of(output, self.kept) if is_written else None,
             "seconds": {"setup": self.setup} | _phases(total, perf_counter() - self.started),
             "tensors": sorted(tensors, key=badness),
             "unconverted_share": unconverted / before if before else 0.0,
             "copied": [o.job.source.name for o in self.outcomes if o.job.is_copy],
-            **of_model,
+            **model_facts(self.op, tensors),
             **({"predicted_kl": total.predicted_kl} if total.predicted_kl else {}),
             **mix_facts(self.planned.plan.jobs),
             "warnings": warnings,
-            "failures": [f"{o.job.source.name!r}: " * named + str(o.failure) for o in failed],
+            "failures": [
+                f"{o.job.source.name!r}: {o.failure}" if named else o.failure for o in failed
+            ],
             **({"expect": self.expect} if self.expect else {}),
         }
+
+    def _lost_parameters(self, tensors: list[dict[str, Any]]) -> list[str]:
+        """State the scale that qtool chose, if the output has no place for it."""
+        output = self.planned.output
+        chose = any(job.chosen and job.result.parameters for job in self.planned.plan.jobs)
+        has_place = formats.keeps_parameters(output.target, output.source, output.bare)
+        if has_place or not (chose and self.kept):
+            return []
+        return [
+            f"{label_of(output.target)} holds only the codes: to read them, give --scale "
+            f"{tensor['scale']!r} --offset {tensor['offset'] or 0}"
+            for tensor in tensors
+        ]
 
     def _tensor(self, outcome: Outcome) -> dict[str, Any]:
         job, tally = outcome.job, outcome.tally
@@ -161,6 +184,8 @@ class RunReport:
         }
         for name, part in {**job.given, **job.chosen}.items():
             report[name] = (watched.get(name) or self._noted(part)).summary()
+        if reasons := self.planned.reasons.get(source.name):
+            report["chosen_by"] = reasons
         if job.on_host:
             report["on_host"] = list(job.on_host)
         if self.dry_run:
@@ -175,6 +200,25 @@ class RunReport:
         report["seconds"] = _phases(tally, outcome.seconds)
         report["gb_per_s"] = (before + after) / outcome.seconds / 1e9
         return report
+
+
+def combined(runs: Sequence[RunReport]) -> dict[str, Any]:
+    """Return the report of the only run, or one that lists the reports of several."""
+    reports = [run.as_dict() for run in runs]
+    if len(reports) == 1:
+        return reports[0]
+    names = [run.planned.output.target for run in runs]
+    result: dict[str, Any] = {"conversions": reports}
+    for key in ("warnings", "failures"):
+        where: dict[str, list[str]] = {}
+        for name, report in zip(names, reports, strict=True):
+            for text in report[key]:
+                where.setdefault(text, []).append(name)
+        result[key] = [
+            text if len(own) == len(names) else f"{', '.join(own)}: {text}"
+            for text, own in where.items()
+        ]
+    return result
 
 
 def badness(tensor: dict[str, Any]) -> tuple[float, int]:

@@ -7,19 +7,17 @@ from typing import Any
 
 from qtool.report import words
 from qtool.report.mix import mix_lines
+from qtool.report.model import module_table, scheme_table
 from qtool.report.terminal import Block, Table
 
 Report = dict[str, Any]
 
 
 def run_blocks(report: Report) -> list[Block]:
+    if "conversions" in report:
+        return _ladder(report["conversions"])
     tensors, dry_run = report["tensors"], report["dry_run"]
-    threads = words.plural(report["threads"], "thread")
-    runtimes = dict.fromkeys(tensor["match"] for tensor in tensors if tensor["match"])
-    match = f", matching {', '.join(runtimes)}" if runtimes else ""
-    blocks: list[Block] = [
-        f"{report['op']} on {report['device']} ({report['device_name']}), {threads}{match}"
-    ]
+    blocks: list[Block] = [_heading(report)]
     if steps := dict.fromkeys(step for tensor in tensors for step in tensor.get("on_host", ())):
         blocks.append(f"on the host, with NumPy's BLAS and LAPACK: {', '.join(steps)}")
     if len(tensors) == 1:
@@ -35,6 +33,8 @@ def run_blocks(report: Report) -> list[Block]:
         )
         blocks.append(f"{copied} copied unchanged: {share:.1%} of the bytes stay unconverted")
     blocks += mix_lines(report)
+    if "predicted_kl" in report:
+        blocks.append(f"predicted KL divergence: {report['predicted_kl']:.3g} nats")
     if not dry_run:
         phases = {name: time for name, time in report["seconds"].items() if time}
         blocks.append(
@@ -43,9 +43,43 @@ def run_blocks(report: Report) -> list[Block]:
     if report["output"]:
         verb = "would write" if dry_run else "wrote"
         place = "standard output" if report["output"] == "-" else report["output"]
-        before, after = words.size(report["bytes_before"]), words.size(report["bytes_after"])
-        blocks.append(f"{verb} {place}: {before} -> {after}")
+        before = words.size(report["bytes_before"])
+        blocks.append(f"{verb} {place}: {before} -> {words.size(_size(report))}")
     return blocks
+
+
+def _size(report: Report) -> int:
+    """Return the size of the output: that of its file if it has several tensors."""
+    has_several = len(report["tensors"]) + len(report["copied"]) > 1
+    size: int = (has_several and report["file_bytes"]) or report["bytes_after"]
+    return size
+
+
+def _heading(report: Report) -> str:
+    threads = words.plural(report["threads"], "thread")
+    runtimes = dict.fromkeys(tensor["match"] for tensor in report["tensors"] if tensor["match"])
+    match = f", matching {', '.join(runtimes)}" if runtimes else ""
+    return f"{report['op']} on {report['device']} ({report['device_name']}), {threads}{match}"
+
+
+def _ladder(reports: list[Report]) -> list[Block]:
+    """Give each of several conversions a row."""
+
+    def median_sqnr(report: Report) -> str:
+        measured = [t["sqnr_db"] for t in report["tensors"] if t.get("sqnr_db") is not None]
+        return f"{words.median(measured):.2f}" if measured else ""
+
+    columns: dict[str, Callable[[Report], str]] = {
+        "would write" if reports[0]["dry_run"] else "wrote": lambda r: r["output"] or "(failed)",
+        "size ": lambda r: words.size(_size(r)),
+        "bits ": lambda r: words.number(r.get("bits_per_value"), 3),
+        "fell back ": lambda r: words.number(len(r.get("fallbacks", ())) or None),
+        "median SQNR ": median_sqnr,
+        "predicted KL ": lambda r: words.number(r.get("predicted_kl"), 3),
+    }
+    rows = [[cell(report) for cell in columns.values()] for report in reports]
+    seconds = words.duration(reports[-1]["seconds"]["total"])
+    return [_heading(reports[0]), Table(list(columns), rows), f"{seconds} in all"]
 
 
 def expect_lines(expect: Report) -> list[str]:
@@ -65,7 +99,7 @@ def expect_lines(expect: Report) -> list[str]:
         extent = f"in {differing:,} of {values}, by up to {largest}"
         lines = [f"{expect['file']} differs from the result {extent}"]
     for item in expect["first"]:
-        place = f"{item['tensor']} " * expect["named"] + str(item["index"])
+        place = f"{item['tensor']} {item['index']}" if expect["named"] else str(item["index"])
         given = "" if item["input"] is None else f"input {words.number(item['input'], 9)}, "
         found = (
             f"result {words.number(item['result'], 9)}, file {words.number(item['expected'], 9)}"
@@ -129,8 +163,6 @@ def _plan(tensors: list[Report]) -> list[Block]:
 
 
 def _model(report: Report) -> list[Block]:
-    from qtool.report.model import module_table, scheme_table
-
     tensors, schemes = report["tensors"], scheme_table(report["by_scheme"])
     if report["dry_run"]:
         return [*_plan(tensors), schemes]

@@ -14,7 +14,7 @@ from qtool.arrays import Entry, Header, Reader
 from qtool.errors import InputError
 from qtool.formats import limits, table
 from qtool.formats.base import FileInput, Input, ReadOptions, listed
-from qtool.models import layouts
+from qtool.models.inputs import open_input
 from qtool.plan.likely import option_types
 from qtool.plan.options import flags_of
 from qtool.plan.parsing import Numbers, flag_of, integer, parse_numbers
@@ -56,7 +56,7 @@ class Files:
 
     def open(self, spec: str, options: ReadOptions | None = None) -> Input:
         self._claim(spec)
-        self.inputs.append(layouts.open_input(spec, options or self.options))
+        self.inputs.append(open_input(spec, options or self.options))
         return self.inputs[-1]
 
     def open_as(self, spec: str, dtype: DType | None, shape: Shape | None) -> Input:

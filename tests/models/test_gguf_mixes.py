@@ -178,7 +178,10 @@ def test_values_that_cannot_be_stored_leave_no_file(run, value, width, words):
         (f"{MIX} --imatrix model/config.json", "no importance matrix"),
         (f"{MIX} --imatrix model/model-00001-of-00002.safetensors", "no importance matrix"),
         (f"{MIX} --imatrix missing.gguf", "missing.gguf: No such file"),
-        (f"{MIX} --imatrix im.gguf -o im.gguf", "is an input of this run"),
+        (
+            "quantize in.gguf --scheme Q4_K_M --imatrix im.gguf -o im.gguf",
+            "is an input of this run",
+        ),
     ],
 )
 def test_refusals(run, found, command, words):

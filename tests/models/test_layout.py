@@ -53,7 +53,7 @@ def test_integers_are_packed_and_read_back(flags, options, width, chunk, run, rn
     tensors = write_model(rng, width=width)
     want = qtool.quantize(tensors[Q], **options)
     monkeypatch.setenv("QTOOL_CHUNK", chunk)
-    run(LAYOUT, flags)
+    run(LAYOUT, flags, "--calibrate minmax")
     stored, bits = load_file("out/model.safetensors"), int(options["dtype"][3:])
     np.testing.assert_array_equal(unpack(stored[Q + "_packed"], bits, width), want)
     assert_same(stored[Q + "_scale"], want.scale.reshape(12, -1))
@@ -104,8 +104,7 @@ def test_fused_layers_share_the_global_scale(run, rng):
         ("--scale-dtype bf16", {}, "leave out --scale-dtype"),
         ("--axis 1", {}, "a scale per row"),
         ("--dtype int16", {}, "choose from int8"),
-        ("--fake", {}, "does not go with --layout"),
-        ("-o one.safetensors", {}, "writes a folder"),
+        ("--scale 1", {}, "does not go with --layout"),
         ("", {"model_type": "gpt2"}, "K x N"),
         ("", {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
     ],
@@ -114,6 +113,12 @@ def test_what_would_load_wrongly_is_refused(flags, config, message, run, rng, fo
     write_model(rng, **config)
     assert message in run(LAYOUT, flags, status=2).stderr
     assert [path.name for path in folder.iterdir()] == ["model"]
+
+
+def test_the_layout_needs_a_folder(run, rng):
+    write_model(rng)
+    refused = run("quantize model -o one.safetensors --layout compressed-tensors", status=2)
+    assert "writes a folder" in refused.stderr
 
 
 def test_a_compressed_checkpoint_is_dequantized_whole_or_not_at_all(run, rng):

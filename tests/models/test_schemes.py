@@ -11,11 +11,12 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import qtool
-from qtool.models import experts
+from qtool.models import experts, views
 
 DENSE = [f"self_attn.{x}_proj" for x in "qkvo"] + [f"mlp.{x}_proj" for x in ("gate", "up", "down")]
 SPARSE = [*DENSE[:4], "mlp.gate", *(f"mlp.experts.{e}.w{n}" for e in "01" for n in "123")]
 Q = "model.layers.0.self_attn.q_proj.weight"
+W4A16 = {"dtype": "int4", "calibrate": "mse", "signed_scales": True}
 
 
 def layers(modules, prefix="model.layers"):
@@ -89,7 +90,7 @@ def test_schemes_and_what_refines_them(flags, width, stored, strategy, inputs, r
 
 def test_w8a8_stores_plain_codes(run):
     tensors = write_model(layers(DENSE))
-    run("quantize model -o out --scheme W8A8")
+    run("quantize model -o out --scheme W8A8 --calibrate minmax")
     want = qtool.quantize(tensors[Q], dtype="int8", axis=0)
     assert_same(load_file("out/model.safetensors")[Q], np.asarray(want))
 
@@ -235,7 +236,7 @@ def test_stacked_experts_that_stay_are_reported_and_ignored(run, report):
 @pytest.mark.parametrize("chunk", ["", "200"])
 @pytest.mark.parametrize("family", ["llama4_text", "qwen3_5_moe_text"])
 def test_stacked_experts_are_split(family, chunk, run, monkeypatch):
-    monkeypatch.setattr(experts, "BAND_VALUES", 500)
+    monkeypatch.setattr(views, "BAND_BYTES", 2000)
     monkeypatch.setenv("QTOOL_CHUNK", chunk)
     tensors, turned = write_model([], family, shapes=STACKS), family == "llama4_text"
     assert "warning" not in run("quantize model -o out --scheme W4A16 --block-size 32").stderr
@@ -243,7 +244,7 @@ def test_stacked_experts_are_split(family, chunk, run, monkeypatch):
     back = load_file("back/model.safetensors")
     for name, stack in tensors.items():
         weights = stack.transpose(0, 2, 1) if turned else stack
-        want = np.asarray(qtool.dequantize(qtool.quantize(weights, dtype="int4", block_size=32)))
+        want = np.asarray(qtool.dequantize(qtool.quantize(weights, block_size=32, **W4A16)))
         for index, projection in enumerate(kinds := experts.PROJECTIONS[name.split(".")[-1]]):
             got = qtool.dequantize(qtool.load(f"out:mlp.experts.2.{projection}.weight"))
             assert_same(got, np.split(want[2], len(kinds))[index])

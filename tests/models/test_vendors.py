@@ -12,7 +12,7 @@ from vendor_checkpoints import E4M3, awq, compressed, fp8, gptq, mxfp4, write_fo
 
 import qtool
 from qtool.arrays import Memory
-from qtool.models.vendors import views
+from qtool.models import views
 from qtool.types.table import INT32
 
 MODULES = [f"model.layers.0.mlp.{name}_proj" for name in ("gate", "up", "down")]
@@ -118,7 +118,8 @@ def test_every_reader_takes_them(kind, run, report, rng):
 @pytest.mark.parametrize("kind", ONE_OF_EACH)
 def test_quantize_starts_from_the_exact_values(kind, run, rng):
     values = write(rng, KINDS[kind])
-    run("quantize theirs -o ours --dtype int4 --block-size 16")
+    flags = "--dtype int4 --block-size 16 --calibrate minmax --scale-dtype f32 --tensor '*proj*'"
+    assert "quantized already" in run("quantize theirs -o ours", flags).stderr
     ours = qtool.load_all("ours")
     assert ours.keys() == {NORM, *values}
     for name, exact in values.items():
@@ -131,7 +132,7 @@ def test_quantize_starts_from_the_exact_values(kind, run, rng):
 @pytest.mark.parametrize("kind", ["fp8 tiles", "gptq ordered", "awq", "compressed ordered"])
 def test_a_scheme_converts_or_dequantizes_every_weight(kind, run, rng):
     values = write(rng, KINDS[kind], {f"{UP}.input_scale": np.float32(1)}, nested=True)
-    run("quantize theirs -o ours --scheme W4A16 --skip down_proj")
+    run("quantize theirs -o ours --scheme W4A16 --skip down_proj --calibrate minmax")
     ours, down = qtool.load_all("ours"), f"{MODULES[2]}.weight"
     assert ours.keys() == {NORM, *values}
     assert_same(ours[down], values.pop(down).astype(np.float16))
@@ -175,9 +176,79 @@ def test_weights_are_converted_all_or_none(kind, run, rng):
     assert all(after[name] == before[name] for name in before if "index" not in name)
 
 
-def test_cast_says_that_it_drops_the_scales(run, rng):
-    write(rng, fp8)
-    assert "cast drops the scale" in run("cast theirs -o out --dtype bfloat16").stderr
+@pytest.mark.parametrize("kind", ONE_OF_EACH)
+def test_cast_applies_the_scales(kind, run, rng):
+    values = write(rng, KINDS[kind])
+    assert "warning" not in run("cast theirs -o out --dtype float32").stderr
+    for name, want in (values | {NORM: np.ones(96, np.float32)}).items():
+        assert_same(qtool.load(f"out:{name}"), want)
+    config = json.loads(Path("out/config.json").read_text())
+    assert config == {"dtype": "float32", "model_type": "llama"}
+    assert "use qtool quantize" in run("cast theirs -o again --dtype fp8", status=2).stderr
+
+
+@pytest.mark.parametrize("command", ["quantize", "dequantize", "cast --dtype float32"])
+@pytest.mark.parametrize("kind", ["fp8 tiles", "gptq", "awq", "compressed ordered"])
+def test_one_shard_is_refused(kind, command, run, rng):
+    write(rng, KINDS[kind])
+    for shard in Path("theirs").glob("*.safetensors"):
+        assert "give the whole folder, theirs/" in run(command, shard, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    "family, activation, last", [("mlp", "act", "c_proj"), ("ffn", "gelu_impl", "dense_4h_to_h")]
+)
+def test_awq_s_activation_scales_go_into_the_next_layer(
+    family, activation, last, run, rng, monkeypatch
+):
+    tensors, settings, stored = awq(rng, f"h.0.{family}.{last}", (40, 96))
+    first, _, unscaled = awq(rng, f"h.0.{family}.c_fc", (96, 64))
+    scales = rng.uniform(0.5, 4, 96).astype(np.float16)
+    tensors |= first | {f"h.0.{family}.{activation}.scales": scales}
+    write_folder("theirs", tensors, {"dtype": "float32", "quantization_config": settings})
+    monkeypatch.setenv("QTOOL_CHUNK", "292")
+    run("dequantize theirs -o plain")
+    plain = qtool.load_all("plain")
+    assert_same(plain.pop(f"h.0.{family}.c_fc.weight"), unscaled)
+    # The scale is divided first, so the product is rounded in another order.
+    np.testing.assert_array_max_ulp(np.asarray(plain.popitem()[1]), stored / scales, 2)
+    assert not plain
+
+
+def test_old_awq_configs(run, rng):
+    tensors, _, want = awq(rng, UP, (40, 96))
+    write_folder("theirs", tensors, {"dtype": "float32"})
+    Path("theirs/quant_config.json").write_text('{"w_bit": 4, "q_group_size": 32}')
+    run("dequantize theirs -o plain")
+    assert_same(qtool.load("plain"), want)
+    assert "quant_config.json" not in files_of("plain")
+
+
+def test_float8_with_zero_points(run, rng, device):
+    tensors, _, _ = single(rng, UP, (40, 96), scale_shape=(40, 1))
+    zeros = (rng.standard_normal((40, 1)) * 9).astype(E4M3)
+    want = (np.float32(tensors[f"{UP}.weight"]) - np.float32(zeros)) * tensors[f"{UP}.weight_scale"]
+    weights = {"type": "float", "num_bits": 8, "strategy": "channel", "symmetric": False}
+    config = {"config_groups": {"0": {"targets": ["Linear"], "weights": weights}}}
+    tensors[f"{UP}.weight_zero_point"] = zeros
+    write_folder("theirs", tensors, {"dtype": "float32", "compression_config": config})
+    run("dequantize theirs -o plain --device", device)
+    np.testing.assert_array_equal(qtool.load("plain"), want)
+    assert json.loads(Path("plain/config.json").read_text()) == {"dtype": "float32"}
+
+
+@pytest.mark.parametrize("command", ["dequantize theirs", "quantize theirs --scheme W4A16"])
+def test_model_optimizer_s_settings_go_with_its_float8(command, run, rng):
+    tensors = single(rng, UP, (40, 96))[0] | {
+        "model.layers.0.self_attn.k_proj.k_scale": np.float32(1)
+    }
+    write_folder("theirs", tensors, {"dtype": "float32"})
+    settings = Path("theirs/hf_quant_config.json")
+    settings.write_text('{"quantization": {"quant_algo": "FP8"}}')
+    run(command, "-o out")
+    assert settings.name not in files_of("out") and list(qtool.load_all("out")) == [f"{UP}.weight"]
+    settings.write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    assert "not 'NVFP4'" in run(command, status=2).stderr
 
 
 @pytest.mark.parametrize(
@@ -195,7 +266,8 @@ def test_what_is_not_read_is_named(make, settings, named, run, rng):
     write(rng, make, settings=settings)
     assert named in run("dequantize theirs", status=2).stderr
     assert named in run("quantize theirs --scheme W4A16", status=2).stderr
-    assert named in run("cast theirs --dtype float32").stderr
+    assert named in run("cast theirs --dtype float32", status=2).stderr
+    assert named in run("cast theirs --dtype float32 --tensor", NORM).stderr
     assert named in run("inspect theirs").stdout
 
 
@@ -244,7 +316,8 @@ def test_a_single_file_with_scales(scaled_file, run):
     plain = qtool.load_all("plain.safetensors")
     assert list(plain) == ["a.weight", "a.bias", "b.weight"]
     assert_same(plain["a.weight"], np.float32(scaled_file.astype(ml_dtypes.bfloat16)))
-    assert "cast drops the scale" in run("cast m.safetensors --dtype float16").stderr
+    run("cast m.safetensors --dtype float32 -o wide.safetensors")
+    assert_same(qtool.load("wide.safetensors:a.weight"), scaled_file)
 
 
 def test_the_parts_of_a_single_file_stay_within_reach(scaled_file, run):
@@ -254,10 +327,16 @@ def test_the_parts_of_a_single_file_stay_within_reach(scaled_file, run):
     assert Path("same.safetensors").read_bytes() == Path("m.safetensors").read_bytes()
 
 
-def test_marks_that_outlast_the_float8_weights_are_named(run, rng):
+def test_comfyui_s_marks_go_with_the_float8_weights(run, rng):
     marked = single(rng, "a", (8, 32))[0] | {"a.comfy_quant": np.ones(3, np.uint8)}
     qtool.save("m.safetensors", marked)
-    assert "'a.comfy_quant' would tell ComfyUI" in run("dequantize m.safetensors").stderr
+    run(
+        "cast m.safetensors -o marked.safetensors --dtype uint8 --tensor a.comfy_quant",
+        "--metadata _quantization_metadata={}",
+    )
+    assert "warning" not in run("dequantize marked.safetensors -o plain.safetensors").stderr
+    assert list(qtool.load_all("plain.safetensors")) == ["a.weight"]
+    assert b"_quantization_metadata" not in Path("plain.safetensors").read_bytes()
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def test_imports_run_down(name):
         for used in imports(module)
         if used.startswith("qtool.") and DEPTH[layer(used)] < DEPTH[name]
     }
-    if name in ("plan", "run"):  # they still plan models themselves
+    if name == "run":  # run/files.py opens vendors' checkpoints
         upward = {(module, used) for module, used in upward if layer(used) != "models"}
     assert name in DEPTH and not upward
 

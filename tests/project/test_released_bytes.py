@@ -44,6 +44,6 @@ def test_same_bytes(group, run):
     write_inputs()
     found = {}
     for command in RECORDED[group]:
-        run(command, "--force")
+        run(command, "--force", "--calibrate minmax" if "--layout" in command else "")
         found[command] = digest(command.split()[-1])
     assert found == RECORDED[group]

@@ -24,7 +24,7 @@ def write(rng, names=(*NAMES, "lm_head.weight")):
 
 def test_sums_by_module_and_by_scheme(report, rng):
     write(rng)
-    Path("r.toml").write_text('[[rule]]\ntensor = ["*q_proj*", "lm_head"]\naxis = 0')
+    Path("r.toml").write_text('[[rule]]\ntensor = ["*q_proj*", "lm_head"]\naxis = 0\ndtype="uint8"')
     found = report(INT4, "--recipe r.toml")
     modules = {group.pop("module"): group for group in found["by_module"]}
     assert list(modules) == ["mlp.experts.*.up_proj", "self_attn.q_proj", "lm_head"]

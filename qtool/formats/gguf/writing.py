@@ -41,6 +41,10 @@ def check(output: Output) -> None:
         )
 
 
+def size(output: Output) -> int:
+    return _placement(output).size
+
+
 @contextmanager
 def write(output: Output) -> Iterator[Writers]:
     keys, tensors, records, offsets, size = _placement(output)

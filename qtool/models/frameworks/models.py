@@ -10,7 +10,7 @@ import transformers
 
 from qtool.errors import InputError
 from qtool.formats import limits
-from qtool.models.layouts import CONFIG
+from qtool.models.model import CONFIG
 
 LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 

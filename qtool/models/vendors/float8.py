@@ -6,12 +6,12 @@ each expert, or for each tile of `weight_block_size`; the tiles at the edges may
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from qtool.arrays import Entry, Reader
 from qtool.formats.record import Retyped
 from qtool.models.vendors.parts import Config, StoredWeight, Tensors, Unread, damaged, stems
-from qtool.models.vendors.views import Mapped
+from qtool.models.views import Mapped
 from qtool.types.dtype import NDArray, Shape
 from qtool.types.grid import PER_TENSOR, Granularity
 from qtool.types.table import E8M0, FLOAT32, SCALE_TYPES, UINT8
@@ -24,10 +24,10 @@ def weights(tensors: Tensors, config: Config) -> Iterator[StoredWeight]:
         raise Unread(f"it reads float8 experts, not {config['expert_dtype']!r:.20}")
     tile = _tile(config.get("weight_block_size"))
     for name in stems(tensors, "_scale_inv"):
-        if name not in tensors or not _is_float8(tensors[name]):
+        if name not in tensors or not is_float8(tensors[name]):
             raise damaged(f"{name + '_scale_inv'!r} has no float8 tensor {name!r} beside it")
     for name, codes in tensors.items():
-        if not _is_float8(codes):
+        if not is_float8(codes):
             continue
         scale_name = next((name + end for end in SUFFIXES if name + end in tensors), None)
         if scale_name is None:
@@ -43,19 +43,28 @@ def weights(tensors: Tensors, config: Config) -> Iterator[StoredWeight]:
         yield StoredWeight(_entry(name, codes, scale, grain), [name, scale_name])
 
 
+def modelopt_weights(tensors: Tensors, config: Config) -> Iterator[StoredWeight]:
+    """NVIDIA's Model Optimizer stores float8 in the same way, and has settings of its own."""
+    settings = config.get("quantization", config)
+    algorithm = settings.get("quant_algo") if isinstance(settings, Mapping) else None
+    if algorithm not in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN"):
+        raise Unread(f"it reads the quant_algo FP8, not {algorithm!r:.40}")
+    return weights(tensors, {})
+
+
 def weights_without_config(tensors: Tensors) -> Iterator[StoredWeight]:
     """Nothing says that these are quantized, so a pair that does not fit exactly is left apart."""
     for module in stems(tensors, ".weight_scale"):
         name, scale_name = f"{module}.weight", f"{module}.weight_scale"
         codes, scale = tensors.get(name), tensors[scale_name]
-        if codes and _is_float8(codes) and scale.dtype in SCALE_TYPES:
+        if codes and is_float8(codes) and scale.dtype in SCALE_TYPES:
             has_more = any(name + end in tensors for end in ("_scale_2", "_global_scale"))
             grain = _granularity(codes.shape, scale.shape, None)
             if grain is not None and not has_more:
                 yield StoredWeight(_entry(name, codes, scale, grain), [name, scale_name])
 
 
-def _is_float8(tensor: Reader) -> bool:
+def is_float8(tensor: Reader) -> bool:
     return tensor.dtype.is_float and tensor.dtype.quantized and tensor.dtype.bits == 8
 
 

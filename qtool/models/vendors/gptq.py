@@ -16,7 +16,7 @@ from qtool.arrays import Entry, Reader
 from qtool.models.families import family_of
 from qtool.models.vendors import parts
 from qtool.models.vendors.parts import Config, StoredWeight, Tensors, Unread, part
-from qtool.models.vendors.views import Mapped, Transposed, Unfolded
+from qtool.models.views import Mapped, Transposed, Unfolded
 from qtool.types.dtype import DType, NDArray
 from qtool.types.grid import Granularity, ceil_div
 from qtool.types.table import INT32, SCALE_TYPES, UINT8

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from qtool.arrays import Entry
 from qtool.formats.record import Retyped
 from qtool.models.vendors.parts import Config, StoredWeight, Tensors, part, require_absent, stems
-from qtool.models.vendors.views import Transposed, Unfolded
+from qtool.models.views import Transposed, Unfolded
 from qtool.types.grid import Granularity
 from qtool.types.table import E8M0, MXFP4, UINT8
 

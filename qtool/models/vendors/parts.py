@@ -9,7 +9,7 @@ import numpy as np
 
 from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
-from qtool.models.vendors.views import Gathered
+from qtool.models.views import Gathered
 from qtool.types.dtype import DType, Shape
 from qtool.types.grid import Granularity, ceil_div
 from qtool.types.table import INT32, INT64, UINT4, UINT8
@@ -76,7 +76,7 @@ def group_size(config: Config, width: int) -> int:
     return width if size == -1 else size
 
 
-class _ScatteredEntry(Entry[Reader]):
+class ScatteredEntry(Entry[Reader]):
     """Each value seems to have parameters of its own, and only those of its group are stored."""
 
     @property
@@ -102,4 +102,4 @@ def in_column_order(entry: Entry[Reader], tensors: Tensors, name: str) -> Entry[
         role: Gathered(stored, g_idx) if stored.shape else stored
         for role, stored in entry.parameters.items()
     }
-    return _ScatteredEntry(entry.name, entry.values, Granularity(None, 1, 1), parameters)
+    return ScatteredEntry(entry.name, entry.values, Granularity(None, 1, 1), parameters)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from qtool.errors import InputError
@@ -15,6 +15,14 @@ from qtool.models.targets.compressed_tensors.config import Groups
 # Nearly every model that vLLM serves has these fused, so a difference between them is refused.
 _ALWAYS_FUSED = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 _KERNEL_BLOCKS = (None, 32, 64, 128)  # of integers, in vLLM's Marlin kernels
+NEGATIVE_SCALES = (
+    "with quantized activations, vLLM uses kernels and libraries that are not known to take "
+    "negative scales: leave out --signed-scales"
+)
+
+
+class _Fault(str):
+    """A warning which says that a consumer will not load the model at all."""
 
 
 def refuse_unloadable(model: Model, groups: Groups) -> None:
@@ -32,52 +40,48 @@ def refuse_unloadable(model: Model, groups: Groups) -> None:
                 )
 
 
-def doubt_about_negative_scales(activations: bool) -> str | None:
-    """Why vLLM may misread integers with negative scales, or None where its source shows it won't.
-
-    `activations` says whether the layer quantizes its inputs too. checkpoints.md names the
-    kernels that were read.
-    """
-    if not activations:
-        return None
-    return (
-        "on CPUs and AMD GPUs, vLLM hands W8A8 to libraries that are not known to take negative "
-        "scales, which gain almost nothing at eight bits: leave out --signed-scales"
-    )
-
-
-def consumers_warnings(model: Model, groups: Groups) -> list[str]:
-    found = [*_in_transformers(model, groups), *_in_vllm(model, groups)]
+def doubts_about_selection(model: Model, unconverted: Container[str]) -> Iterator[str]:
+    """Warn where the choice of tensors, which goes by their names, may not be the one wanted."""
     if name := unknown_type(model.config):
-        found.append(
+        yield (
             f"qtool does not know the model family {name!r}, and took its linear layers by their "
             "names: check the result with qtool verify"
         )
-    if stacks := [name for name, role in model.roles.items() if role is Role.EXPERTS]:
+    stacks = [name for name, role in model.roles.items() if role is Role.EXPERTS]
+    if left := [name for name in stacks if name in unconverted]:
         sizes = {name: entry.nbytes for name, entry in model.source.entries.items()}
-        share = sum(sizes[name] for name in stacks) / sum(sizes.values())
-        found.append(
-            f"left alone: {listed(stacks, 2)}, {share:.0%} of the bytes: each holds all of a "
-            "layer's experts, which this layout stores only one by one"
+        share = sum(sizes[name] for name in left) / sum(sizes.values())
+        yield (
+            f"left alone: {listed(left, 2)}, {share:.0%} of the bytes: each holds all of a "
+            "layer's experts, which compressed-tensors stores only one by one"
         )
+
+
+def consumers_warnings(model: Model, groups: Groups) -> list[str]:
+    """Return what one of the consumers makes of the model, or refuse one that neither loads."""
+    found = [list(_in_transformers(model, groups)), list(_in_vllm(model, groups))]
+    faults = [[text for text in texts if isinstance(text, _Fault)] for texts in found]
+    if all(faults):
+        raise InputError(f"the output would load nowhere. {faults[0][0]}. {faults[1][0]}")
+    warnings = [str(text) for texts in found for text in texts]
     if routers := [name for name in groups if model.roles[name] is Role.ROUTER]:
-        found.append(
+        warnings.append(
             f"transformers and vLLM load few routers quantized: --skip {listed(routers, 2)}, or "
             "check the result with qtool verify"
         )
-    return found
+    return warnings
 
 
 def _in_transformers(model: Model, groups: Groups) -> Iterator[str]:
     family = model.family
     packed = {model.roles[name] for name, group in groups.items() if _is_packed(group)}
     if family.fault:
-        yield f"transformers cannot load this family in the usual schemes: {family.fault}"
+        yield _Fault(f"transformers cannot load this family in the usual schemes: {family.fault}")
         return
     layers = _distinct(groups.get(n) for n, role in model.roles.items() if role is Role.LINEAR)
     if packed and (family.reads_weights or family.rearranged):
         why = "splits or joins them" if family.rearranged else "reads them as floats"
-        yield (
+        yield _Fault(
             f"transformers cannot load this family with packed weights, since it {why} on the "
             "way: --scheme FP8_DYNAMIC loads"
         )
@@ -87,7 +91,9 @@ def _in_transformers(model: Model, groups: Groups) -> Iterator[str]:
             "stored in which way: check the result with qtool verify"
         )
     elif Role.TOWER in packed and family.fragile_tower:
-        yield "transformers cannot load this vision or audio tower with packed weights: --skip it"
+        yield _Fault(
+            "transformers cannot load this vision or audio tower with packed weights: --skip it"
+        )
     if not family.separate_experts:
         yield from _merged_experts(model, groups)
     if model.config.get("is_encoder_decoder"):
@@ -102,14 +108,16 @@ def _merged_experts(model: Model, groups: Groups) -> Iterator[str]:
     experts = _distinct(groups.get(name) for name in model.roles if expert_of(name))
     converted = [group for group in experts if group]
     if None in experts and not all(map(_is_float8, converted or groups.values())):
-        yield (
+        yield _Fault(
             "transformers cannot load unconverted experts, except beside float8: convert the "
             "experts too, or use --scheme FP8_DYNAMIC"
         )
     elif len(converted) > 1:
-        yield "transformers cannot load experts that differ by layer: give them the same options"
+        yield _Fault(
+            "transformers cannot load experts that differ by layer: give them the same options"
+        )
     elif converted and (what := _unread_in_experts(converted[0])):
-        yield (
+        yield _Fault(
             f"transformers cannot load experts with {what}: --scheme W4A16 and --scheme "
             "FP8_DYNAMIC load"
         )
@@ -128,7 +136,7 @@ def _unread_in_experts(group: dict[str, Any]) -> str | None:
 
 def _in_vllm(model: Model, groups: Groups) -> Iterator[str]:
     for name, others in _uneven_sets(model, groups):
-        yield _uneven(name, others)
+        yield _Fault(_uneven(name, others))
         break
     for group in _distinct(iter(groups.values())):
         assert group
@@ -143,14 +151,20 @@ def _in_vllm(model: Model, groups: Groups) -> Iterator[str]:
         if group["format"] != "float-quantized":
             continue
         if weights["strategy"] == "group":
-            yield "vLLM cannot load float8 in blocks: use --dtype mxfp8, or --scheme FP8_DYNAMIC"
+            yield _Fault(
+                "vLLM cannot load float8 in blocks: use --dtype mxfp8, or --scheme FP8_DYNAMIC"
+            )
         elif weights["strategy"] == "block":
             if not activations:
-                yield "vLLM loads float8 tiles only with float8 activations: use --scheme FP8_BLOCK"
+                yield _Fault(
+                    "vLLM loads float8 tiles only with float8 activations: use --scheme FP8_BLOCK"
+                )
             elif weights["block_structure"] != [128, 128]:
                 yield "vLLM's kernels for float8 tiles are made for 128x128: leave out --block-size"
         elif not activations and any(expert_of(n) and g == group for n, g in groups.items()):
-            yield "vLLM loads float8 experts only with float8 activations: use --scheme FP8_DYNAMIC"
+            yield _Fault(
+                "vLLM loads float8 experts only with float8 activations: use --scheme FP8_DYNAMIC"
+            )
     if towers := [name for name in groups if model.roles[name] is Role.TOWER]:
         yield (
             f"{listed(towers, 1)} belong to a vision or audio tower, which vLLM loads quantized "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,12 +12,13 @@ from qtool import formats
 from qtool.arrays import Entry, Header, Writer
 from qtool.errors import InputError
 from qtool.formats.base import Output, Writers
-from qtool.models.layouts import Layout
-from qtool.models.model import Model
+from qtool.models.model import QUANTIZATION, Model, config_file
+from qtool.models.schemes import Scheme
 from qtool.models.targets.compressed_tensors.config import Groups, quantization_config
 from qtool.models.targets.compressed_tensors.consumers import consumers_warnings, refuse_unloadable
 from qtool.models.targets.compressed_tensors.packing import PackedWriter, WordPacking
-from qtool.models.targets.plain import ACTIVATIONS
+from qtool.models.vendors import ACTIVATIONS, SETTINGS_FILES
+from qtool.plan.layout import Layout
 from qtool.types.dtype import DType, NDArray
 from qtool.types.table import E4M3, E8M0, FLOAT32, INT8, INT64, MXFP8, UINT8
 
@@ -40,8 +41,7 @@ class _SameBytes(Writer):
         self.stored.write(self.dtype.length(start), data)
 
 
-def stored_tensors(entry: Entry[Header], activations: bool) -> Iterator[StoredPart]:
-    """Integers are packed, unless the layer's `activations` are quantized too."""
+def stored_tensors(entry: Entry[Header], scheme: Scheme | None) -> Iterator[StoredPart]:
     values, scale, dtype = entry.values, entry.parameters["scale"], entry.values.dtype
     rows, columns = values.shape
 
@@ -55,7 +55,7 @@ def stored_tensors(entry: Entry[Header], activations: bool) -> Iterator[StoredPa
         packing = WordPacking(part.dtype, dtype.bits, shape, down_columns=role == "offset")
         return StoredPart(suffix, packing.stored, role, partial(PackedWriter, packing, shape))
 
-    if dtype.is_integer and not activations:
+    if _in_words(dtype, scheme):
         yield packed("_packed", "values", values)
         yield StoredPart("_shape", Header(INT64, (2,)), "shape", lambda writer: writer)
         if entry.parameters["offset"].shape:
@@ -70,39 +70,51 @@ def stored_tensors(entry: Entry[Header], activations: bool) -> Iterator[StoredPa
         yield same_bytes("_global_scale", "global_scale", Header(FLOAT32, (1,)))
 
 
-def group_of(entry: Entry[Header], activations: bool) -> dict[str, Any]:
-    """A config group, less its targets."""
+def group_of(entry: Entry[Header], scheme: Scheme | None) -> dict[str, Any]:
+    """Return a config group, less its targets."""
     dtype, block = entry.values.dtype, entry.granularity.block_size
     symmetric = not (dtype.is_integer and entry.parameters["offset"].shape)
-    weights: dict[str, Any] = {
+    weights = _arguments(dtype, block, "channel", symmetric)
+    name = f"{weights['type']}-quantized"
+    if dtype.scale_dtype:
+        name = f"{dtype}-quantized" if dtype is MXFP8 else f"{dtype}-pack-quantized"
+    elif _in_words(dtype, scheme):
+        name = "pack-quantized"
+    if not (scheme and scheme.inputs):
+        return {"format": name, "weights": weights}
+    # The consumer finds their scales as it runs: one for a token, or for each tile's width of it.
+    width = block[1] if isinstance(block, tuple) else scheme.inputs.block_size
+    inputs = _arguments(scheme.inputs, width, "token", symmetric=True) | {"dynamic": True}
+    return {"format": name, "weights": weights, "input_activations": inputs}
+
+
+def _arguments(
+    dtype: DType, block: int | tuple[int, int] | None, otherwise: str, symmetric: bool
+) -> dict[str, Any]:
+    """Describe codes as compressed-tensors does. Without blocks, the strategy is `otherwise`."""
+    arguments: dict[str, Any] = {
         "num_bits": dtype.bits,
         "type": "int" if dtype.is_integer else "float",
         "symmetric": symmetric,
-        "strategy": "channel",
+        "strategy": otherwise,
         "dynamic": False,
     }
     if isinstance(block, tuple):
-        weights |= {"strategy": "block", "block_structure": list(block)}
+        arguments |= {"strategy": "block", "block_structure": list(block)}
     elif block:
         strategy = "tensor_group" if dtype.has_global_scale else "group"
-        weights |= {"strategy": strategy, "group_size": block}
+        arguments |= {"strategy": strategy, "group_size": block}
     if not symmetric:
-        weights["zp_dtype"] = "torch.int8"
-    name = "pack-quantized" if dtype.is_integer else "float-quantized"
+        arguments["zp_dtype"] = "torch.int8"
     if dtype.scale_dtype:
-        weights["scale_dtype"] = (
-            f"torch.{UINT8 if dtype.scale_dtype is E8M0 else dtype.scale_dtype}"
-        )
-        name = f"{dtype}-quantized" if dtype is MXFP8 else f"{dtype}-pack-quantized"
-    if not activations:
-        return {"format": name, "weights": weights}
-    # The consumer finds their scales as it runs: one for a token, or for each tile's width of it.
-    inputs = {key: weights[key] for key in ("num_bits", "type", "symmetric")}
-    inputs |= {"strategy": "token", "dynamic": True}
-    if isinstance(block, tuple):
-        inputs |= {"strategy": "group", "group_size": block[1]}
-    name = f"{weights['type']}-quantized"
-    return {"format": name, "weights": weights, "input_activations": inputs}
+        stored = UINT8 if dtype.scale_dtype is E8M0 else dtype.scale_dtype
+        arguments["scale_dtype"] = f"torch.{stored}"
+    return arguments
+
+
+def _in_words(dtype: DType, scheme: Scheme | None) -> bool:
+    """Integers are packed in int32 words, unless they multiply inputs of their own type."""
+    return dtype.is_integer and not (scheme and scheme.inputs is dtype)
 
 
 class Storage(NamedTuple):
@@ -113,11 +125,10 @@ class Storage(NamedTuple):
 
 
 class CompressedTensors(Layout):
-    def __init__(self, model: Model, dtype: DType, activations: DType | None = None) -> None:
+    def __init__(self, model: Model, dtype: DType, schemes: Mapping[str, Scheme]) -> None:
         self.model = model
         self.dtype = dtype  # the one that the config will state
-        self.activations = activations  # layers with weights of this type quantize their inputs too
-        self.origins: dict[str, str] = {}  # for each expert that was split off, its stack
+        self.schemes = schemes  # of the weights that follow one
         self._groups: Groups = {}  # of the output that was last arranged
         self._storages: dict[object, Storage] = {}  # a model has many tensors, and few shapes
 
@@ -131,7 +142,7 @@ class CompressedTensors(Layout):
         self._groups = groups = {name: storage.group for name, storage in storages.items()}
         refuse_unloadable(self.model, groups)
         entries: list[Entry[Header]] = []
-        origins = dict(self.origins)
+        origins = {}
         for entry in output.entries:
             if not entry.parameters:
                 if not (source.vendor and ACTIVATIONS.fullmatch(entry.name)):
@@ -142,9 +153,12 @@ class CompressedTensors(Layout):
                 if stored.suffix and name in source.entries:
                     raise InputError(f"{source.label} already has a tensor {name!r}")
                 entries.append(Entry(name, stored.header))
-                origins[name] = self.origins.get(entry.name, entry.name)
-        files = self.model.config_file(quantization_config(self.model, groups), self.dtype)
-        return output._replace(entries=entries, origins=origins, files=files)
+                origins[name] = entry.name
+        config = self.model.config_for(self.dtype)
+        config[QUANTIZATION] = quantization_config(self.model, groups)
+        return output._replace(
+            entries=entries, origins=origins, files=config_file(config), outdated=[*SETTINGS_FILES]
+        )
 
     def cautions(self, output: Output) -> list[str]:
         return consumers_warnings(self.model, self._groups)
@@ -160,9 +174,9 @@ class CompressedTensors(Layout):
 
     def _storage(self, entry: Entry[Header]) -> Storage:
         parts = (entry.values, *entry.parameters.values())
-        key = (entry.granularity, *[(part.dtype, part.shape) for part in parts])
+        scheme = self.schemes.get(entry.name)
+        key = (scheme, entry.granularity, *[(part.dtype, part.shape) for part in parts])
         if key not in self._storages:
-            activations = entry.values.dtype is self.activations
-            tensors = list(stored_tensors(entry, activations))
-            self._storages[key] = Storage(tensors, group_of(entry, activations))
+            tensors = list(stored_tensors(entry, scheme))
+            self._storages[key] = Storage(tensors, group_of(entry, scheme))
         return self._storages[key]

@@ -12,9 +12,9 @@ from qtool.arrays import Entry, Header
 from qtool.formats.base import Output, listed
 from qtool.formats.gguf import GgufInput
 from qtool.formats.statistics import StatisticsFile
-from qtool.models.layouts import Layout
 from qtool.models.targets.llama_cpp.mixes import FILE_TYPES, fitting_type
 from qtool.models.targets.llama_cpp.model import LlamaCppModel, file_order, trimmed
+from qtool.plan.layout import Layout
 from qtool.types.dtype import DType
 from qtool.types.table import FLOAT32
 

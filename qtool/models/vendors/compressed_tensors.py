@@ -6,21 +6,32 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from qtool.arrays import Entry, Memory, Reader
 from qtool.errors import InputError
 from qtool.formats import limits
 from qtool.formats.record import Retyped
 from qtool.models.names import WEIGHT
 from qtool.models.targets.compressed_tensors.packing import PackedReader, WordPacking
-from qtool.models.vendors.parts import Config, StoredWeight, Tensors, Unread, in_column_order
-from qtool.types.dtype import DType, Shape
-from qtool.types.grid import Granularity
+from qtool.models.vendors.parts import (
+    Config,
+    StoredWeight,
+    Tensors,
+    Unread,
+    damaged,
+    in_column_order,
+)
+from qtool.models.views import Mapped
+from qtool.types.dtype import DType, NDArray, Shape
+from qtool.types.grid import Granularity, Grid
 from qtool.types.table import (
     E4M3,
     E5M2,
     FLOAT32,
     INT4,
     INT8,
+    INT32,
     MXFP4,
     MXFP8,
     NVFP4,
@@ -29,6 +40,7 @@ from qtool.types.table import (
 )
 
 SUFFIXES = ("", "_packed", "_shape", "_scale", "_zero_point", "_global_scale", "_g_idx")
+FLOAT8_STEP = np.float32(2**-9)  # every number of float8_e4m3fn is a multiple of it
 
 
 def weights(tensors: Tensors, config: Config) -> Iterator[StoredWeight]:
@@ -97,7 +109,13 @@ def _joined(name: str, parts: dict[str, Reader], arguments: dict[str, Any]) -> E
     parameters = {"scale": _relabelled(scale, dtype.scale_dtype or scale.dtype, shape, allowed)}
     if dtype.has_global_scale:
         parameters["global_scale"] = _relabelled(parts["_global_scale"], FLOAT32, (), [FLOAT32])
-    if dtype.is_integer and arguments.get("symmetric", True):
+    symmetric = arguments.get("symmetric", True)
+    if dtype.is_float and not symmetric:
+        if dtype is not E4M3:
+            raise Unread(f"it reads zero points of integers and of {E4M3}, not of {dtype}")
+        zero = _relabelled(parts["_zero_point"], parts["_zero_point"].dtype, shape, [E4M3, INT8])
+        return _less_zero_points(Entry(name, values, grain, parameters), zero)
+    if dtype.is_integer and symmetric:
         parameters["offset"] = Memory.of(0, INT8)
     elif dtype.is_integer:
         offset = parts["_zero_point"]
@@ -105,6 +123,34 @@ def _joined(name: str, parts: dict[str, Reader], arguments: dict[str, Any]) -> E
             offset = _unpacked(offset, INT8, dtype.bits, (*shape, 1)[:2], down_columns=True)
         parameters["offset"] = _relabelled(offset, INT8, shape, [INT8])
     return Entry(name, values, grain, parameters)
+
+
+def _less_zero_points(entry: Entry[Reader], zero: Reader) -> Entry[Reader]:
+    """Return float8 codes less their zero points, exactly, as whole numbers of FLOAT8_STEP."""
+    stored = entry.parameters["scale"]
+
+    def finer(scales: NDArray) -> NDArray:
+        return stored.dtype.decode(scales, scales.size).astype(np.float32) * FLOAT8_STEP
+
+    scale = Mapped(FLOAT32, stored.shape, stored, finer)
+    steps = _Steps(entry.values, zero, entry.granularity.grid(entry.values.shape))
+    return Entry(entry.name, steps, entry.granularity, {"scale": scale})
+
+
+class _Steps(Reader):
+    def __init__(self, codes: Reader, zero: Reader, grid: Grid) -> None:
+        super().__init__(INT32, codes.shape)
+        self.codes, self.zero, self.grid = codes, zero, grid
+
+    def read(self, start: int, count: int, buffer: NDArray) -> NDArray:
+        blocks, zero = self.grid.window(start, count), self.zero
+        zeros = zero.dtype.decode(zero.chunk(blocks.start, len(blocks)), len(blocks))
+        own = zeros[self.grid.block_of(np.arange(start, start + count)) - blocks.start]
+        differences = E4M3.decode(self.codes.chunk(start, count), count) - own
+        if np.isnan(differences).any():
+            raise damaged("a float8 code or zero point is NaN")
+        buffer[:] = differences / FLOAT8_STEP
+        return buffer
 
 
 def _codes(parts: dict[str, Reader], arguments: dict[str, Any]) -> Reader:

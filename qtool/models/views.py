@@ -1,14 +1,17 @@
-"""Readers that show a stored array in another order, and hold only a small part of it."""
+"""Views show an input or an array in another form. They change nothing, and hold little."""
 
 from __future__ import annotations
 
+import copy
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from qtool.arrays import Reader
+from qtool.arrays import Entry, Reader, Writer
+from qtool.formats.base import Input, Vendor
+from qtool.formats.folder import FolderInput
 from qtool.types.dtype import DType, NDArray, Shape
 from qtool.types.grid import ceil_div
 
@@ -16,6 +19,20 @@ BAND_BYTES = 4 << 20  # how much of an array is transposed at once
 PIECE_BYTES = 1 << 18  # how much of that is read at once: it is transposed within the cache
 GAP_BYTES = 16 << 10  # reading this much in vain takes about as long as one more read
 ARRAYS_IN_USE = 6  # by one thread: the codes, scales and offsets of two tensors
+
+
+def with_entries(
+    source: Input,
+    entries: dict[str, Entry[Reader]],
+    origins: Mapping[str, str],
+    vendor: Vendor | None = None,
+) -> Input:
+    """Return the same files with other entries. A new one lies in the shard of its origin."""
+    view = copy.copy(source)
+    view.entries, view.vendor = entries, vendor or source.vendor
+    if isinstance(view, FolderInput):
+        view.shard_of = view.shard_of | {new: view.shard_of[old] for new, old in origins.items()}
+    return view
 
 
 class _InUse(threading.local):
@@ -83,6 +100,37 @@ class Transposed(Reader):
                 piece = np.stack([self.stored.chunk(at, len(columns)) for at in starts])
             band[:, first : first + step] = piece.T
         return band.reshape(-1)
+
+
+class TransposedPart(Writer):
+    """Writes some rows of what `Transposed` would show of an array: the matrix from `start` on.
+
+    It holds a band of rows until that is complete, and then writes it as a band of columns.
+    """
+
+    def __init__(self, stored: Writer, shape: Shape, start: int) -> None:
+        super().__init__(stored.dtype, shape)
+        width, self.stride = stored.shape[-2:]
+        plane, within = divmod(start, width * self.stride)
+        self.stored, self.corner = stored, plane * width * self.stride + within // width
+        self._partial: dict[int, tuple[NDArray, int]] = {}
+        self._lock = threading.Lock()
+
+    def write(self, start: int, data: NDArray) -> None:
+        width = self.shape[1]
+        length = max(1, BAND_BYTES // self.dtype.nbytes(width)) * width
+        for first in range(start - start % length, start + data.size, length):
+            size = min(length, self.size - first)
+            piece = data[max(first - start, 0) : first + size - start]
+            skip = max(start - first, 0)
+            with self._lock:
+                band, missing = self._partial.pop(first, None) or (np.empty(size, data.dtype), size)
+                band[skip : skip + piece.size] = piece
+                if missing > piece.size:
+                    self._partial[first] = band, missing - piece.size
+                    continue
+            for index, column in enumerate(np.ascontiguousarray(band.reshape(-1, width).T)):
+                self.stored.write(self.corner + index * self.stride + first // width, column)
 
 
 class Unfolded(Reader):
