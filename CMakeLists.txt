@@ -38,6 +38,16 @@ else()
   add_compile_options(-Wno-pass-failed) # a few rare loops stay scalar
 endif()
 
+set(suffix .so)
+if(WIN32)
+  set(suffix .dll)
+  add_link_options(-static) # so that it needs none of mingw-w64's own libraries
+  if(CMAKE_C_COMPILER_ID STREQUAL "GNU")
+    # GCC spills wide vectors as if Windows' stack were aligned for them, which it is not.
+    add_compile_options(-Wa,-muse-unaligned-vector-move)
+  endif()
+endif()
+
 set(strip_sources
     quantize.c dequantize.c ranges.c costs.c fit.c histogram.c cast.c stage.c wide.c strip.c walk.c core.c
     traffic.c round_tile.c ggml.c)
@@ -59,7 +69,7 @@ function(add_core isa strips)
               qtool/native/product.c qtool/native/convolve.c $<TARGET_OBJECTS:strips-${strips}>)
   target_compile_options(core-${isa} PRIVATE ${ARGN})
   target_link_libraries(core-${isa} PRIVATE m)
-  set_target_properties(core-${isa} PROPERTIES PREFIX "" SUFFIX ".so")
+  set_target_properties(core-${isa} PROPERTIES PREFIX "" SUFFIX ${suffix})
   install(TARGETS core-${isa} LIBRARY DESTINATION ${destination})
 endfunction()
 

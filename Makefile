@@ -5,9 +5,11 @@ BIN := .venv/bin
 LOCK := tests/versions.txt
 INSTALL := $(BIN)/pip install -q -c $(LOCK)
 CORE := $(wildcard qtool/native/*.[ch])
+CROSS_BUILD := _PYTHON_HOST_PLATFORM=win-amd64 CMAKE_ARGS="-DCMAKE_SYSTEM_NAME=Windows \
+	-DCMAKE_SYSTEM_PROCESSOR=AMD64 -DCMAKE_C_COMPILER=x86_64-w64-mingw32-gcc"
 C_SOURCES := $(CORE) $(wildcard qtool/cl/*.cl tests/*.c)
 
-.PHONY: demo driver lock test test-oldest test-toolchain test-consumers lint format docs bench clean
+.PHONY: demo driver lock test test-oldest test-toolchain test-consumers test-windows windows-wheel lint format docs bench clean
 
 demo: driver
 	mkdir -p build/demo
@@ -39,6 +41,18 @@ test-toolchain: driver .venv/with-test
 test-consumers: .venv/with-test .venv/with-consumers .llama-cpp/installed .vllm/installed
 	$(BIN)/pytest -q -m consumers
 
+# Needs mingw-w64.
+windows-wheel: | $(BIN)/pip
+	rm -rf build/windows
+	$(CROSS_BUILD) $(BIN)/pip wheel -q --no-deps -w build/windows .
+
+# Needs Wine and micromamba too.
+test-windows: windows-wheel .venv/with-test .wine/installed
+	rm -rf .wine/packages
+	$(INSTALL) --no-compile --platform win_amd64 --python-version 3.11 --only-binary :all: \
+		--target .wine/packages build/windows/*.whl colorama hypothesis ml_dtypes pytest
+	$(BIN)/pytest -q -m windows
+
 lint: .venv/with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -63,7 +77,7 @@ lock: clean
 	PYTHONPATH=.vllm/needs $(BIN)/python .ci/versions.py > $(LOCK)
 
 clean:
-	rm -rf .venv .venv-oldest .venv-llmcompressor .llama-cpp .vllm build qtool/native/*.so
+	rm -rf .venv .venv-oldest .venv-llmcompressor .llama-cpp .vllm .wine build qtool/native/*.so
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -85,6 +99,13 @@ $(BIN)/pip:
 # The build whose bytes the tests have recorded. Needs micromamba.
 .llama-cpp/installed:
 	micromamba create -q -y -p "$(CURDIR)/$(@D)" --override-channels -c conda-forge 'llama.cpp=9222=cpu*'
+	touch $@
+
+# Python for Windows. Later versions crash in Debian's Wine.
+.wine/installed:
+	micromamba create -q -y -p "$(CURDIR)/$(@D)/python" --platform win-64 --override-channels \
+		-c conda-forge python=3.11
+	WINEPREFIX="$(CURDIR)/$(@D)/prefix" WINEDEBUG=-all WINEDLLOVERRIDES=mscoree,mshtml= wine winecfg -v win10
 	touch $@
 
 # vLLM's Python code, with the few of its dependencies that it needs to build a model.

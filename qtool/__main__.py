@@ -5,14 +5,13 @@ import os
 import signal
 import sys
 
+from qtool import system
 from qtool.storage import standard
-
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def _unwind(received: int, frame: object) -> None:
     """Exit as the shell reports a signal, removing temporary files undisturbed by a second one."""
-    for number in SIGNALS:
+    for number in system.STOPPING_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     sys.exit(128 + received)
 
@@ -36,14 +35,15 @@ def main() -> None:
     # qtool brings its own threads, and OpenBLAS spins up idle ones while NumPy loads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     sys.unraisablehook = _raise_again
-    for number in SIGNALS:
+    for number in system.STOPPING_SIGNALS:
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, _unwind)
     gc.set_threshold(100_000)  # imports and plans make many objects and next to no cycles
     from qtool.cli import cli
 
     try:
-        cli(prog_name="qtool")
+        # On Windows click would expand a tensor's glob against the names of files.
+        cli(prog_name="qtool", windows_expand_args=False)
     finally:
         gc.freeze()  # spares the collection at exit
 

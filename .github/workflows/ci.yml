@@ -48,3 +48,20 @@ jobs:
           name: wheel-${{ matrix.runner }}
           path: dist/*.whl
           if-no-files-found: error
+
+  # The wheel for Windows is built on Linux with mingw-w64. `test` runs the same build under Wine.
+  windows-wheel:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: sudo apt-get update -q && sudo apt-get install -y -q gcc-mingw-w64-x86-64
+      - run: make windows-wheel
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel-windows
+          path: build/windows/*.whl
+          if-no-files-found: error

@@ -7,6 +7,7 @@ import os
 from enum import IntEnum
 from functools import cache
 
+from qtool import system
 from qtool.devices.kernel_type import KernelType
 from qtool.errors import DeviceError
 from qtool.types.dtype import NDArray
@@ -102,4 +103,4 @@ def supported() -> list[str]:
 
 
 def _path(isa: str) -> str:
-    return os.path.join(FOLDER, f"core-{isa}.so")
+    return os.path.join(FOLDER, f"core-{isa}{system.LIBRARY_SUFFIX}")

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import threading
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+from qtool import system
 from qtool.cl import driver, elementwise, gemm, ggml, operands, quantize, reductions
 from qtool.cl.convolution import ConvolutionLauncher
 from qtool.cl.geometry import MAX_COUNT
@@ -75,9 +75,7 @@ class OpenCL(Device):
         self._idle: list[Queue] = []
         self._spares: dict[str, Buffer] = {}
         # A forked child must never release these OpenCL objects, even as it exits: drivers crash.
-        os.register_at_fork(
-            after_in_child=partial(ctypes.pythonapi.Py_IncRef, ctypes.py_object(self))
-        )
+        system.after_fork(partial(ctypes.pythonapi.Py_IncRef, ctypes.py_object(self)))
 
     def check(self) -> None:
         self.programs.check_compiler()

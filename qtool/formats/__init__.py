@@ -8,6 +8,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
+from qtool import system
 from qtool.arrays import Writer
 from qtool.errors import InputError
 from qtool.formats import limits, record, table
@@ -174,7 +175,7 @@ class _Nowhere(Writer):
 def _split(spec: str) -> tuple[str, str | None]:
     """Split `FILE:NAME` into the path and the name. A path that exists as typed wins."""
     if not os.path.lexists(spec):
-        for colon in reversed(range(len(spec))):
+        for colon in reversed(range(len(os.path.splitdrive(spec)[0]), len(spec))):
             if spec[colon] == ":" and (spec[:colon] == "-" or os.path.exists(spec[:colon])):
                 return spec[:colon], spec[colon + 1 :]
     return spec, None
@@ -187,7 +188,7 @@ def _format(target: str, source: Input | None) -> table.Row:
     """
     if target == "-":
         return table.NPY
-    if target.endswith("/"):
+    if system.names_a_folder(target):
         return table.FOLDER
     if row := table.BY_SUFFIX.get(suffix_of(target)):
         return row

@@ -169,6 +169,7 @@ def _pack(archive: zipfile.ZipFile, regions: dict[str, Region], output: Output) 
 
     def add(filename: str, pieces: Iterable[bytes]) -> None:
         member = zipfile.ZipInfo(filename)  # dated 1980, so that equal runs give equal files
+        member.create_system = 3  # Unix, on every system
         if source and source.compressed:
             member.compress_type = zipfile.ZIP_DEFLATED
         with archive.open(member, "w", force_zip64=True) as stream:

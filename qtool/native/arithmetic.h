@@ -47,7 +47,23 @@ QT_INLINE float qt_float(u32 x) {
 }
 #define qt_abs fabsf
 #define qt_copysign copysignf
+#if defined(_WIN32) && !defined(__FMA__)
+/* mingw-w64's fmaf rounds twice. Here the product is exact as a double, and the sum is rounded to
+ * odd: if it is inexact, its last bit is set, so that the rounding to float is the right one. */
+QT_INLINE float qt_fma(float a, float b, float c) {
+    double product = (double)a * b;
+    union {
+        double value;
+        i64 bits;
+    } sum = {product + c};
+    double part = sum.value - product, lost = (product - (sum.value - part)) + (c - part);
+    if ((lost > 0 || lost < 0) && !(sum.bits & 1))
+        sum.bits += (lost > 0) == (sum.value > 0) ? 1 : -1;
+    return (float)sum.value;
+}
+#else
 #define qt_fma fmaf
+#endif
 #if defined(__x86_64__) && !defined(__SSE4_1__)
 /* There is no instruction for these. From 2^23 on, every float is whole. */
 QT_INLINE float qt_rint(float x) {

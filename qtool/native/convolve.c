@@ -6,7 +6,6 @@
  * The dense kernel has a filter in each lane, as the product has a column. A window is a list of
  * pieces: stretches of neighbouring values, each padded to whole steps with weights of zero.
  * The depthwise kernel has a channel in each lane, and runs along a whole row of the output. */
-#include <stdlib.h>
 
 #include "band.h"
 #include "dot.h"
@@ -324,7 +323,7 @@ i32 convolve_chunk(const qt_op *op, qt_call *call) {
     i64 at[PARTS + 1] = {0};
     for (int part = 0; part < PARTS; part++)
         at[part + 1] = round_up(at[part] + sizes[part], 64) + SPARE;
-    char *memory = aligned_alloc(64, at[PARTS]);
+    char *memory = qt_allocate(at[PARTS]);
     if (!memory) return -1;
     w.band.lines = memory + at[LINES], w.band.scratch = w.band.lines + lines * w.band.line;
     w.sums = (u32 *)(memory + at[SUMS]), w.totals = (i64 *)(memory + at[TOTALS]);
@@ -336,6 +335,6 @@ i32 convolve_chunk(const qt_op *op, qt_call *call) {
     list_pieces(&w);
     list_terms(&w);
     convolve(&w, (const char **)(memory + at[WINDOWS]), patch, rows, lines);
-    free(memory);
+    qt_free(memory);
     return 0;
 }

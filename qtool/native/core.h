@@ -4,7 +4,19 @@
 
 #include "arithmetic.h"
 
+#include <stdlib.h>
+
+/* qt_allocate gives memory that starts on a cache line, or NULL. */
+#ifdef _WIN32
+#include <malloc.h>
+#define QT_EXPORT __declspec(dllexport)
+#define qt_allocate(bytes) _aligned_malloc(bytes, 64)
+#define qt_free _aligned_free
+#else
 #define QT_EXPORT __attribute__((visibility("default")))
+#define qt_allocate(bytes) aligned_alloc(64, bytes)
+#define qt_free free
+#endif
 
 /* The routines. Each op has one, and those with weights also one that packs them. */
 enum {

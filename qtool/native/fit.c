@@ -1,5 +1,4 @@
 /* quantize with scales from the data, a span of whole blocks at a time: memory is read once. */
-#include <stdlib.h>
 
 #include "calibrate.h"
 
@@ -27,8 +26,8 @@ static Candidate candidate_at(float *words, i64 n) {
 static bool reserve(Scratch *s, i64 blocks) {
     if (blocks <= s->capacity) return true;
     i64 n = s->capacity = (blocks + 15) / 16 * 16;
-    free(s->memory);
-    float *words = s->memory = aligned_alloc(64, 15 * n * sizeof(float));
+    qt_free(s->memory);
+    float *words = s->memory = qt_allocate(15 * n * sizeof(float));
     if (!words) return false;
     s->low = words, s->high = words + n, s->first_scale = words + 2 * n;
     s->best = candidate_at(words + 3 * n, n);
@@ -131,6 +130,6 @@ i32 fit_chunk(const qt_op *op, qt_call *call) {
         quantize_walk(&output, &walk, &p, count <= 16 * SPAN ? count : 0);
     }
     output_finish(&output);
-    free(s.memory);
+    qt_free(s.memory);
     return 0;
 }

@@ -9,7 +9,6 @@
  * same, and what the spare lanes compute is never stored.
  *
  * The result is then made a patch at a time, which is a rectangle that stays in cache. */
-#include <stdlib.h>
 
 #include "dot.h"
 #include "stage.h"
@@ -262,7 +261,7 @@ i32 product_chunk(const qt_op *op, qt_call *call) {
     p.a_pitch = depth > SHORT_ROW ? round_up(depth, 64) | 64 : depth;
     i64 most = MIN(all_rows, PATCH_ROWS), sums_size = round_up(most * p.pitch + LANES, 16);
     i64 a_size = round_up(most * p.a_pitch + STEP, 64);
-    p.sums = aligned_alloc(64, sums_size * sizeof(u32) + a_size * sizeof(Item));
+    p.sums = qt_allocate(sums_size * sizeof(u32) + a_size * sizeof(Item));
     if (!p.sums) return -1;
     p.a = (Item *)(p.sums + sums_size);
     uint8_t flip = (uint8_t)move_of(op->source, true) ^ (A_SIGNED ? 0 : 0x80);
@@ -282,6 +281,6 @@ i32 product_chunk(const qt_op *op, qt_call *call) {
             }
         }
     }
-    free(p.sums);
+    qt_free(p.sums);
     return 0;
 }

@@ -1,5 +1,4 @@
 /* The inner loop of GPTQ. qtool/ops/round_tile.py defines it, and the order of its arrays. */
-#include <stdlib.h>
 
 #include "strip.h"
 
@@ -55,7 +54,7 @@ QT_INLINE void sweep(const qt_op *op, qt_call *call, float *down, qt_type t, con
 
 i32 round_tile_chunk(const qt_op *op, qt_call *call) {
     const size_t bytes = (size_t)call->count * sizeof(float);
-    float *down = aligned_alloc(64, (bytes + 63) / 64 * 64);
+    float *down = qt_allocate((bytes + 63) / 64 * 64);
     if (!down) return -1;
     memcpy((char *)call->out + 2 * bytes, (const char *)call->data + bytes, bytes);
     memcpy(down, (const char *)call->data + 2 * bytes, bytes);
@@ -67,6 +66,6 @@ i32 round_tile_chunk(const qt_op *op, qt_call *call) {
     } else {
         sweep(op, call, down, t, NULL); /* a copy in which the compiler knows that it is no float */
     }
-    free(down);
+    qt_free(down);
     return 0;
 }

@@ -10,16 +10,14 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from typing import TYPE_CHECKING
+from queue import SimpleQueue
 
-if TYPE_CHECKING:
-    from queue import SimpleQueue
+from qtool import system
 
 ROOT = ""  # of /proc and /sys
 
 _idle: list[SimpleQueue[tuple[Callable[[], None], threading.Event]]] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)
+system.after_fork(_idle.clear)
 
 
 def usable_cpus() -> int:
@@ -61,8 +59,6 @@ def start(function: Callable[[], None]) -> threading.Event:
     try:
         inbox = _idle.pop()
     except IndexError:
-        from queue import SimpleQueue
-
         inbox = SimpleQueue()
         threading.Thread(target=_serve, args=(inbox,), daemon=True).start()
     done = threading.Event()

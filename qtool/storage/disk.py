@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import errno
+import io
 import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 
+from qtool import system
 from qtool.arrays import Reader, Writer
 from qtool.errors import InputError
 from qtool.types.dtype import DType, NDArray, Shape
@@ -46,7 +48,7 @@ def descriptor_share() -> int:
 
     A run has several folders, and other files.
     """
-    return os.sysconf("SC_OPEN_MAX") // 8
+    return system.most_open_files() // 8
 
 
 class File:
@@ -74,7 +76,7 @@ class File:
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         while buffer:
-            count = self.call(os.preadv, [buffer], offset)
+            count = self.call(system.read_at, buffer, offset)
             if not count:
                 raise self.truncated(offset, offset + len(buffer))
             offset, buffer = offset + count, buffer[count:]
@@ -91,7 +93,7 @@ class File:
     def write(self, offset: int, data: Bytes) -> None:
         rest = memoryview(data)
         while rest:
-            count = self.call(os.pwrite, rest, offset)
+            count = self.call(system.write_at, rest, offset)
             offset, rest = offset + count, rest[count:]
 
     def allocate(self, offset: int, count: int) -> None:
@@ -119,6 +121,24 @@ class File:
             self.stream.close()
 
 
+class Cursor(io.RawIOBase):
+    """A file of `size` bytes as a library's stream, whose position no other read moves."""
+
+    def __init__(self, file: File, size: int) -> None:
+        self._file, self._size, self._position = file, size, 0
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = origins[whence] + offset
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        part = memoryview(buffer).cast("B")[: max(0, self._size - self._position)]
+        self._file.read_into(self._position, part)
+        self._position += len(part)
+        return len(part)
+
+
 class Spool:
     """Scratch space in one file that has no name, made when it is first needed."""
 
@@ -135,7 +155,7 @@ class Spool:
             if self._file is None:
                 import tempfile
 
-                stream = tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
+                stream: Any = tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
                 self._file = File(stream, self._label)
             # Large arrays start on a page, so that runs of whole pages are written as such.
             start = self._used + (-self._used % PAGE if nbytes > PIECE else 0)

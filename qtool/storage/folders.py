@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from qtool import system
 from qtool.storage.disk import blaming
-from qtool.storage.sink import sync, temporary_name
-
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+from qtool.storage.sink import temporary_name
 
 
 @contextmanager
@@ -33,21 +31,20 @@ def whole_folder(target: str) -> Iterator[str]:
 def files_below(folder: str) -> list[str]:
     """Return every file and link below a folder, by relative path."""
     paths = (path for path in Path(folder).rglob("*") if path.is_symlink() or not path.is_dir())
-    return sorted(str(path.relative_to(folder)) for path in paths)
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
 def _commit(path: str, final: str) -> None:
     """Move the new folder into place. An earlier one ends up at `path`."""
     if not (os.path.exists(final) and os.listdir(final)):
+        with suppress(FileNotFoundError):
+            os.rmdir(final)
         os.rename(path, final)
         return
     for name in files_below(path):
-        sync(os.path.join(path, name))
-    sync(path)
-    # Linux swaps two folders in one step, on most file systems. Elsewhere it takes three.
-    swap = getattr(ctypes.CDLL(None), "renameat2", None)
-    names = (_AT_FDCWD, os.fsencode(path), _AT_FDCWD, os.fsencode(final))
-    if swap and swap(*names, _RENAME_EXCHANGE) == 0:
+        system.sync(os.path.join(path, name))
+    system.sync(path)
+    if system.swap_folders(path, final):
         return
     aside = temporary_name(final)
     try:

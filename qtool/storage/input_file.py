@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
-from contextlib import suppress
 from pathlib import Path
 
+from qtool import system
 from qtool.errors import InputError
 from qtool.storage.disk import PIECE, File, Spool, blaming, identity
-
-
-def widen_pipe(descriptor: int) -> None:
-    """Ask Linux for a pipe that holds a whole chunk, which saves most context switches."""
-    import fcntl
-
-    with suppress(AttributeError, OSError):
-        fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, PIECE)
 
 
 def _version(status: os.stat_result) -> tuple[int, ...] | None:
@@ -35,7 +28,11 @@ class InputFile(File):
     def __init__(self, name: str, spool_folder: Path | None) -> None:
         label = "standard input" if name == "-" else name
         with blaming(label):
-            stream = open(0 if name == "-" else name, "rb", 0, closefd=name != "-")  # noqa: SIM115
+            if name == "-":
+                stream = open(0, "rb", 0, closefd=False)  # noqa: SIM115
+            else:
+                stream = open(name, "rb", 0, opener=system.open_descriptor)  # noqa: SIM115
+        self._receive_into = stream.readinto
         super().__init__(stream, label)
         self.path = None if name == "-" else Path(name)
         self.scratch = Spool(spool_folder, label)
@@ -51,7 +48,7 @@ class InputFile(File):
             self.close()
             raise InputError(f"{label} is a terminal: name a file, or pipe one in")
         if self.piped:
-            widen_pipe(stream.fileno())
+            system.widen_pipe(stream.fileno(), PIECE)
 
     def peek(self, offset: int, count: int) -> bytes:
         """Return up to `count` bytes from `offset` on: fewer at the end of the input."""
@@ -123,7 +120,9 @@ class InputFile(File):
         filled = 0
         with blaming(self.label):
             while filled < len(buffer):
-                count = os.readv(self.stream.fileno(), [buffer[filled:]])
+                count = self._receive_into(buffer[filled:])
+                if count is None:  # which must not pass for the end of the input
+                    raise BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN))
                 if not count:
                     break
                 filled += count

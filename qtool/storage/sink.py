@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from qtool import system
 from qtool.errors import InputError
 from qtool.storage.disk import PIECE, Bytes, File, Spool, blaming
-from qtool.storage.input_file import widen_pipe
 
 
 def label_of(target: str) -> str:
@@ -59,21 +59,13 @@ def check_writable(target: str, folder: bool) -> None:
 
 def _is_terminal(target: str) -> bool:
     if target == "-":
-        return os.isatty(1)
-    with open(os.open(target, os.O_WRONLY | os.O_NOCTTY | os.O_NONBLOCK), "wb", 0) as device:
-        return device.isatty()
+        return system.is_terminal(1)
+    with open(os.open(target, system.PROBING), "wb", 0) as device:
+        return system.is_terminal(device.fileno())
 
 
 def temporary_name(path: str) -> str:
     return os.path.join(os.path.dirname(path), f".qtool-{os.urandom(6).hex()}.tmp")
-
-
-def sync(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager
@@ -107,10 +99,10 @@ def whole_file(target: str) -> Iterator[str]:
         with blaming(target):
             if earlier := status_of(final):
                 # Without this, a power cut could leave neither the old contents nor the new.
-                sync(path)
+                system.sync(path)
                 with suppress(PermissionError):  # some file systems have no modes
                     os.chmod(path, stat.S_IMODE(earlier.st_mode) & 0o777)
-            os.replace(path, final)
+            system.replace(path, final)
     except BaseException:
         with suppress(OSError):
             os.unlink(path)
@@ -143,7 +135,7 @@ class Pipe(File):
         with blaming(label):
             stream = open(1 if target == "-" else target, "wb", 0, closefd=target != "-")  # noqa: SIM115
         super().__init__(stream, label)
-        widen_pipe(stream.fileno())
+        system.widen_pipe(stream.fileno(), PIECE)
         self._in_order = in_order
         self._held: list[bytes] = []
         self._spool = Spool(None, label)
@@ -162,7 +154,8 @@ class Pipe(File):
         rest = memoryview(data)
         with blaming(self.label):
             while rest:
-                rest = rest[os.write(self.stream.fileno(), rest) :]
+                with system.writing_to_pipe():
+                    rest = rest[os.write(self.stream.fileno(), rest) :]
 
     def commit(self) -> None:
         self._release()

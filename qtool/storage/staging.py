@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import itertools
 import math
-import mmap
 import threading
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from qtool import system
 from qtool.arrays import Memory, Reader, Writer
 from qtool.storage.disk import Region, Spool
 from qtool.types.dtype import DType, NDArray, Shape
@@ -180,8 +180,7 @@ def empty_box(dtype: DType, box: Box) -> NDArray:
     shape = box_shape(box)
     if (nbytes := dtype.nbytes(math.prod(shape))) <= SMALL_BYTES:
         return np.empty(shape, dtype.storage)
-    pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0))
-    return np.ndarray(shape, dtype.storage, pages)
+    return np.ndarray(shape, dtype.storage, system.new_pages(nbytes))
 
 
 def transposed(stored: Reader, spool: Spool) -> Reader:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import io
 import os
 import sys
-from typing import Any
+from typing import Any, TextIO
+
+from qtool import system
 
 
 class _Output(io.FileIO):
@@ -13,7 +15,8 @@ class _Output(io.FileIO):
 
     def write(self, data: Any) -> int:
         try:
-            return super().write(data)
+            with system.writing_to_pipe():
+                return super().write(data)
         except OSError as error:
             os.dup2(os.open(os.devnull, os.O_WRONLY), self.fileno())
             if self.fileno() == 2:  # nobody can be told, and the run itself is not at fault
@@ -39,13 +42,17 @@ def prepare() -> None:
     ):
         if stream is None:
             os.open(os.devnull, mode)
-    encoding = getattr(sys.stdout or sys.stderr, "encoding", None)
-    sys.stdout, sys.stderr = (
-        io.TextIOWrapper(
-            io.BufferedWriter(_Output(number, "w", closefd=False)),
-            encoding,
-            errors="backslashreplace",
-            line_buffering=number == 2 or os.isatty(number),
-        )
-        for number in (1, 2)
+    encoding = system.log_encoding()
+    if not system.is_console(1):
+        sys.stdout = _text_stream(1, encoding)
+    if not system.is_console(2):
+        sys.stderr = _text_stream(2, encoding)
+
+
+def _text_stream(number: int, encoding: str | None) -> TextIO:
+    return io.TextIOWrapper(
+        io.BufferedWriter(_Output(number, "w", closefd=False)),
+        encoding,
+        errors="backslashreplace",
+        line_buffering=number == 2 or os.isatty(number),
     )

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import h5py
 from h5py import h5a, h5d, h5g, h5l, h5o, h5r, h5t
 
+from qtool import system
 from qtool.arrays import Entry, Header, Memory, Reader
 from qtool.errors import InputError
 from qtool.formats import limits, record
@@ -19,7 +20,7 @@ from qtool.formats.base import FileInput, Input, Opaque, ReadOptions, listed
 from qtool.formats.hdf5 import conventions, external, objects, others, tiles
 from qtool.formats.hdf5.objects import Handle, decoded, encoded
 from qtool.storage import staging
-from qtool.storage.disk import Region, identity
+from qtool.storage.disk import Cursor, Region, identity
 from qtool.storage.input_file import InputFile
 from qtool.storage.sink import is_stream
 from qtool.types.dtype import DType, NDArray
@@ -66,9 +67,10 @@ class Hdf5Input(FileInput):
         self._has_refused_links = False  # external links, without --follow-external
         with self.reading():
             name = str(file.path or "-")
-            self.file = h5py.File(
-                file.stream if is_stream(name) else name, "r", rdcc_nbytes=_CHUNK_CACHE
-            )
+            # HDF5 needs the name to find other files, and is faster with it.
+            locks = system.LIBRARIES_LOCK_FILES and not options.follow_external
+            opened = Cursor(file, file.size) if locks or is_stream(name) else name
+            self.file = h5py.File(opened, "r", rdcc_nbytes=_CHUNK_CACHE)
             try:
                 self._load()
             except BaseException:
