@@ -77,7 +77,7 @@ def each(live, inputs):
 
 def speed(name, path, model, inputs):
     content = path.read_bytes()
-    together = max(1, KEPT_BYTES // sum(layer.output.size for layer in model.layers))
+    together = max(1, KEPT_BYTES // sum(node.outputs[0].size for node in model.nodes))
 
     def ours():
         for first in range(0, EXAMPLES, together):
@@ -99,7 +99,7 @@ def speed(name, path, model, inputs):
         for peer, least in [(NAMES["tflite"], 8), (NAMES["xnnpack"], 1)]
     ]
     note = "the peers' times are scaled from fewer inputs; only qtool's includes reading the model"
-    return Row(f"{name}: {EXAMPLES:,} inputs, {len(model.layers)} layers", timings, goals, note)
+    return Row(f"{name}: {EXAMPLES:,} inputs, {len(model.nodes)} layers", timings, goals, note)
 
 
 def memory(name, path, inputs, folder):

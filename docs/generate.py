@@ -1,17 +1,17 @@
 """Rewrites the parts of the docs that come from the code. A test keeps them current."""
 
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import click
 
 from qtool.cli import cli
 from qtool.commands.help import SHARED
-from qtool.graph.kernels import CONDITIONS
-from qtool.graph.operators import OPERATORS
-from qtool.ops.layer_rules import MOVING
+from qtool.graph.operators import OPERATORS, rules_of
 from qtool.ops.runtimes import RUNTIMES
 from qtool.report.runtimes import facts
+from qtool.types.table import INT8, INT16
 
 DOCS = Path(__file__).parent / "reference"
 
@@ -54,19 +54,22 @@ def rule_table():
 
     def cell(name, operator):
         tried = {}
-        for width in ("int8", "int16"):
+        for dtype in (INT8, INT16):
             rules = []
-            for kernels in RUNTIMES[name].layers:
-                if rule := getattr(kernels, width).get(operator):
-                    is_conditional = (kernels.name, operator) in CONDITIONS
-                    rules.append(rule + "*" * is_conditional)
-                    if not is_conditional:
+            for rule in rules_of(operator, RUNTIMES[name]):
+                if dtype in rule.types:
+                    rules.append(f"{rule}*" if rule.takes else str(rule))
+                    if not rule.takes:
                         break
             tried[", ".join(rules) or "-"] = None
         return " / ".join(tried)
 
-    operators = [name for name in [*OPERATORS, "requantize"] if name not in MOVING.split()]
-    rows = [[f"`{operator}`", *(cell(name, operator) for name in names)] for operator in operators]
+    alike = {}  # operators whose rules have the same names share a row
+    for operator in OPERATORS.values():
+        cells = [cell(name, operator) for name in names]
+        shown = [text if text != before else "=" for before, text in pairwise([None, *cells])]
+        alike.setdefault(tuple(shown), []).append(f"`{operator.name}`")
+    rows = [[", ".join(operators), *cells] for cells, operators in alike.items()]
     return markdown(["operator", *(f"`{name}`" for name in names)], rows)
 
 

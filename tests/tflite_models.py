@@ -70,9 +70,10 @@ class Builder:
         return index
 
     def layer(self, operator, inputs, output, custom=False, **options):
-        """Add an operator by its name in lower case, and return `output`. None is no input."""
+        """Add an operator by its name in lower case, and return its output or list of outputs."""
         layer, code = schema.OperatorT(), schema.OperatorCodeT()
-        layer.inputs, layer.outputs = [-1 if i is None else i for i in inputs], [output]
+        layer.inputs = [-1 if i is None else i for i in inputs]
+        layer.outputs = output if isinstance(output, list) else [output]
         kind = f"{OPTIONS.get(operator) or camel('_' + operator)}Options"
         if hasattr(schema, kind):
             layer.builtinOptionsType = getattr(schema.BuiltinOptions, kind)
@@ -180,14 +181,36 @@ def small_resnet(rng):
     return b.build()
 
 
+def with_a_delay_line(rng):
+    """A streaming model, which keeps its last two inputs [1, 1, 4] in a resource variable."""
+    b = Builder()
+    main, b.graph = b.graph, schema.SubGraphT()
+    b.model.subgraphs.append(b.graph)
+    b.graph.tensors, b.graph.operators, b.graph.inputs, b.graph.outputs = [], [], [], []
+    handle = b.layer("var_handle", [], b.tensor([], "resource"), shared_name="line")
+    b.layer("assign_variable", [handle, b.constant(np.full((1, 2, 4), 9), "int8", 0.5, 9)], [])
+    b.graph = main
+    x = b.input((1, 1, 4), "int8", 0.5, 9)
+    b.layer("call_once", [], [], init_subgraph_index=1)
+    handle = b.layer("var_handle", [], b.tensor([], "resource"), shared_name="line")
+    line = b.layer("read_variable", [handle], b.like(x, (1, 2, 4)))
+    line = b.layer("concatenation", [line, x], b.like(x, (1, 3, 4)), axis=1)
+    parts = [b.like(x, (1, n, 4)) for n in (1, 2)]
+    b.layer("split_v", [line, b.constant([1, -1]), b.constant(1)], parts, num_splits=2)
+    b.layer("assign_variable", [handle, parts[1]], [])
+    b.weighted(rng, "fully_connected", line, 5, per_channel=False)
+    return b.build()
+
+
 class Live:
     """A real runtime, which keeps each operator's output."""
 
     def __init__(self, content, runtime):
         model = schema.ModelT.InitFromPackedBuf(content)
         graph = model.subgraphs[0]
-        self.inputs, self.kept = list(graph.inputs), [int(op.outputs[0]) for op in graph.operators]
-        self.micro = runtime == "tflite"
+        outputs = [int(i) for op in graph.operators if op.outputs is not None for i in op.outputs]
+        self.kept = [i for i in outputs if graph.tensors[i].type != schema.TensorType.RESOURCE]
+        self.inputs, self.micro = list(graph.inputs), runtime == "tflite"
         if self.micro:
             from tflite_micro.python.tflite_micro import runtime as micro
 

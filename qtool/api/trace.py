@@ -20,15 +20,18 @@ from qtool.checks.layers import LayerCheck
 from qtool.devices import open_device
 from qtool.errors import InputError, Notice, about, file_errors
 from qtool.formats.base import Output, listed
-from qtool.formats.tflite import TfliteInput
-from qtool.formats.tflite_model import Model, Value
-from qtool.graph.inputs import ModelInput, feeds_of, needed_inputs
+from qtool.formats.graph_file import GraphInput
+from qtool.graph import tflite
+from qtool.graph.inputs import ModelInput, feeds_of, needed_inputs, way_to_codes
+from qtool.graph.model import Graph, Value
 from qtool.graph.operators import runtime_for
-from qtool.graph.trace import KEEPS, Trace, prepare_all
+from qtool.graph.trace import KEEPS, Prepared, Trace, prepare_all
 from qtool.plan.parsing import as_list, choice, refuse_unused
 from qtool.report.trace import SHIFTS, trace_report
 from qtool.run.files import FilePath, Files, read_options
 from qtool.run.stream import Stream
+from qtool.types.dtype import DType
+from qtool.types.table import FLOAT32
 
 Given = FilePath | Tensor | ArrayLike
 
@@ -41,23 +44,24 @@ def trace(
     tensor: str | Iterable[str] = (),
     device: str | None = None,
     threads: int | None = None,
+    input_dtype: object = None,
 ) -> dict[str, Tensor]:
     """Each layer's output by name, for a `.tflite` model and an array or a file for each input."""
     runtime, kept = runtime_for(match), _kept(keep)
     with file_errors(), closing(Files(read_options())) as files:
         graph = open_model(files, model)
         with about(os.fspath(model)):
-            steps = prepare_all(graph, runtime)
-        traced = Trace(steps, open_feeds(files, graph, inputs), kept)
+            prepared = prepare_all(graph, runtime, as_list(tensor))
+        traced = Trace(prepared, open_feeds(files, graph, inputs, input_dtype), kept)
         opened, notice = open_device(device)
         stream = Stream(opened, threads)
-        traced.check_support(stream)
         entries = _selected(traced, tensor)
         values = {entry.name: Memory(entry.values.dtype, entry.values.shape) for entry in entries}
+        traced.check_support(stream, values)
         traced.run(stream, {name: Entry[Writer](name, array) for name, array in values.items()})
         for source in files.inputs:
             source.finish()
-    for warning in filter(None, (notice, *(feed.caution() for feed in traced.feeds))):
+    for warning in filter(None, (notice, prepared.notice)):
         warnings.warn(warning, Notice, stacklevel=2)
     return {entry.name: _tensor(entry, values[entry.name]) for entry in entries}
 
@@ -74,6 +78,7 @@ def trace_files(
     bare: bool = False,
     device: str | None = None,
     threads: int | None = None,
+    input_dtype: object = None,
     follow_external: bool = False,
     word_bits: int | None = None,
     expect: str | None = None,
@@ -89,23 +94,22 @@ def trace_files(
     with file_errors(), closing(Files(reading)) as files:
         graph = open_model(files, model)
         with about(os.fspath(model)):
-            steps = prepare_all(graph, runtime) if writes else []
-        traced = Trace(steps, open_feeds(files, graph, inputs), kept)
+            prepared = prepare_all(graph, runtime, as_list(tensor)) if writes else Prepared(graph)
+        traced = Trace(prepared, open_feeds(files, graph, inputs, input_dtype), kept)
         check = None if expect is None else LayerCheck(files, expect, graph, traced.feeds, runtime)
         output = output or (_default_output(files) if writes else "")
         formats.check_word_bits(word_bits, files.inputs, output)
         entries = _selected(traced, tensor)
-        if not (tensor or kept or formats.is_container(output, None)):
-            last = {step.layer.name for step in steps if step.layer.output in graph.outputs}
-            entries = [entry for entry in entries if entry.name in last]
+        if writes and not formats.is_container(output, None):
+            entries = [_lone_entry(traced, entries, output, is_chosen=bool(tensor or kept))]
         target = Output(output, entries, None, tuple(files.inputs), force, bare)
-        notes = {entry.name: SHIFTS for entry in entries if entry.name.endswith(".shift")}
+        notes = {entry.name: SHIFTS for entry in entries if entry.name.endswith("shift")}
         target = target._replace(word_bits=word_bits, notes=notes)
         if writes:
             formats.check_output(target)
         opened, notice = open_device(device)
         stream = Stream(opened, threads, reading.spool_folder)
-        traced.check_support(stream)
+        traced.check_support(stream, {entry.name for entry in entries})
         found: dict[str, Any] = {"expect": check.run(stream)} if check and not dry_run else {}
         if writes and not dry_run:
             with (
@@ -128,19 +132,22 @@ def trace_files(
     }
 
 
-def open_model(files: Files, path: FilePath) -> Model:
+def open_model(files: Files, path: FilePath) -> Graph:
     source = files.open(os.fspath(path))
-    if not isinstance(source, TfliteInput):
+    if not isinstance(source, GraphInput):
         raise InputError(
             f"{source.label} is no TFLite model: name the model first, then its inputs"
         )
-    return source.model
+    with about(source.label):
+        return tflite.graph_of(source.model)
 
 
-def open_feeds(files: Files, model: Model, inputs: Sequence[Given]) -> list[ModelInput]:
-    values = needed_inputs(model, len(inputs))
+def open_feeds(
+    files: Files, graph: Graph, inputs: Sequence[Given], input_dtype: object = None
+) -> list[ModelInput]:
+    values, stated = needed_inputs(graph, len(inputs)), read_options(input_dtype=input_dtype).dtype
     entries = [
-        _read_input(files, os.fspath(given), value)
+        _read_input(files, os.fspath(given), value, stated)
         if isinstance(given, str | os.PathLike)
         else as_entry(given, f"input {position}")
         for position, (value, given) in enumerate(zip(values, inputs, strict=True))
@@ -148,14 +155,40 @@ def open_feeds(files: Files, model: Model, inputs: Sequence[Given]) -> list[Mode
     return feeds_of(values, entries)
 
 
-def _read_input(files: Files, spec: str, value: Value) -> Entry[Reader]:
-    """A file that states no type, such as raw values, has that of the model's input."""
-    source = files.open_like(spec, Header(value.dtype, value.shape), stacked=True)
+def _read_input(files: Files, spec: str, value: Value, stated: DType | None) -> Entry[Reader]:
+    """A file that has no type, such as raw values, takes the stated one or the model's."""
+    typed = Files(files.options._replace(dtype=stated), files.inputs)
+    source = typed.open_like(spec, Header(stated or value.dtype, value.shape), stacked=True)
     source.spool()
     if len(source.entries) != 1:
         raise InputError(f"{spec} holds {listed(source.entries)}: pick one with FILE:NAME")
     [entry] = source.entries.values()
+    is_untyped = source.suffix == ".bin" and not stated and value.dtype.bits < 32
+    nbytes, as_floats = entry.values.nbytes, FLOAT32.nbytes(value.size)
+    if is_untyped and nbytes and as_floats and nbytes % as_floats == 0:
+        raise InputError(
+            f"{source.label} has the size of {entry.values.size // value.size} inputs of "
+            f"{value.dtype}, and of {nbytes // as_floats} of float32. If it holds codes, give "
+            f"--input-dtype {value.dtype}. If not: {way_to_codes(value)} --input-dtype float32"
+        )
     return Entry(source.label, entry.values, entry.granularity, entry.parameters)
+
+
+def _lone_entry(
+    traced: Trace, entries: Sequence[Entry[Header]], output: str, is_chosen: bool
+) -> Entry[Header]:
+    """Return what a file for one tensor gets: the chosen one, or else the model's output."""
+    graph = traced.prepared.graph
+    named = (pair for layer in graph.layers for pair in layer.named_outputs.items())
+    last = {name for name, value in named if value in graph.outputs}
+    found = [entry for entry in entries if is_chosen or entry.name in last]
+    if len(found) == 1:
+        return found[0]
+    names = [entry.name for entry in found or entries]
+    raise InputError(
+        f"{output} can hold one tensor, and there are {len(names)}: {listed(names)}. Pick one, as "
+        f"with --tensor {names[-1]}, or write a .npz, .h5 or .safetensors file"
+    )
 
 
 def _default_output(files: Files) -> str:
@@ -172,7 +205,7 @@ def _kept(keep: str | Iterable[str]) -> list[str]:
 
 
 def _selected(traced: Trace, tensor: str | Iterable[str]) -> list[Entry[Header]]:
-    entries, globs = list(traced.entries()), as_list(tensor)
+    entries, globs = traced.entries, as_list(tensor)
     for glob in globs:
         if not any(fnmatchcase(entry.name, glob) for entry in entries):
             names = listed(entry.name for entry in entries)

@@ -13,7 +13,7 @@ from qtool.checks.dump import open_dump
 from qtool.errors import InputError
 from qtool.formats import is_container
 from qtool.formats.base import listed
-from qtool.formats.tflite_model import Model, Value
+from qtool.graph.model import Graph, Value
 from qtool.graph.trace import traced_shape
 from qtool.run.files import Files
 
@@ -33,7 +33,7 @@ class Dump(NamedTuple):
 class Dumps:
     """`found` has them by the model's tensor, and `unmatched` names the rest."""
 
-    def __init__(self, files: Files, spec: str, model: Model, examples: int) -> None:
+    def __init__(self, files: Files, spec: str, model: Graph, examples: int) -> None:
         if not spec:
             raise InputError("--expect is empty: name a file or a folder")
         self.files, self.model, self.examples = files, model, examples

@@ -10,33 +10,23 @@ import numpy as np
 from qtool.arrays import Reader
 from qtool.checks.mistakes import Change
 from qtool.checks.spans import within
-from qtool.checks.subject import (
-    STAGE_CHANGES,
-    Number,
-    Subject,
-    Sums,
-    Trial,
-    finished,
-    staged,
-    truncated,
-)
+from qtool.checks.subject import Number, Subject, Sums, Trial, finished, staged
 from qtool.errors import InputError
-from qtool.formats.tflite_model import Layer, Value
-from qtool.graph.operators import OPERATORS
-from qtool.graph.step import Step, activation_limits, away, window
-from qtool.graph.weighted import WeightedStep
+from qtool.graph.codes import activation_limits
+from qtool.graph.model import Layer, Value
+from qtool.graph.operators import OPERATORS, step_of
+from qtool.graph.records import Rule
+from qtool.graph.step import Step, WeightedStep
 from qtool.ops.base import Chunk
-from qtool.ops.convolution import Axis, Convolution, padded
+from qtool.ops.convolution import Axis, Convolution
 from qtool.ops.truncation import TRUNCATIONS
 from qtool.run.stream import Stream
 from qtool.types.dtype import NDArray
 
 Inputs = Callable[[range], Mapping[Value, NDArray]]  # a layer's, for some examples
-RESCALING = ("add", "sub", "mul", "mean", "relu", "relu6", "leaky_relu")
-TWO_INPUTS = ("add", "sub", "mul")
 
 
-def subject_of(stream: Stream, step: Step, rule: str, inputs: Inputs, result: Reader) -> Subject:
+def subject_of(stream: Stream, step: Step, rule: Rule, inputs: Inputs, result: Reader) -> Subject:
     """Say how to compute the layer under each mistake, one example at a time."""
     layer, output = step.layer, step.layer.output
     plain = Subject(result, step=output.size, source=step.reads[0].dtype if step.reads else None)
@@ -49,18 +39,11 @@ def subject_of(stream: Stream, step: Step, rule: str, inputs: Inputs, result: Re
         return _on_host(stream, step, rule, known, part)
 
     numbers = {name: Number(v.offset, v.dtype) for name, v in _with_offsets(step).items()}
-    changes = set[str]()
-    if isinstance(step, WeightedStep):
-        changes = {*STAGE_CHANGES, "other_input", "other_weights", "weights"}
-        if layer.operator != "fully_connected":
-            changes |= {"image", "padding_stays", "padding_before"}
-            numbers["padding"] = numbers["input_offset"]
-    elif layer.operator == "average_pool_2d":
-        changes = {"rounding", "pool_padding", "padding_before"}
-    elif layer.operator in RESCALING:
-        changes = {"rounding", "clamp"} if layer.operator in TWO_INPUTS else {"rounding"}
-    elif layer.operator == "pad" and "input_offset" in numbers:
-        numbers = {"padding": numbers["input_offset"]}
+    changes = set(OPERATORS[layer.operator].mistakes)
+    if "padding" in changes and "input_offset" in numbers:
+        padding = {"padding": numbers["input_offset"]}
+        numbers = numbers | padding if isinstance(step, WeightedStep) else padding
+    changes.discard("padding")  # it is a number, and no switch
     return plain._replace(trial=trial, changes=changes, numbers=numbers)
 
 
@@ -113,20 +96,16 @@ def _moved(axis: Axis, change: Change) -> Axis:
 
 
 def _on_host(
-    stream: Stream, step: Step, rule: str, known: Mapping[Value, NDArray], part: range
+    stream: Stream, step: Step, rule: Rule, known: Mapping[Value, NDArray], part: range
 ) -> Trial:
     """The operator's own code, on a layer whose offsets or rule are changed."""
     layer, output, arrays = step.layer, step.layer.output, step.arrays(known)
 
-    def computed(change: Change, span: range, **options: object) -> NDArray:
-        changed = _with(replace(layer, options={**layer.options, **options}), step, change)
-        other = OPERATORS[layer.operator](changed, change.get("rounding", rule))
-        return other.compute(stream, *arrays).reshape(-1)[within(span, part)]
+    def computed(change: Change, span: range) -> NDArray:
+        other = step_of(_with(step, change), _rounding(layer, rule, change))
+        return np.ravel(other.compute(stream, *arrays))[within(span, part)]
 
     def run(change: Change, span: range) -> NDArray | None:
-        if layer.operator == "average_pool_2d":
-            means = _average(layer, arrays[0], change)
-            return None if means is None else means.reshape(-1)[within(span, part)]
         if change.get("rounding", "floor") not in TRUNCATIONS:
             return None
         try:
@@ -134,8 +113,8 @@ def _on_host(
                 return computed(change, span)
             # Each run shows one stretch of the result before its clamp, and they add up to it.
             width, offset = 2**output.dtype.bits - 1, change.get("output_offset", output.offset)
-            shifted = ({"output_offset": offset + k * width} for k in range(-2, 3))
-            parts = [computed(c, span, fused_activation_function="none") for c in shifted]
+            shifted = (offset + k * width for k in range(-2, 3))
+            parts = [computed({"output_offset": z, "clamp": "none"}, span) for z in shifted]
         except (InputError, OverflowError):  # the operator refuses such an offset
             return None
         unclamped = np.asarray(np.sum(parts, axis=0, dtype=np.int64)) + 2
@@ -145,8 +124,24 @@ def _on_host(
     return run
 
 
-def _with(layer: Layer, step: Step, change: Change) -> Layer:
-    """The layer with other offsets. A `pad` fills with its offset, so that one is its padding."""
+def _rounding(layer: Layer, rule: Rule, change: Change) -> Rule:
+    """Return the rule with another rounding. One that has no choice gives way to one that has."""
+    if "rounding" not in change:
+        return rule
+    rules = rule, *OPERATORS[layer.operator].rules
+    own = next((r for r in rules if r.rounding and layer.x.dtype in r.types), rule)
+    return replace(own, rounding=change["rounding"], lanes=None)
+
+
+def _with(step: Step, change: Change) -> Layer:
+    """Return the layer with other offsets or options. Padding holds the offset of its layer."""
+    layer, options = step.layer, dict(step.layer.options)
+    if "clamp" in change:
+        options.pop("activation", None)
+    if "pool_padding" in change:
+        options["counted_padding"] = layer.x.offset if change["pool_padding"] == "offset" else 0
+    if "window" in options:
+        options["window"] = tuple(_moved(axis, change) for axis in options["window"])
     if "padding" in change:
         change = dict.fromkeys(("input_offset", "output_offset"), change["padding"])
     others = {
@@ -154,22 +149,6 @@ def _with(layer: Layer, step: Step, change: Change) -> Layer:
         for name, value in _with_offsets(step).items()
         if name in change
     }
-    inputs = tuple(value and others.get(value, value) for value in layer.inputs)
-    return replace(layer, inputs=inputs, outputs=(others.get(layer.output, layer.output),))
-
-
-def _average(layer: Layer, x: NDArray, change: Change) -> NDArray | None:
-    images, options = x.reshape(-1, *x.shape[-3:]).astype(np.int64), layer.options
-    down = _moved(window(layer, "h", x.shape[-3], options["filter_height"]), change)
-    across = _moved(window(layer, "w", x.shape[-2], options["filter_width"]), change)
-
-    def summed(values: NDArray, fill: int) -> NDArray:
-        whole = padded(values, down, across, fill)
-        taps = np.ndindex(down.taps, across.taps)
-        return np.asarray(sum(whole[:, down.tap(i), across.tap(j)] for i, j in taps))
-
-    counted, offset = change.get("pool_padding"), layer.input(0).offset
-    means = summed(images, offset * (counted == "offset"))
-    means = means / summed(np.ones_like(images[..., :1]), bool(counted))
-    codes = truncated(means, 0, change["rounding"]) if "rounding" in change else away(means)
-    return None if codes is None else np.clip(codes, *activation_limits(layer))
+    inputs = {name: others.get(value, value) for name, value in layer.inputs.items()}
+    outputs = tuple(others.get(value, value) for value in layer.outputs)
+    return replace(layer, inputs=inputs, outputs=outputs, options=options)

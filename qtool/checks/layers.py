@@ -21,10 +21,9 @@ from qtool.checks.layer_subjects import subject_of
 from qtool.checks.spans import read_span
 from qtool.checks.subject import STEP
 from qtool.errors import InputError
-from qtool.formats.tflite_model import Layer, Model, Value
 from qtool.graph.inputs import ModelInput
-from qtool.graph.kernels import choose
-from qtool.graph.operators import check_model, prepare, rule_of
+from qtool.graph.model import Graph, Layer, Value
+from qtool.graph.operators import choose, prepare, rule_of
 from qtool.graph.step import Step
 from qtool.graph.trace import traced_shape
 from qtool.ops.runtimes import RUNTIMES, Runtime
@@ -56,9 +55,8 @@ class LayerCheck:
     """Compares layers with their dumps. It refuses what it cannot check, before any work."""
 
     def __init__(
-        self, files: Files, spec: str, model: Model, feeds: Sequence[ModelInput], runtime: Runtime
+        self, files: Files, spec: str, model: Graph, feeds: Sequence[ModelInput], runtime: Runtime
     ) -> None:
-        check_model(model)
         self.spec, self.feeds, self.runtime = spec, feeds, runtime
         self.examples = max((feed.examples for feed in feeds), default=1)
         self.spool_folder = files.options.spool_folder
@@ -139,7 +137,7 @@ class LayerCheck:
         for runtime in runtimes if layer not in self.lacking else ():
             own = known[runtime.name]
             try:
-                key = choose(layer, runtime), *(own.get(v) for v in layer.inputs if v)
+                key = choose(layer, runtime), *(own.get(v) for v in layer.inputs.values())
                 step = done[key].step if key in done else prepare(layer, runtime)
             except InputError:
                 continue
@@ -165,7 +163,8 @@ class LayerCheck:
         stream = Stream(stream.device, stream.threads)  # whose kernels go when it does
 
         def work(part: range) -> None:
-            found = step.run(stream, {value: known.read(part) for value, known in inputs.items()})
+            arrays = {value: known.read(part) for value, known in inputs.items()}
+            found = step.run(stream, arrays)[output]
             whole = np.broadcast_to(found, (len(part), *output.shape))
             values.write(part.start * output.size, whole.ravel())
 

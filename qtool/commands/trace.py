@@ -28,10 +28,11 @@ from qtool.report.layers import layer_blocks
 )
 @named(
     "--keep",
-    choices=["accumulators", "constants"],
+    choices=["accumulators", "constants", "state"],
     metavar="LIST",
     multiple=True,
-    help="For layers with weights, also write: {} (weights, biases, multipliers and shifts).",
+    help="Also write: {}. Constants are all that a layer needs, such as weights, offsets, "
+    "multipliers and padding.",
 )
 @click.option(
     "-o",
@@ -41,12 +42,13 @@ from qtool.report.layers import layer_blocks
     "Default: INPUT.trace.npz.",
 )
 @click.option(
-    "--tensor", multiple=True, metavar="GLOB", help="Write only these tensors; repeatable."
+    "--tensor", multiple=True, metavar="GLOB", help="Compute only these tensors; repeatable."
 )
 @common.force_option
 @common.bare_option
 @common.device_option
 @common.threads_option
+@click.option("--input-dtype", metavar="TYPE", help="The type of raw inputs. Default: the model's.")
 @common.word_bits_option
 @common.follow_external_option
 @click.option(

@@ -7,20 +7,20 @@ import re
 import struct
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import tflite
-from flatbuffers.number_types import Int32Flags
+from flatbuffers.number_types import Int32Flags, Uint16Flags
 
-from qtool.arrays import Entry, Header, Memory, Reader
 from qtool.errors import InputError
 from qtool.formats import limits
-from qtool.types.dtype import DType, NDArray, Shape
-from qtool.types.grid import PER_TENSOR, Granularity
-from qtool.types.table import FLOAT32, TYPES, offset_dtype
+from qtool.formats.graph_file import Node, StoredGraph, Value
+from qtool.types.dtype import NDArray, Shape
+from qtool.types.table import E4M3, E5M2, INT2, TYPES, UINT4
 
 # The options that hold a number of an enumeration, which is given by its name.
 ENUMERATIONS = {
@@ -28,114 +28,13 @@ ENUMERATIONS = {
     "fused_activation_function": "ActivationFunctionType",
     "quantized_bias_type": "TensorType",
 }
+# The schema has grown since the library's last release: these are its newer types, and the names of
+# its newer fields, by the table and the field's number.
+NEWER_TYPES = {19: INT2, 20: UINT4, 21: E4M3, 22: E5M2}
+NEWER_FIELDS = {("Tensor", 10): "external_buffer", ("FullyConnectedOptions", 5): "quant_spec"}
 
 
-@dataclass(frozen=True, eq=False)
-class Value:
-    """One of a model's tensors: an input, a constant, or what a layer computes."""
-
-    index: int
-    name: str  # the model's own, with `#INDEX` after it if it is empty or not unique
-    type_name: str
-    shape: Shape
-    scales: NDArray  # float32: none, one, or one for each index of `axis`
-    offsets: NDArray  # int64, as many
-    axis: int | None
-    data: NDArray | None  # a constant's bytes
-    unreadable: str | None = None  # what it is, if it is no plain array of numbers
-
-    @property
-    def dtype(self) -> DType:
-        if self.unreadable:
-            raise InputError(f"{self.name!r} is {self.unreadable}, which qtool does not read")
-        return TYPES[self.type_name]
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def scale(self) -> np.float32:
-        """Its one scale. Like `offset`, this refuses a tensor that has none, or several."""
-        if self.scales.size != 1:
-            raise InputError(f"{self.name!r} has {self.scales.size} scales, and needs one")
-        if not 0 < self.scales[0] < np.inf:
-            raise InputError(f"{self.name!r} has the scale {self.scales[0]}")
-        return np.float32(self.scales[0])
-
-    @property
-    def offset(self) -> int:
-        if self.offsets.size != 1:
-            raise InputError(f"{self.name!r} has {self.offsets.size} offsets, and needs one")
-        return int(self.offsets[0])
-
-    def constant(self) -> Memory:
-        if self.data is None:
-            raise InputError(f"{self.name!r} is computed, and must be a constant")
-        return Memory(self.dtype, self.shape, self.data.view(self.dtype.storage))
-
-    def entry(self, name: str, shape: Shape | None = None) -> Entry[Header]:
-        """Its header under another name or shape. The parameters are Readers."""
-        header = Header(self.dtype, self.shape if shape is None else shape)
-        if self.axis is None:
-            return Entry(name, header, PER_TENSOR, self.parameters())
-        axis = self.axis + len(header.shape) - len(self.shape)
-        return Entry(name, header, Granularity(axis=axis), self.parameters())
-
-    def parameters(self) -> dict[str, Reader]:
-        """Its scale and offset, if qtool takes its type as codes, which int64 is not."""
-        if not (self.scales.size and self.dtype.quantized):
-            return {}
-        shape = () if self.axis is None else (-1,)
-        return {
-            "scale": Memory.of(self.scales.reshape(shape), FLOAT32),
-            "offset": Memory.of(self.offsets.reshape(shape), offset_dtype(self.dtype)),
-        }
-
-
-@dataclass(frozen=True, eq=False)
-class Layer:
-    """One operator of a model, in its place."""
-
-    index: int
-    operator: str  # the schema's name in lower case, or a custom operator's own
-    custom: bool
-    inputs: tuple[Value | None, ...]  # None where an optional one is left out
-    outputs: tuple[Value, ...]
-    options: Mapping[str, Any]  # the schema's fields, such as `stride_w`
-
-    @property
-    def name(self) -> str:
-        return f"{self.index:03}_{'custom' if self.custom else self.operator}"
-
-    @property
-    def output(self) -> Value:
-        if len(self.outputs) != 1:
-            raise InputError(f"it has {len(self.outputs)} outputs, and needs one")
-        return self.outputs[0]
-
-    def optional(self, position: int) -> Value | None:
-        return self.inputs[position] if position < len(self.inputs) else None
-
-    def input(self, position: int) -> Value:
-        value = self.optional(position)
-        if value is None:
-            raise InputError(f"its input {position} is missing")
-        return value
-
-
-@dataclass(frozen=True, eq=False)
-class Model:
-    """A file's main graph."""
-
-    values: tuple[Value, ...]
-    layers: tuple[Layer, ...]
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
-    other_graphs: int
-
-
-def parse(content: bytes, label: str) -> Model:
+def parse(content: bytes, label: str) -> StoredGraph:
     """The schema library checks nothing, so damage shows as any of several exceptions."""
     try:
         if content[4:8] != b"TFL3":
@@ -148,26 +47,32 @@ def parse(content: bytes, label: str) -> Model:
         ) from error
 
 
-def _model(content: bytes) -> Model:
+def _model(content: bytes) -> StoredGraph:
     root = tflite.Model.GetRootAs(content)
     if not root.SubgraphsLength():
         raise InputError("it has no graph")
-    graph = root.Subgraphs(0)
+    numbers = _indices(root.SubgraphsLength(), content)
+    main, *others = (_graph(root.Subgraphs(i), root, content) for i in numbers)
+    return replace(main, others=tuple(others))
+
+
+def _graph(graph: Any, root: Any, content: bytes) -> StoredGraph:
     tensors = [graph.Tensors(i) for i in _indices(graph.TensorsLength(), content)]
     names = [_text(tensor.Name()) for tensor in tensors]
     uses = Counter(names)
     names = [name if name and uses[name] == 1 else f"{name}#{i}" for i, name in enumerate(names)]
     values = {i: _value(i, names[i], tensor, root, content) for i, tensor in enumerate(tensors)}
-    layers = [
-        _layer(i, graph.Operators(i), root, values)
+    nodes = [
+        _node(i, graph.Operators(i), root, values)
         for i in _indices(graph.OperatorsLength(), content)
     ]
     inputs, outputs = (_named(values, v) for v in (graph.InputsAsNumpy(), graph.OutputsAsNumpy()))
-    return Model(tuple(values.values()), tuple(layers), inputs, outputs, root.SubgraphsLength() - 1)
+    return StoredGraph(tuple(values.values()), tuple(nodes), inputs, outputs)
 
 
 def _value(index: int, name: str, tensor: Any, root: Any, content: bytes) -> Value:
-    type_name = _name_in("TensorType", tensor.Type())
+    type_name = str(NEWER_TYPES.get(tensor.Type()) or _name_in("TensorType", tensor.Type()))
+    quantization, is_variable = tensor.Quantization(), bool(tensor.IsVariable())
     shape = tuple(_vector(tensor.ShapeAsNumpy()).tolist())
     if min(shape, default=0) < 0:
         raise InputError(f"tensor {name!r} has the shape {list(shape)}")
@@ -175,19 +80,23 @@ def _value(index: int, name: str, tensor: Any, root: Any, content: bytes) -> Val
     unreadable = None if type_name in TYPES else f"{type_name} data"
     if tensor.Sparsity():
         unreadable = "sparse data"
-    data = _data(tensor.Buffer(), root, content)
+    if quantization and quantization.DetailsType():
+        unreadable = "data with block or custom scales"
+    data = None if is_variable else _data(tensor.Buffer(), root, content)
+    if field := _unknown_field(tensor) or _unknown_field(quantization):
+        unreadable, data = f"data with {field}", np.zeros(0, np.uint8) if data is None else data
     if data is not None and not unreadable:
         needed = TYPES[type_name].nbytes(math.prod(shape))
         if data.size != needed:
             raise InputError(f"tensor {name!r} has {data.size:,} bytes, and needs {needed:,}")
-    scales, offsets, axis = _parameters(name, tensor.Quantization(), shape)
-    if tensor.Quantization() and tensor.Quantization().DetailsType():
-        unreadable = "data with block or custom scales"
+    scales, offsets, axis = _parameters(name, quantization, shape)
     if not unreadable and TYPES[type_name].is_integer and offsets.size:
         dtype = TYPES[type_name]
         if offsets.min() < dtype.lowest or offsets.max() > dtype.highest:
             raise InputError(f"tensor {name!r} has an offset outside {dtype}")
-    return Value(index, name, type_name, shape, scales, offsets, axis, data, unreadable)
+    return Value(
+        index, name, type_name, shape, scales, offsets, axis, data, unreadable, is_variable
+    )
 
 
 def _data(index: int, root: Any, content: bytes) -> NDArray | None:
@@ -197,6 +106,8 @@ def _data(index: int, root: Any, content: bytes) -> NDArray | None:
     if index >= root.BuffersLength():
         raise InputError(f"it has no buffer {index}")
     buffer = root.Buffers(index)
+    if field := _unknown_field(buffer):
+        raise InputError(f"its buffer {index} has {field}, which qtool does not know")
     if buffer.Offset() > 1:
         return np.frombuffer(content, np.uint8, buffer.Size(), buffer.Offset())
     return buffer.DataAsNumpy() if buffer.DataLength() else None
@@ -218,7 +129,7 @@ def _parameters(name: str, stored: Any, shape: Shape) -> tuple[NDArray, NDArray,
     return scales, offsets, axis
 
 
-def _layer(index: int, operator: Any, root: Any, values: Mapping[int, Value]) -> Layer:
+def _node(index: int, operator: Any, root: Any, values: Mapping[int, Value]) -> Node:
     if operator.OpcodeIndex() >= root.OperatorCodesLength():
         raise InputError(f"it has no operator code {operator.OpcodeIndex()}")
     code = root.OperatorCodes(operator.OpcodeIndex())
@@ -230,18 +141,53 @@ def _layer(index: int, operator: Any, root: Any, values: Mapping[int, Value]) ->
     given = iter(_named(values, numbers[numbers != -1]))
     inputs = tuple(None if number == -1 else next(given) for number in numbers)
     outputs = _named(values, operator.OutputsAsNumpy())
-    return Layer(index, name, kind == "custom", inputs, outputs, _options(operator))
+    table = _table_of_options(operator)
+    return Node(
+        index,
+        outputs[0].name if outputs else "",
+        name,
+        inputs,
+        outputs,
+        _options(table) if table else {},
+        custom=kind == "custom",
+        intermediates=_named(values, operator.IntermediatesAsNumpy()),
+        unreadable=_unknown_field(operator) or _unknown_field(table),
+    )
 
 
-def _options(operator: Any) -> dict[str, Any]:
+def _unknown_field(table: Any) -> str | None:
+    """Name the first field that a table has beyond those that the library knows."""
+    if table is None:
+        return None
+    kind, raw = type(table).__name__, table._tab
+    fields = raw.Pos - raw.Get(Int32Flags, raw.Pos)  # where the list of its fields starts
+    for number in range(_field_count(kind), raw.Get(Uint16Flags, fields) // 2 - 2):
+        if raw.Offset(4 + 2 * number):
+            return f"the field {NEWER_FIELDS.get((kind, number), f'{number} of {kind}')}"
+    return None
+
+
+@cache
+def _field_count(kind: str) -> int:
+    """The library states this only when it starts to build such a table."""
+    counts: list[int] = []
+    getattr(tflite, f"{kind}Start")(SimpleNamespace(StartObject=counts.append))
+    return counts[0]
+
+
+def _table_of_options(operator: Any) -> Any:
     kind = _names_in("BuiltinOptions").get(operator.BuiltinOptionsType(), "")
-    table = operator.BuiltinOptions()
-    if not (table and hasattr(tflite, kind)):
-        return {}
-    stored = getattr(tflite, kind)()
-    stored.Init(table.Bytes, table.Pos)
+    raw = operator.BuiltinOptions()
+    if not (raw and hasattr(tflite, kind)):
+        return None
+    table = getattr(tflite, kind)()
+    table.Init(raw.Bytes, raw.Pos)
+    return table
+
+
+def _options(stored: Any) -> dict[str, Any]:
     options = {}
-    for field, getter in _fields(kind).items():
+    for field, getter in _fields(type(stored).__name__).items():
         value = getattr(stored, getter)()
         if field in ENUMERATIONS:
             value = _name_in(ENUMERATIONS[field], value)

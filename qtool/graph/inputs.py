@@ -11,7 +11,7 @@ import numpy as np
 from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
 from qtool.formats.base import listed
-from qtool.formats.tflite_model import Model, Value
+from qtool.graph.model import Graph, Value
 from qtool.types.dtype import NDArray, Shape
 
 
@@ -33,34 +33,21 @@ class ModelInput(NamedTuple):
         if given.dtype is not dtype and dtype.is_integer and (converted != values).any():
             raise InputError(
                 f"{self.entry.name} holds {values[converted != values][0]}, and the model takes "
-                f"{dtype} codes. {_way_out(self.value)}"
+                f"{dtype} codes. {way_to_codes(self.value)}"
             )
         return converted.reshape(len(part), *self.value.shape)
 
-    def caution(self) -> str | None:
-        stored, value = self.entry.parameters, self.value
-        if not (stored and value.scales.size == 1):
-            return None
-        own = {"scale": value.scale, "offset": value.offset}
-        if all((stored[k].values() == own[k]).all() for k in own if k in stored):
-            return None
-        return (
-            f"{self.entry.name} stores another scale or offset than the model's input "
-            f"({np.float32(value.scale)!s} and {value.offset}); its codes are taken as they are"
-        )
 
-
-def needed_inputs(model: Model, given: int) -> list[Value]:
-    """The model's inputs. Those that only repeat a shape that it states may be left out."""
-    repeats = {layer.optional(0) for layer in model.layers if layer.operator == "transpose_conv"}
-    repeats |= {layer.optional(1) for layer in model.layers if layer.operator == "reshape"}
-    for choice in (model.inputs, [value for value in model.inputs if value not in repeats]):
+def needed_inputs(graph: Graph, given: int) -> list[Value]:
+    """Return the model's inputs. Those that no layer needs, such as a shape, may be left out."""
+    used = {value for layer in graph.layers for value in layer.inputs.values()}
+    for choice in (graph.inputs, [value for value in graph.inputs if value in used]):
         if len(choice) == given:
             return list(choice)
-    wanted = (f"{value.name!r} ({value.type_name} {list(value.shape)})" for value in model.inputs)
+    wanted = (f"{value.name!r} ({value.type_name} {list(value.shape)})" for value in graph.inputs)
+    count = "1 input" if len(graph.inputs) == 1 else f"{len(graph.inputs)} inputs"
     raise InputError(
-        f"the model has {len(model.inputs)} input{'s' * (len(model.inputs) != 1)}, and got "
-        f"{given}: give one for each of {listed(wanted, show=str)}"
+        f"the model has {count}, and got {given}: give one for each of {listed(wanted, show=str)}"
     )
 
 
@@ -78,11 +65,16 @@ def _feed(value: Value, entry: Entry[Reader]) -> ModelInput:
     if value.dtype.is_float and (entry.quantized or not given.dtype.is_float):
         raise InputError(
             f"{entry.name} is {given.dtype}, and the model takes {wanted}: convert it with qtool "
-            f"{'dequantize' if entry.quantized else 'cast'}"
+            f"{'dequantize' if entry.quantized else f'cast --dtype {value.dtype}'}"
         )
     if given.dtype.is_float and not value.dtype.is_float:
         raise InputError(
-            f"{entry.name} is {given.dtype}, and the model takes {wanted}. {_way_out(value)}"
+            f"{entry.name} is {given.dtype}, and the model takes {wanted}. {way_to_codes(value)}"
+        )
+    if value.scales.size == 1 and entry.quantized and not _has_parameters_of(value, entry):
+        raise InputError(
+            f"{entry.name} holds codes with another scale or offset than the model's input. "
+            f"Convert them with qtool quantize {_flags_for(value)}"
         )
     if not (given.size and value.size) or given.size % value.size or not _fits(given.shape, value):
         raise InputError(
@@ -104,10 +96,17 @@ def _fits(shape: Shape, value: Value) -> bool:
     return len(shape) == 2 and shape[1] in (math.prod(wanted[i:]) for i in range(len(wanted)))
 
 
-def _way_out(value: Value) -> str:
+def _has_parameters_of(value: Value, entry: Entry[Reader]) -> bool:
+    own = {"scale": value.scale, "offset": value.offset}
+    stored = entry.parameters
+    return stored.keys() == own.keys() and all((stored[k].values() == own[k]).all() for k in own)
+
+
+def way_to_codes(value: Value) -> str:
     if value.scales.size != 1:
-        return "See qtool cast"
-    return (
-        f"Make codes from real values with qtool quantize --dtype {value.dtype} --scale "
-        f"{np.float32(value.scale)!s} --offset {value.offset} --match tflite"
-    )
+        return f"Convert it with qtool cast --dtype {value.dtype}"
+    return f"Make codes from real values with qtool quantize {_flags_for(value)} --match tflite"
+
+
+def _flags_for(value: Value) -> str:
+    return f"--dtype {value.dtype} --scale {np.float32(value.scale)!s} --offset {value.offset}"

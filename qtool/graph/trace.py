@@ -1,46 +1,104 @@
-"""Runs a model on any number of examples, a few at a time, and writes what each layer gives."""
+"""Runs a graph on any number of examples, a few at a time, and writes what each layer gives."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import cast
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from qtool.arrays import Entry, Header, Reader, Writer, copy
 from qtool.errors import InputError
 from qtool.formats.base import listed
-from qtool.formats.tflite_model import Model, Value
+from qtool.graph.constants import constants_of
 from qtool.graph.inputs import ModelInput
-from qtool.graph.operators import check_model, prepare
-from qtool.graph.step import Step
-from qtool.graph.weighted import WeightedStep
+from qtool.graph.model import Graph, Layer, Value
+from qtool.graph.operators import prepare
+from qtool.graph.step import Known, Step, WeightedStep, array_of
 from qtool.ops.runtimes import Runtime
 from qtool.run.stream import Stream, cut
 from qtool.types.dtype import NDArray, Shape
 
-KEEPS = ("accumulators", "constants")
+KEEPS = ("accumulators", "constants", "state")
 
 
-def prepare_all(model: Model, runtime: Runtime) -> list[Step]:
-    """A step for each layer, or one refusal that names all that qtool lacks."""
-    check_model(model)
-    steps = []
-    reasons: dict[str, str] = {}  # each with the first layer that has it
-    for layer in model.layers:
+class Prepared(NamedTuple):
+    """A graph's steps under one runtime."""
+
+    graph: Graph
+    steps: Sequence[Step] = ()
+    unreached: Collection[Layer] = ()  # those that qtool lacks, and those that depend on them
+    notice: str | None = None
+
+    def leading_to(self, values: Iterable[Value]) -> list[Step]:
+        """Return the steps that these values need, in this run or in an earlier one."""
+        makers = {value: step for step in self.steps for value in step.layer.results}
+        earlier = {state.before: state.after for state in self.graph.states}
+        needed, open_values = set(), list(values)
+        while open_values:
+            value = open_values.pop()
+            if value in earlier:
+                open_values.append(earlier.pop(value))
+            elif value in makers and makers[value] not in needed:
+                needed.add(makers[value])
+                open_values += makers[value].reads
+        return [step for step in self.steps if step in needed]
+
+
+def prepare_all(graph: Graph, runtime: Runtime, globs: Sequence[str] = ()) -> Prepared:
+    """Prepare each layer, or refuse with all that qtool lacks.
+
+    With `globs`, only the layers that they match must run. Without, a trace stops before custom
+    operators.
+    """
+    steps, lacking = [], {}
+    made = {*graph.inputs, *(state.before for state in graph.states)}
+    for layer in graph.layers:
         try:
-            steps.append(prepare(layer, runtime))
+            steps.append(_from_known(prepare(layer, runtime), made))
         except InputError as error:
-            reasons.setdefault(str(error).partition(": ")[2], str(error))
-    if reasons:
-        raise InputError(
-            f"{listed(reasons.values(), show=str)}. With --expect, such a layer is passed over "
-            "if its output was dumped"
-        )
-    if not steps:
+            lacking[layer] = str(error)
+        made.update(layer.results)
+    if not graph.layers:
         raise InputError("the model has no operators")
-    return steps
+    unreached = _depending_on(lacking, graph, steps)
+    reached = [layer for layer in graph.layers if layer not in unreached]
+    names = [name for layer in unreached for name in layer.named_outputs or [layer.name]]
+    if not lacking or (globs and not any(fnmatchcase(n, glob) for n in names for glob in globs)):
+        return Prepared(graph, steps, unreached)
+    custom = [layer for layer in lacking if layer.node.custom]
+    if reached and not globs and _depending_on(custom, graph, steps) == unreached:
+        stops = listed((f"{layer.name} ({layer.node.operator})" for layer in custom), show=str)
+        return Prepared(graph, steps, unreached, f"the trace stops before the custom {stops}")
+    reasons = {text.partition(": ")[2]: text for text in reversed(lacking.values())}
+    way_out = "With --expect, such a layer is passed over if its output was dumped"
+    if reached:
+        way_out = f"Earlier layers can be traced, as with --tensor {reached[-1].name}. {way_out}"
+    raise InputError(f"{listed(sorted(reasons.values()), show=str)}. {way_out}")
+
+
+def _from_known(step: Step, made: Collection[Value]) -> Step:
+    for value in step.reads:
+        if value.data is None and value not in made:
+            raise InputError(f"{step.layer.name}: it reads {value.name!r}, which nothing makes")
+    return step
+
+
+def _depending_on(layers: Iterable[Layer], graph: Graph, steps: Sequence[Step]) -> set[Layer]:
+    """Return these layers, and all that read their results, in this run or in a later one."""
+    reads = {step.layer: step.reads for step in steps}
+    found, count = set(layers), 0
+    while len(found) > count:
+        count, lost = len(found), {value for layer in found for value in layer.results}
+        lost |= {state.before for state in graph.states if state.after in lost}
+        for layer in graph.layers:
+            if lost.intersection(reads.get(layer, layer.inputs.values())):
+                found.add(layer)
+                lost.update(layer.results)
+    return found
 
 
 def traced_shape(value: Value, examples: int) -> Shape:
@@ -52,43 +110,43 @@ def traced_shape(value: Value, examples: int) -> Shape:
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """A model's steps, with its inputs."""
+    """A graph's steps, with its inputs."""
 
-    steps: Sequence[Step]
+    prepared: Prepared
     feeds: Sequence[ModelInput]
     keep: Sequence[str] = ()
 
-    def __post_init__(self) -> None:
-        known = {feed.value for feed in self.feeds}
-        for step in self.steps:
-            for value in step.reads:
-                if value.data is None and value not in known:
-                    raise InputError(f"{step.layer.name} reads {value.name!r}, which nothing makes")
-            known.add(step.layer.output)
+    @property
+    def steps(self) -> list[Step]:
+        """Those that can run."""
+        return [step for step in self.prepared.steps if step.layer not in self.prepared.unreached]
 
     @property
     def examples(self) -> int:
         return max((feed.examples for feed in self.feeds), default=1)
 
-    def entries(self) -> Iterator[Entry[Header]]:
+    @cached_property
+    def entries(self) -> list[Entry[Header]]:
         """All tensors that it can write, in order. Parameters and constants are Readers."""
-        for step in self.steps:
-            name, output = step.layer.name, step.layer.output
-            shape = traced_shape(output, self.examples)
-            yield output.entry(name, shape)
-            if isinstance(step, WeightedStep) and "accumulators" in self.keep:
-                yield Entry(f"{name}.accumulators", Header(step.op.accumulator, shape))
-            if isinstance(step, WeightedStep) and "constants" in self.keep:
-                yield from step.constants()
+        return [entry for step in self.prepared.steps for entry in self._entries_of(step)]
 
-    def check_support(self, stream: Stream) -> None:
-        for step in self.steps:
+    def needed_for(self, names: Collection[str]) -> list[Step]:
+        """Return the steps that must run for these of `entries`."""
+        return self.prepared.leading_to(
+            value
+            for step in self.steps
+            if any(name in names for name in (*self._written(step), _accumulators(step)))
+            for value in step.layer.results
+        )
+
+    def check_support(self, stream: Stream, names: Collection[str]) -> None:
+        for step in self.needed_for(names):
             if isinstance(step, WeightedStep):
                 stream.kernel(step.op)
 
     def run(self, stream: Stream, writers: Mapping[str, Entry[Writer]]) -> None:
         """Fill the writers, which may be for any of `entries`."""
-        for entry in self.entries():
+        for entry in self.entries:
             if out := writers.get(entry.name):
                 for name, parameter in entry.parameters.items():
                     copy(cast(Reader, parameter), out.parameters.get(name))
@@ -96,26 +154,83 @@ class Trace:
                     copy(entry.values, out.values)
         if any(out.values.sequential for out in writers.values()):
             stream = stream.branch(threads=1)
-        largest = max(step.layer.output.size for step in self.steps)
-        together = max(1, 4 * stream.chunk_values // largest)
-        parts = cut(range(self.examples), min(together, -(-self.examples // stream.threads)))
-        stream.each(parts, lambda part: self._run_part(stream, part, writers))
 
-    def _run_part(self, stream: Stream, part: range, writers: Mapping[str, Entry[Writer]]) -> None:
-        def write(name: str, array: NDArray) -> None:
+        def write(name: str, part: range, array: NDArray) -> None:
             if name in writers:
                 whole = np.broadcast_to(array, (len(part), *array.shape[1:]))
                 writers[name].values.write(part.start * array[0].size, whole.ravel())
 
-        known = {f.value: f.read(part if f.examples > 1 else range(1)) for f in self.feeds}
-        last_reader = {value: step for step in self.steps for value in step.reads}
-        for step in self.steps:
-            name, output = step.layer.name, step.layer.output
-            known[output] = step.run(stream, known)
-            write(name, known[output])
-            if isinstance(step, WeightedStep) and f"{name}.accumulators" in writers:
-                write(f"{name}.accumulators", step.accumulators(stream, known))
-            for value in step.reads:
-                if last_reader[value] is step:
-                    known.pop(value, None)
-        stream.advance(len(part))
+        def write_all(step: Step, part: range, known: Known) -> None:
+            for name, value in self._written(step).items():
+                write(name, part, known[value])
+            if isinstance(step, WeightedStep) and _accumulators(step) in writers:
+                write(_accumulators(step), part, step.accumulators(stream, known))
+
+        self.execute(stream, self.needed_for(writers), write_all)
+
+    def state_history(self, stream: Stream) -> dict[Value, NDArray]:
+        """Return what each state holds before each example, for work that goes layer by layer."""
+        read = {value for step in self.steps for value in step.reads}
+        states = [state for state in self.prepared.graph.states if state.before in read]
+        history = {s.before: np.repeat(s.initial[None], self.examples, 0) for s in states}
+
+        def note(step: Step, part: range, known: Known) -> None:
+            for value in history.keys() & step.reads:
+                history[value][part.start] = known[value][0]
+
+        readers = [step for step in self.steps if history.keys() & step.reads]
+        steps = self.prepared.leading_to(value for s in readers for value in s.layer.results)
+        self.execute(stream, steps, note)
+        return history
+
+    def execute(
+        self, stream: Stream, steps: Sequence[Step], visit: Callable[[Step, range, Known], None]
+    ) -> None:
+        """Run these steps on all examples. `visit` sees each one's inputs and results."""
+        if not steps:
+            return
+        last_reader = {value: step for step in steps for value in step.reads}
+        states = [state for state in self.prepared.graph.states if state.before in last_reader]
+        feeds = [feed for feed in self.feeds if feed.value in last_reader or states]
+        carried = {state.before: state.initial[None] for state in states}
+        handed_on = {state.after for state in states}
+
+        def run_part(part: range) -> None:
+            known = {f.value: f.read(part if f.examples > 1 else range(1)) for f in feeds} | carried
+            for step in steps:
+                known |= step.run(stream, known)
+                visit(step, part, known)
+                for value in (*step.reads, *step.layer.results):
+                    if last_reader.get(value, step) is step and value not in handed_on:
+                        known.pop(value, None)
+            for before, after, _ in states:
+                carried[before] = array_of(after, known).reshape(1, *before.shape)
+            stream.advance(len(part))
+
+        if states:  # each example needs the one before it
+            for part in cut(range(self.examples), 1):
+                run_part(part)
+            return
+        largest = max(value.size for step in steps for value in step.layer.results)
+        together = max(1, 4 * stream.chunk_values // largest)
+        share = -(-self.examples // stream.threads)
+        stream.each(cut(range(self.examples), min(together, share)), run_part)
+
+    def _written(self, step: Step) -> dict[str, Value]:
+        layer = step.layer
+        states = layer.states if "state" in self.keep else {}
+        return layer.named_outputs | {f"{layer.name}.{k}": value for k, value in states.items()}
+
+    def _entries_of(self, step: Step) -> Iterator[Entry[Header]]:
+        if step.layer not in self.prepared.unreached:
+            for name, value in self._written(step).items():
+                yield value.entry(name, traced_shape(value, self.examples))
+            if isinstance(step, WeightedStep) and "accumulators" in self.keep:
+                shape = traced_shape(step.layer.output, self.examples)
+                yield Entry(_accumulators(step), Header(step.op.accumulator, shape))
+        if "constants" in self.keep:
+            yield from constants_of(step)
+
+
+def _accumulators(step: Step) -> str:
+    return f"{step.layer.name}.accumulators"

@@ -157,7 +157,9 @@ def round_to_integer(values: NDArray, rounding: Rounding) -> NDArray:
     whole = np.trunc(values)
     if rounding == "half-away":  # adding 0.5 first would round twice
         return np.where(np.abs(values - whole) >= 0.5, whole + np.sign(values), whole)
-    return np.asarray(whole)
+    if rounding == "toward-zero":
+        return np.asarray(whole)
+    raise ValueError(f"there is no rounding {rounding!r}")
 
 
 def clamp(values: NDArray, lowest: float, highest: float) -> tuple[NDArray, int]:

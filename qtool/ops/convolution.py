@@ -33,6 +33,11 @@ class Axis(NamedTuple):
         """How many places the windows cover."""
         return (self.outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
+    @property
+    def after(self) -> int:
+        """How many places of padding follow the last input."""
+        return max(0, self.places - self.before - (self.inputs - 1) * self.spacing - 1)
+
     def tap(self, index: int) -> slice:
         """The place that this tap reads, for each output."""
         first = index * self.dilation

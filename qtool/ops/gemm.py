@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -48,6 +48,10 @@ class Stage(Op):
     offset: int
     lowest: int
     highest: int
+
+    def __post_init__(self) -> None:
+        if self.variant not in get_args(Variant):
+            raise ValueError(f"there is no output stage {self.variant!r}")
 
     def reference(self, chunk: Chunk) -> Tally:
         column = np.arange(chunk.start, chunk.start + chunk.count) % self.bias.size
@@ -158,15 +162,24 @@ def scaled_by(variant: Variant, a: NDArray, m: NDArray, n: NDArray, z: int) -> N
         case "integer-away":
             # The same, rounded to nearest, since a bare shift is half a step low on average.
             return shift_away(((a + np.int32(z)) * m).astype(np.int64), n)
-    # The "double" variants round twice, as they are two Neon instructions. The first keeps the
-    # rounded high half of 2 * a * m. A left shift comes before it, to lose no digits.
-    shifted = np.clip(wide << np.maximum(-n, 0), INT32.lowest, INT32.highest)
-    high, right = (shifted * m + (1 << 30)) >> 31, np.maximum(n, 0)
-    if variant == "double":
-        # away(high / 2^n) + z. Ties go away from zero, so negative values are not biased up.
-        return shift_away(high, right) + z
-    # (high + half) >> n, + z: the plain rounding shift, which saves that correction.
-    return np.asarray(((high + (1 << right >> 1)) >> right) + z)
+        case "double":
+            # away(high / 2^n) + z. Ties go away from zero, so negative values are not biased up.
+            return shift_away(_high_half(wide, m, n), np.maximum(n, 0)) + z
+        case "double-up":
+            # (high + half) >> n, + z: the plain rounding shift, which saves that correction.
+            right = np.maximum(n, 0)
+            return np.asarray(((_high_half(wide, m, n) + (1 << right >> 1)) >> right) + z)
+    raise ValueError(f"there is no output stage {variant!r}")
+
+
+def _high_half(a: NDArray, m: NDArray, n: NDArray) -> NDArray:
+    """Return the rounded high half of `2 * a * m`, which is one Neon instruction.
+
+    The "double" variants round here, and again when they shift. A left shift comes first, to lose
+    no digits.
+    """
+    shifted = np.clip(a << np.maximum(-n, 0), INT32.lowest, INT32.highest)
+    return np.asarray((shifted * m + (1 << 30)) >> 31)
 
 
 def real_multiplier(a_scale: NDArray, b_scale: NDArray, scale: NDArray, wide: bool) -> NDArray:

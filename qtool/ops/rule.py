@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
 from qtool.ops.base import Encoding, Rounding, clamp, round_to_integer
 from qtool.types.dtype import NDArray
 
+Moment = Literal["after", "before", "fused"]
+
 
 class Rule(NamedTuple):
     """How `x`, scale `s` and offset `z` make a code. Each step is one float32 operation."""
 
     reciprocal: bool = False  # x * (1/s) in place of x / s
-    offset: Literal["after", "before", "fused"] = "after"  # when z goes in; fused needs reciprocal
+    offset: Moment = "after"  # when z goes in; fused needs reciprocal
     rounding: Rounding = "half-even"
+
+    @property
+    def is_known(self) -> bool:
+        """Whether its names are spelt rightly."""
+        return self.offset in get_args(Moment) and self.rounding in get_args(Rounding)
 
     def __str__(self) -> str:
         name = {"half-even": "even", "half-away": "away", "toward-zero": "trunc"}[self.rounding]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from enum import Flag, auto
+from typing import NamedTuple, get_args
 
 from qtool.errors import InputError
-from qtool.ops import layer_rules
 from qtool.ops import requantize as rq
 from qtool.ops.gemm import Variant
 from qtool.ops.rule import Rule
@@ -18,6 +18,19 @@ ONNX_TYPES = tuple(row for row in QUANTIZED_TYPES if row.bits < 32 and not row.b
 EVEN, AWAY, EVEN_RECIPROCAL = Rule(), Rule(rounding="half-away"), Rule(reciprocal=True)
 EVEN_BEFORE = Rule(reciprocal=True, offset="before")
 CMSIS_NN = "CMSIS-NN bfc54edb, its scalar arithmetic compiled for x86"
+
+
+class Library(Flag):
+    """A set of kernels. Each of an operator's rules in `graph/` says which sets follow it."""
+
+    MICRO = auto()  # TFLite Micro's, where they differ from LiteRT's reference kernels
+    REFERENCE = auto()
+    OPTIMISED = auto()
+    XNNPACK = auto()
+
+
+TFLITE = (Library.MICRO, Library.REFERENCE)
+LITERT_OPT = (Library.OPTIMISED, Library.REFERENCE)
 
 
 class Runtime(NamedTuple):
@@ -37,7 +50,7 @@ class Runtime(NamedTuple):
     onnx_cast: bool = False  # whether it defines cast, which is then ONNX's
     lanes: int | None = None  # the last `length mod lanes` values of a row take a scalar path
     not_copied: str = ""
-    layers: tuple[layer_rules.Kernels, ...] = ()  # for `trace`
+    layers: tuple[Library, ...] = ()  # for `trace`: a layer goes to the first that takes it
 
     @property
     def label(self) -> str | None:
@@ -69,30 +82,35 @@ RUNTIMES = {row.name: row for row in [
             not_copied="its product's 16-bit saturation on CPUs without VNNI"),
     Runtime("tflite", "LiteRT 2.4.1 reference kernels; TFLite Micro 90b983c2", AWAY, AWAY,
             (*BYTES, INT16), requantize=rq.DOUBLE, stages=("double",), float64_multiplier=True,
-            wide_stage="single", layers=layer_rules.MICRO),
+            wide_stage="single", layers=TFLITE),
     Runtime("tflite-single", "TFLite Micro 90b983c2, single rounding", AWAY, AWAY,
             (*BYTES, INT16), stages=("single",), float64_multiplier=True,
-            wide_stage="single", layers=layer_rules.MICRO_SINGLE),
+            wide_stage="single", layers=TFLITE),
     Runtime("cmsis-nn", CMSIS_NN, stages=("double",), stage_types=(INT8, INT16),
-            float64_multiplier=True, wide_stage="single", layers=layer_rules.MICRO),
+            float64_multiplier=True, wide_stage="single", layers=TFLITE),
     Runtime("cmsis-nn-single", f"{CMSIS_NN}, single rounding", stages=("single",),
             stage_types=(INT8, INT16), float64_multiplier=True, wide_stage="single",
-            layers=layer_rules.MICRO_SINGLE),
+            layers=TFLITE),
     Runtime("litert-ref", "LiteRT 2.4.1, reference fully-connected", AWAY, AWAY,
             (*BYTES, INT16), requantize=rq.DOUBLE, stages=("float64",), float64_multiplier=True,
-            wide_stage="float64", layers=layer_rules.LITERT_REF),
+            wide_stage="float64", layers=(Library.REFERENCE,)),
     Runtime("litert-opt", "LiteRT 2.4.1 on x86, fitted to its outputs", EVEN_RECIPROCAL, AWAY,
             (*BYTES, INT16), requantize=rq.DOUBLE_UP, distribute=True, stages=("double-up",),
-            float64_multiplier=True, wide_stage="float64", layers=layer_rules.LITERT_OPT,
+            float64_multiplier=True, wide_stage="float64", layers=LITERT_OPT,
             not_copied="scalar tails, except in trace"),
     Runtime("xnnpack", "XNNPACK in LiteRT 2.4.1, fitted to its outputs", EVEN_RECIPROCAL,
             requantize=rq.XNNPACK, stages=("float-even",), stage_types=BYTES,
-            layers=layer_rules.XNNPACK),
+            layers=(Library.XNNPACK, *LITERT_OPT)),
     Runtime("torch", "PyTorch 2.13.0 on x86, fitted to its outputs",
             Rule(reciprocal=True, offset="fused"), EVEN_BEFORE, (*BYTES, INT32)),
     Runtime("gemmlowp", "gemmlowp e844ffd", stages=("double", "integer-away")),
 ]}
 # fmt: on
+
+for _row in (DEFAULT, *RUNTIMES.values()):
+    _rules = [rule for rule in (_row.quantize, _row.per_axis) if rule]
+    assert {*_row.stages, _row.wide_stage} <= {*get_args(Variant), None}, _row.name
+    assert all(rule.is_known for rule in _rules), _row.name
 
 ALIASES = {"onnx": "onnxruntime", "tflite-micro": "tflite"}
 

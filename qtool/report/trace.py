@@ -6,8 +6,8 @@ from typing import Any
 
 from qtool.formats.base import Output
 from qtool.graph.operators import rule_of
+from qtool.graph.step import WeightedStep
 from qtool.graph.trace import Trace, traced_shape
-from qtool.graph.weighted import WeightedStep
 from qtool.ops.runtimes import Runtime
 from qtool.report import words
 from qtool.report.terminal import Block, Table
@@ -24,19 +24,21 @@ SHIFTS = (
 def trace_report(
     traced: Trace, runtime: Runtime, stream: Stream, output: Output, notice: str | None
 ) -> Report:
+    names = [entry.name for entry in output.entries]
     layers = [
         {
-            "name": step.layer.name,
+            "name": name,
             "operator": step.layer.operator,
-            "tensor": step.layer.output.name,
-            "shape": list(traced_shape(step.layer.output, traced.examples)),
-            "dtype": step.layer.output.type_name,
-            "rule": rule_of(step.layer, runtime),
+            "tensor": value.name,
+            "shape": list(traced_shape(value, traced.examples)),
+            "dtype": value.type_name,
+            "rule": str(rule_of(step.layer, runtime)),
             "runs_on": stream.device.name if isinstance(step, WeightedStep) else "numpy",
         }
-        for step in traced.steps
+        for step in traced.needed_for(set(names))
+        for name, value in step.layer.named_outputs.items()
     ]
-    has_shifts = any(entry.name.endswith(".shift") for entry in output.entries)
+    has_shifts = any(name.endswith("shift") for name in names)
     return {
         "op": "trace",
         "match": runtime.name,
@@ -44,10 +46,10 @@ def trace_report(
         "threads": stream.threads,
         "examples": traced.examples,
         "output": output.target or None,
-        "tensors": [entry.name for entry in output.entries],
+        "tensors": names,
         "layers": layers,
         "shift_convention": SHIFTS if has_shifts else None,
-        "warnings": list(filter(None, (notice, *(feed.caution() for feed in traced.feeds)))),
+        "warnings": list(filter(None, (notice, traced.prepared.notice))),
     }
 
 

@@ -16,7 +16,7 @@ if sys.platform != "linux":
     pytest.skip("the test extra has LiteRT on Linux only", allow_module_level=True)
 
 from layer_cases import KINDS, case
-from tflite_models import Builder, small_resnet
+from tflite_models import Builder, schema, small_resnet
 
 from qtool.formats.tflite_model import parse
 
@@ -81,7 +81,7 @@ def test_an_operators_code_is_the_larger_of_two_fields(newer, older):
     b = dense()
     [code] = b.model.operatorCodes
     code.builtinCode, code.deprecatedBuiltinCode = newer, older
-    assert parse(b.build(), "").layers[0].operator == "fully_connected"
+    assert parse(b.build(), "").nodes[0].operator == "fully_connected"
 
 
 def test_a_buffer_may_lie_after_the_schemas_part(folder):
@@ -93,6 +93,23 @@ def test_a_buffer_may_lie_after_the_schemas_part(folder):
     os.truncate("m.tflite", 4100)
     with pytest.raises(qtool.InputError, match="damaged TFLite model"):
         qtool.load_all("m.tflite")
+
+
+def test_fields_and_types_that_are_newer_than_the_library(folder):
+    b = dense()
+    b.graph.operators[0].builtinOptions.quantSpec = np.uint8([1])
+    with pytest.raises(qtool.InputError, match="the field quant_spec"):
+        qtool.trace(saved(b), np.zeros(5, np.int8))
+    b = dense()
+    b.graph.tensors[1].externalBuffer, b.graph.tensors[1].buffer = 1, 0
+    with pytest.raises(qtool.InputError, match="the field external_buffer"):
+        qtool.trace(saved(b), np.zeros(5, np.int8))
+    for name, size in {"int2": 2, "uint4": 4, "float8_e4m3fn": 8, "float8_e5m2": 8}.items():
+        b = dense()
+        b.constant(np.ones(size), "uint8", name="new")
+        b.graph.tensors[-1].type = getattr(schema.TensorType, name.upper())
+        b.graph.tensors[-1].shape = [8]
+        assert qtool.load(saved(b) + ":new").dtype == name
 
 
 def test_other_commands_do_not_load_the_schema():

@@ -112,9 +112,114 @@ def test_a_wrong_input_is_refused(given, message):
         qtool.trace("m.tflite", *given)
 
 
-def test_other_parameters_of_an_input_are_warned_of(images):
-    with pytest.warns(RuntimeWarning, match="another scale"):
-        qtool.trace("m.tflite", qtool.quantize(np.float32(images), dtype="int8", scale=1))
+def hinted(message, start):
+    """The command in a message, from `start` to the end."""
+    return message[message.index(start) :].strip()
+
+
+@pytest.mark.parametrize("flags", ["--scale 1", "--scale 0.02 --offset 3", "--axis 3"])
+def test_codes_with_other_parameters_are_refused(run, images, flags):
+    np.save("x.npy", images / np.float32(50))
+    run("quantize x.npy --dtype int8 -o q.npy", flags)
+    message = run("trace m.tflite q.npy -o out.npz", status=2).stderr
+    assert "another scale or offset" in message
+    run(hinted(message, "quantize --dtype"), "q.npy -o right.npy")
+    run("trace m.tflite right.npy -o out.npy")
+    assert_same(np.load("out.npy"), qtool.trace("m.tflite", np.load("right.npy"))["007_softmax"])
+
+
+def test_raw_bytes_that_could_be_floats_need_their_type(run, report, images):
+    np.float32(images[0] / 50).tofile("x.bin")
+    message = run("trace m.tflite x.bin", status=2).stderr
+    assert "4 inputs of int8, and of 1 of float32" in message
+    assert report("trace m.tflite x.bin --input-dtype int8")["examples"] == 4
+    assert "is float32" in run("trace m.tflite x.bin --input-dtype float32", status=2).stderr
+    run(hinted(message, "quantize --dtype"), "x.bin -o codes.npy")
+    assert report("trace m.tflite codes.npy")["examples"] == 1
+
+
+def test_a_lone_file_for_several_tensors_names_a_way_out(run):
+    command = "trace m.tflite in.npy --keep constants -o all.hex"
+    message = run(command, status=2).stderr
+    run(command, hinted(message, "--tensor").partition(",")[0])
+    assert "FILE:NAME" not in message and Path("all.hex").exists()
+
+
+def with_a_last_layer(rng, operator, custom=False):
+    b = Builder()
+    x = b.weighted(rng, "conv_2d", b.input((1, 8, 8, 3), "int8", 0.02, -7), 4)
+    x = b.layer(operator, [b.layer("relu", [x], b.like(x))], b.like(x), custom=custom)
+    b.weighted(rng, "conv_2d", x, 2)
+    Path("b.tflite").write_bytes(b.build())
+
+
+def test_only_the_layers_that_are_asked_for_run(run, report, rng):
+    with_a_last_layer(rng, "lsh_projection")
+    command = "trace b.tflite in.npy -o out.npz"
+    assert "as with --tensor 001_relu." in run(command, status=2).stderr
+    assert len(report(command, "--tensor 001_relu")["layers"]) == 2
+    assert [row["name"] for row in report(command, "--tensor 000*")["layers"]] == ["000_conv_2d"]
+    assert "lsh_projection" in run(command, "--tensor 003*", status=2).stderr
+    weights = report(command, "--keep constants --tensor *.weights")
+    assert len(weights["tensors"]) == 2 and not weights["layers"]
+
+
+def test_a_trace_stops_before_a_custom_operator(run, report, rng):
+    with_a_last_layer(rng, "decoder", custom=True)
+    found = report("trace b.tflite in.npy -o out.npz")
+    assert found["tensors"] == ["000_conv_2d", "001_relu"]
+    assert found["warnings"] == ["the trace stops before the custom 002_custom (decoder)"]
+    assert "--tensor 001_relu" in run("trace b.tflite in.npy -o out.npy", status=2).stderr
+
+
+def test_the_constants_are_all_that_a_layer_needs(run):
+    """A test bench that knows only what was kept computes a convolution and an add."""
+    run("trace m.tflite in.npy --keep constants -o kept.npz")
+    kept = {name: np.int64(tensor.data) for name, tensor in qtool.load_all("kept.npz").items()}
+
+    def scaled(values, layer, prefix=""):
+        m, n = kept[f"{layer}.{prefix}multiplier"], kept[f"{layer}.{prefix}shift"]
+        high = (values * m + 2**30) >> 31
+        return np.sign(high) * ((np.abs(high) + (1 << n >> 1)) >> n)
+
+    def finished(values, layer):
+        codes = scaled(values, layer) + kept[f"{layer}.output_offset"]
+        return np.clip(codes, *kept[f"{layer}.clamp"])
+
+    conv = {name[12:]: array for name, array in kept.items() if name.startswith("000_conv_2d.")}
+    assert [*conv["stride"], *conv["dilation"], *conv["weights_offset"]] == [1, 1, 1, 1, 0]
+    x = np.pad(
+        np.load("in.npy") - conv["input_offset"], [(0, 0), *conv["padding"].reshape(2, 2), (0, 0)]
+    )
+    windows = np.lib.stride_tricks.sliding_window_view(x, conv["window"], (1, 2))
+    sums = np.einsum("nhwcij,fijc->nhwf", windows, conv["weights"]) + conv["bias"]
+    assert_same(finished(sums, "000_conv_2d"), kept["000_conv_2d"])
+    terms = [
+        scaled(
+            kept[name] - kept[f"003_add.{role}offset"] << kept["003_add.spare_bits"],
+            "003_add",
+            role,
+        )
+        for name, role in [("000_conv_2d", "input_"), ("002_conv_2d", "second_")]
+    ]
+    assert_same(finished(sum(terms), "003_add"), kept["003_add"])
+    assert {"007_softmax.multiplier", "007_softmax.shift", "007_softmax.radius"} <= kept.keys()
+
+
+@pytest.mark.parametrize("operator, dtype", [("softmax", "int8"), ("mul", "int16")])
+def test_memory_follows_the_largest_layer(operator, dtype):
+    b, shape = Builder(), (2**12, 2**9)
+    x = b.input(shape, dtype, 0.1)
+    inputs, options = ([x], {"beta": 1.0}) if operator == "softmax" else ([x, x], {})
+    b.layer(operator, inputs, b.tensor(shape, dtype, 1 / 256, -128), **options)
+    Path("b.tflite").write_bytes(b.build())
+    codes = np.ones(shape, dtype)
+    qtool.trace("m.tflite", "in.npy")  # it loads the modules
+    tracemalloc.start()
+    qtool.trace("b.tflite", codes)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4 * codes.nbytes
 
 
 def test_one_example_of_an_input_serves_all_of_another():
@@ -129,11 +234,11 @@ def test_one_example_of_an_input_serves_all_of_another():
 def test_all_that_qtool_lacks_is_named_before_any_work(run):
     b = Builder()
     x = b.input((1, 4), "int16", 0.5)
-    x = b.layer("hard_swish", [b.layer("l2_normalization", [x], b.like(x))], b.like(x))
+    x = b.layer("hard_swish", [b.layer("lsh_projection", [x], b.like(x))], b.like(x))
     b.layer("my-op", [x], b.like(x), custom=True)
     Path("b.tflite").write_bytes(b.build())
     message = run("trace b.tflite absent.npy -o out.npz", status=2).stderr
-    parts = "000_l2_normalization", "no rule of tflite for hard_swish", "custom operator my-op"
+    parts = "000_lsh_projection", "no rule of tflite for hard_swish", "custom operator my-op"
     assert all(part in message for part in parts) and not Path("out.npz").exists()
     assert "these do: tflite" in run("trace m.tflite in.npy --match torch", status=2).stderr
 

@@ -33,12 +33,16 @@ def model(folder, rng):
 def chip(model, index=None, fault=None):
     """Each layer's output. `fault(step, run, known)` gives one, on which later ones build."""
     known, stream = {model.inputs[0]: np.load("in.npy")[:, None]}, Stream(open_device(None)[0])
+
+    def run(step):
+        return step.run(stream, known)[step.layer.output]
+
     for layer in model.layers:
         step = prepare(layer, runtime_for("tflite"))
         if layer.index == index:
-            known[layer.output] = fault(step, lambda changed: changed.run(stream, known), known)
+            known[layer.output] = fault(step, run, known)
         else:
-            known[layer.output] = step.run(stream, known)
+            known |= step.run(stream, known)
     return {layer.name: known[layer.output][:, 0] for layer in model.layers}
 
 

@@ -1,0 +1,97 @@
+"""An operator is one record: its operands, each runtime's rule for it, and its usual mistakes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple, get_args
+
+from qtool.graph.model import Layer
+from qtool.graph.step import Step
+from qtool.ops.gemm import Variant
+from qtool.ops.runtimes import Library
+from qtool.ops.truncation import TRUNCATIONS
+from qtool.types.dtype import DType
+from qtool.types.table import ELEMENT_TYPES, INT8, INT16, UINT8
+
+MICRO, REFERENCE = Library.MICRO, Library.REFERENCE
+OPTIMISED, XNNPACK = Library.OPTIMISED, Library.XNNPACK
+
+BYTES, SIGNED, CODES, ANY_TYPE = (INT8, UINT8), (INT8, INT16), (INT8, UINT8, INT16), ELEMENT_TYPES
+
+# What a chip may get wrong in a layer, beside its offsets. `checks/mistakes.py` has their forms.
+MISTAKES = {
+    "rounding": "how a result is rounded",
+    "clamp": "the limits of a result",
+    "padding": "the code that padding holds",
+    "padding_before": "how much of the padding comes before the image",
+    "padding_stays": "the input's offset, but not the padding",
+    "pool_padding": "whether an average counts the padding",
+    "image": "the order of the input's axes",
+    "weights": "the order of the weights",
+    "other_input": "the input's signedness",
+    "other_weights": "the weights' signedness",
+    "sum_bits": "the accumulator's width",
+    "bias": "the bias",
+    "late_bias": "when the bias is added",
+    "first_scale": "which channel's scale is taken",
+}
+
+
+class Lanes(NamedTuple):
+    """A vector kernel takes each run of results `width` at a time. Another rule gives the rest."""
+
+    width: int
+    run: Callable[[Layer], int]
+    rest: Rule
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """How the kernels of some libraries compute an operator, where `x` has one of these types."""
+
+    libraries: Library
+    types: Collection[DType]
+    make: Callable[[Layer, Rule], Step]  # it refuses a layer with InputError
+    rounding: str | None = None  # the output stage with which `make` rescales, if it has a choice
+    _: KW_ONLY
+    name: str | None = None  # for reports, where the rounding does not say enough
+    takes: Callable[[Layer], bool] | None = None  # other layers go on to the next rule
+    lanes: Lanes | None = None
+
+    def __post_init__(self) -> None:
+        if self.rounding not in (None, *get_args(Variant), *TRUNCATIONS):
+            raise ValueError(f"there is no rounding {self.rounding!r}")
+
+    def __str__(self) -> str:
+        return self.name or self.rounding or "exact"
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """All that qtool knows of one operator.
+
+    A layer gets the first of `rules` that takes it, in the first of the runtime's libraries that
+    has one. Operands beyond `operands` are named by their position, and one named `_` is left out.
+    """
+
+    name: str
+    operands: Sequence[str]
+    rules: Sequence[Rule]
+    mistakes: Collection[str] = ()
+    states: Sequence[str] = ()  # the operands that it updates
+
+    def __post_init__(self) -> None:
+        if unknown := {*self.mistakes} - {*MISTAKES} | {*self.states} - {*self.operands}:
+            raise ValueError(f"{self.name} names {sorted(unknown)}, which do not exist")
+
+
+def exact(
+    name: str,
+    operands: Sequence[str],
+    make: Callable[[Layer, Rule], Step],
+    types: Collection[DType] = ANY_TYPE,
+    mistakes: Collection[str] = (),
+) -> Operator:
+    """An operator that rounds nothing, so that runtimes cannot differ."""
+    return Operator(name, operands, [Rule(~Library(0), types, make)], mistakes)
