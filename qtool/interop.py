@@ -11,9 +11,12 @@ from qtool.arrays import Memory
 from qtool.errors import InputError
 from qtool.types import table as dtypes
 from qtool.types.dtype import DType, NDArray
-from qtool.types.ggml import GGML_TYPES
+from qtool.types.ggml import EVERY_GGML_TYPE
 
-_AS_BITS = [*dtypes.ELEMENT_TYPES, *GGML_TYPES]  # the types that need no arrays beside their bits
+_AS_BITS = [
+    *dtypes.ELEMENT_TYPES,
+    *EVERY_GGML_TYPE,
+]  # the types that need no arrays beside their bits
 
 
 def as_numpy(x: Any) -> tuple[NDArray, DType]:

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
+from qtool.types.table import parse
+
 RECORDED = Path(__file__).parent / "data" / "ggml.json"
 # ggml's number for each type, and the bytes that 256 values take.
 TYPES = {
@@ -27,6 +29,15 @@ TYPES = {
     "q6_k": (14, 210),
     "iq4_nl": (20, 144),
     "iq4_xs": (23, 136),
+    "ggml_mxfp4": (39, 136),
+}
+# qtool has its own search for these.
+GRID_TYPES = {
+    "iq2_xxs": (16, 66),
+    "iq2_xs": (17, 74),
+    "iq2_s": (22, 82),
+    "iq3_xxs": (18, 98),
+    "iq3_s": (21, 110),
 }
 WIDTH = 768
 
@@ -96,7 +107,7 @@ def library(prefix):
 
 
 def ggml_quantize(prefix, name, values, importance=None):
-    number, nbytes = TYPES[name]
+    number, nbytes = (TYPES | GRID_TYPES)[name]
     rows, width = values.shape
     out = np.empty((rows, width * nbytes // 256), np.uint8)
     sizes = map(ctypes.c_int64, (0, rows, width))
@@ -106,8 +117,9 @@ def ggml_quantize(prefix, name, values, importance=None):
 
 
 def ggml_dequantize(prefix, name, data):
-    out = np.empty(data.size * 256 // TYPES[name][1], np.float32)
-    function = getattr(library(prefix), f"dequantize_row_{name.replace('_k', '_K')}")
+    out = np.empty(parse(name).count(data.size), np.float32)
+    theirs = name.replace("_k", "_K").removeprefix("ggml_")
+    function = getattr(library(prefix), f"dequantize_row_{theirs}")
     function(data.ctypes, out.ctypes, ctypes.c_int64(out.size))
     return out
 

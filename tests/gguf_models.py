@@ -6,6 +6,7 @@
 import hashlib
 import json
 import os
+import re
 import struct
 import subprocess
 import tempfile
@@ -20,8 +21,10 @@ TYPE = gguf.GGMLQuantizationType
 # fmt: off
 MIXES = [
     "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q2_K_S", "Q3_K_S", "Q3_K_M", "Q3_K_L",
-    "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS",
+    "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4_MOE",
 ]
+# qtool has its own search for their grid types, so only the choice of types is llama-quantize's.
+GRID_MIXES = ["IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M", "IQ3_XXS", "IQ3_XS", "IQ3_S", "IQ3_M"]
 # fmt: on
 
 
@@ -115,6 +118,7 @@ MODELS = {
     "65b": {"layers": 80, "parts": ["attn_v"]},
     "narrow": {"layers": 8, "parts": DENSE[2:], "width": 288, "shared_heads": 2},
     "hard": {"layers": 1, "parts": DENSE, "stored": TYPE.F32, "values": hard_rows()},
+    "gated": {"layers": 8, "parts": ["ffn_gate_exps", "ffn_gate_shexp", "ffn_up"], "experts": 2},
     "odd-ones": {"layers": 2, "parts": ODD_ONES, "head": False},
 }
 
@@ -159,9 +163,9 @@ def write_imatrix(path, found):
 
 def write_old_imatrix(path, found, trailer=True):
     data = struct.pack("<i", len(found))
-    for name, (sums, _) in found.items():
+    for name, (sums, counts) in found.items():
         data += struct.pack(f"<i{len(name)}sii", len(name), name.encode(), 3, sums.size)
-        data += sums.tobytes()
+        data += np.where(counts > 0, sums, np.float32(3)).tobytes()  # 1 for an unused expert
     Path(path).write_bytes(data + struct.pack("<ii8s", 3, 8, b"text.txt") * trailer)
 
 
@@ -179,6 +183,11 @@ def llama(prefix, tool, *args):
     command = [str(Path(prefix, "bin", f"llama-{tool}")), *map(str, args)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=300)
     assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout + done.stderr
+
+
+def types_digest(types):
+    return hashlib.sha256(repr(sorted(types)).encode()).hexdigest()[:16]
 
 
 def llama_digests(prefix, model):
@@ -187,6 +196,10 @@ def llama_digests(prefix, model):
         flags = ("--imatrix", matrix) if matrix else ()
         llama(prefix, "quantize", *flags, "in.gguf", "theirs.gguf", mix, 1)
         digests[f"{mix} {matrix}".strip()] = digest("theirs.gguf")
+    for mix in GRID_MIXES:
+        log = llama(prefix, "quantize", "--dry-run", "--imatrix", "im.gguf", "in.gguf", mix, 1)
+        types = re.findall(r"\] (\S+) +- \[.*MiB \((\w+)\)", log)
+        digests[f"{mix} types"] = types_digest((name, kind.lower()) for name, kind in types)
     return digests
 
 
@@ -197,6 +210,10 @@ def qtool_digests(model):
     for mix, matrix in cases(model):
         qtool.convert("quantize", "in.gguf", "ours.gguf", scheme=mix, activations=matrix or None)
         digests[f"{mix} {matrix}".strip()] = digest("ours.gguf")
+    for mix in GRID_MIXES:
+        options = {"scheme": mix, "activations": "im.gguf", "dry_run": True}
+        tensors = qtool.convert("quantize", "in.gguf", "ours.gguf", **options)["tensors"]
+        digests[f"{mix} types"] = types_digest((t["name"], t["to"]) for t in tensors)
     return digests
 
 

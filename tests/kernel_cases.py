@@ -22,7 +22,7 @@ from qtool.ops.ggml import DecodeBlocks, EncodeBlocks
 from qtool.ops.quantize import Quantize
 from qtool.ops.rule import Rule
 from qtool.types import table as dtypes
-from qtool.types.ggml import GGML_TYPES, Q4_1
+from qtool.types.ggml import EVERY_GGML_TYPE, Q4_1
 from qtool.types.grid import Granularity
 from qtool.types.table import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8
 
@@ -424,10 +424,14 @@ def _ggml(rng, small):
     unfit = np.where(np.arange(WIDTH) % 400 == 7, [-np.inf, 1e20, 9e8] * 256, spoilt).astype("f4")
     inputs = [(hard, "none"), (hard, "lone")]
     inputs += [] if small else [(hard, "wide"), (spoilt, "zeros"), (unfit, "none")]
-    for dtype in GGML_TYPES:
+    # cpu-ref takes long over a grid, so those types get a row of each kind.
+    few = hard.reshape(-1, WIDTH)[:: 1 if small else 3].ravel()
+    grid_inputs = [(few, "lone"), (spoilt, "none")] + ([] if small else [(unfit, "zeros")])
+    for dtype in EVERY_GGML_TYPE:
+        written = grid_inputs if dtype.together > 1 else inputs
         # Loads and stores are the same for all types, so one of them tries the other floats.
         for real in [FLOAT32, FLOAT16, BFLOAT16, FLOAT64][: 4 if dtype is Q4_1 else 1]:
-            for values, label in inputs:
+            for values, label in written if dtype.search else []:
                 given = None if label == "none" else Parameters(importance[label])
                 data, out = stored(values, real, rounded=True), output_of(dtype, values.size)
                 op = EncodeBlocks(real, dtype, bool(given), stats=True)

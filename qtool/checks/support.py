@@ -18,7 +18,7 @@ from qtool.plan.options import (
 )
 from qtool.types import table as dtypes
 from qtool.types.dtype import DType
-from qtool.types.ggml import GGML_TYPES
+from qtool.types.ggml import EVERY_GGML_TYPE, GGML_TYPES
 from qtool.types.table import FLOAT32, INT8, INT16, INT32, INT64
 
 
@@ -70,6 +70,7 @@ def _jobs() -> Iterator[tuple[str, str, Job]]:
     for dtype in [*dtypes.QUANTIZED_TYPES, *GGML_TYPES]:
         given = 1.0 if dtype is INT32 else None
         yield "quantize", dtype.name, job("quantize", FLOAT32, 256, dtype=dtype, scale=given)
+    for dtype in [*dtypes.QUANTIZED_TYPES, *EVERY_GGML_TYPE]:
         given = None if dtype.self_scaled else 1.0
         yield "dequantize", dtype.name, job("dequantize", dtype, 256, scale=given)
     for dtype in dtypes.ELEMENT_TYPES:

@@ -7,10 +7,9 @@ import numpy as np
 from qtool.cl.programs import Defines
 from qtool.cl.quantize import tally_errors
 from qtool.cl.queues import Queue
-from qtool.devices.ggml_type import KINDS, ggml_type
+from qtool.devices.ggml_type import ggml_type
 from qtool.ops.base import Chunk, Tally
 from qtool.ops.ggml import DecodeBlocks, EncodeBlocks
-from qtool.ops.ggml.blocks import METHODS
 from qtool.types.ggml import GgmlType
 from qtool.types.grid import ceil_div
 
@@ -28,12 +27,13 @@ def _defines(dtype: GgmlType, queue: Queue) -> Defines:
 
 
 def encode(op: EncodeBlocks, queue: Queue, chunk: Chunk) -> Tally:
-    dtype, method, size = op.target, METHODS[op.target], _group_size(queue)
+    dtype, search, size = op.target, op.target.search, _group_size(queue)
+    assert search
     importance = chunk.given.scale if chunk.given else None
     columns = 0 if importance is None else importance.size
     defines: Defines = {**_defines(dtype, queue), "SOURCE": op.source}
     data, means = queue.upload("data", chunk.data), None
-    if columns and method.by_row:
+    if columns and search.by_row:
         rows = chunk.count // columns
         means = queue.buffer("means", 4 * rows)
         queue.launch("ggml_row_means", defines, (ceil_div(rows, size),), data, rows, columns, means)
@@ -42,7 +42,7 @@ def encode(op: EncodeBlocks, queue: Queue, chunk: Chunk) -> Tally:
     partials = np.zeros((2, ceil_div(blocks, size), 2, 2), np.float32)  # weights, then outputs
     queue.launch(
         "ggml_encode",
-        {**defines, "METHOD": KINDS.index(method.kind)},
+        {**defines, "METHOD": int(search.kind)},
         (ceil_div(blocks, size),),
         data,
         blocks,

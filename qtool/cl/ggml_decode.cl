@@ -1,13 +1,13 @@
 /* ggml's blocks to floats, one for each work-item. */
 
-KERNEL ggml_decode(global const ushort *data, uint blocks, constant GgmlType *t, global uchar *out,
+KERNEL ggml_decode(global const uchar *data, uint blocks, constant GgmlType *t, global uchar *out,
                    global uint *totals) {
     local uint sums[COUNTERS];
     uint counts[COUNTERS] = {0}, index = get_global_id(0);
     if (index < blocks) {
         uint words[GGML_WORDS];
-        data += index * (t->length / 2);
-        for (int i = 0; 4 * i < t->length; i++) words[i] = upsample(data[2 * i + 1], data[2 * i]);
+        data += (size_t)index * t->length;
+        for (int i = 0; 4 * i < t->length; i++) words[i] = as_uint(vload4(i, data));
         Block block;
         split(t, words, &block);
         for (int s = 0; s * SUB_BLOCK < t->size; s++) {

@@ -41,7 +41,7 @@ QT_INLINE void measure(constant GgmlType *t, const Input *in, const Block *block
 
 KERNEL ggml_encode(global const uchar *data, uint blocks, constant GgmlType *t, uint columns,
                    global const float *importance, global const float *row_means, uint stats,
-                   global ushort *out, global uint *totals, global Errors *partials) {
+                   global uchar *out, global uint *totals, global Errors *partials) {
     local uint sums[COUNTERS];
     local Errors of_group[2][GROUP_SIZE];
     uint counts[COUNTERS] = {0}, index = get_global_id(0), start = index * t->size;
@@ -60,9 +60,8 @@ KERNEL ggml_encode(global const uchar *data, uint blocks, constant GgmlType *t, 
         if (stats) measure(t, &in, &block, &errors, &output);
 
         uint words[GGML_WORDS];
-        int halves = t->length / 2;
         join(t, &block, words);
-        for (int i = 0; i < halves; i++) out[index * halves + i] = words[i / 2] >> i % 2 * 16;
+        for (int i = 0; i < t->length; i++) out[index * t->length + i] = words[i / 4] >> i % 4 * 8;
     }
     add_counts(totals, sums, counts);
     store_errors(partials, of_group[0], errors);

@@ -6,10 +6,13 @@ typedef uint Bits;
 typedef int Mask;
 
 #define TABLE constant
+/* Intel's compiler vectorises a loop's float sum, which changes its order, unless it is told not
+ * to. */
+#define IN_ORDER(i, n) _Pragma("clang loop vectorize(disable)") for (int i = 0; i < (n); i++)
 #if GPU /* unrolled, a sub-block's arrays are registers */
 #define EACH_VALUE(i, n) UNROLLED(i, n)
 #else
-#define EACH_VALUE(i, n) _Pragma("nounroll") for (int i = 0; i < (n); i++)
+#define EACH_VALUE(i, n) _Pragma("nounroll") IN_ORDER(i, n)
 #endif
 #define bits_of(x) as_uint(x)
 #define with_bits(x) as_float(x)
@@ -21,8 +24,18 @@ typedef int Mask;
 #define any_lane(mask) (mask)
 #define greater qt_max
 #define lesser qt_min
+#define lesser_codes min
+#define item(table, index) (table)[index]
+#define gather item
+#if HAS_DIVISION
+#define divide(a, b) ((a) / (b))
 #define root sqrt
-#define item(table, index) table[index]
+#else
+/* float64 has over twice the bits, so rounding a second time does no harm. The powers of two keep a
+ * compiler that knows this from going back to its inexact float32 instructions. */
+#define divide(a, b) ((float)(2.0 * (a) / (b) * 0.5))
+#define root(x) ((float)(sqrt(4.0 * (x)) * 0.5))
+#endif
 
 #define FLOAT16 ((qt_type){QT_FLOAT, 16, 5, QT_IEEE, 15})
 

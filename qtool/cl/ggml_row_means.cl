@@ -4,12 +4,12 @@ KERNEL ggml_row_means(global const uchar *data, uint rows, uint columns, global 
     uint row = get_global_id(0);
     if (row >= rows) return;
     float sum = 0.0f;
-    for (uint column = 0; column < columns; column += WIDTH) {
-        Vector vector = load_vector(data, row * columns + column, SOURCE.bits);
+    IN_ORDER(v, columns / WIDTH) {
+        Vector vector = load_vector(data, row * columns + v * WIDTH, SOURCE.bits);
         UNROLLED(k, WIDTH) {
             float x = get_float(&vector, k, SOURCE);
             sum += x == x ? x * x : 0.0f;
         }
     }
-    means[row] = sum / (float)columns;
+    means[row] = divide(sum, (float)columns);
 }

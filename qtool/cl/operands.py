@@ -6,6 +6,7 @@ import numpy as np
 
 from qtool.cl.driver import Traits
 from qtool.cl.programs import Defines
+from qtool.devices.ggml_type import ggml_type
 from qtool.devices.kernel_type import kernel_type
 from qtool.errors import DeviceError
 from qtool.ops.base import Chunk, Encoding, Loading, Op
@@ -13,6 +14,7 @@ from qtool.ops.gemm import Stage
 from qtool.ops.ggml import EncodeBlocks
 from qtool.ops.quantize import Quantize
 from qtool.types.dtype import DType, NDArray
+from qtool.types.ggml import GgmlType
 from qtool.types.table import FLOAT64, INT8, offset_dtype
 
 SMALLEST_SCALE = 2.0**-100  # from here up, flushing denormals changes no code
@@ -54,9 +56,12 @@ def check(traits: Traits, op: Op) -> None:
     if isinstance(op, Stage) and op.variant == "float64":
         dtypes.append(FLOAT64)
     for dtype in dtypes:
-        if not dtype.self_scaled:
+        if isinstance(dtype, GgmlType):
+            ggml_type(dtype)
+        else:
             kernel_type(dtype)
-    if isinstance(op, EncodeBlocks) and not (traits.division and traits.denormals):
+    divides_exactly = traits.division or traits.float64
+    if isinstance(op, EncodeBlocks) and not (divides_exactly and traits.denormals):
         raise DeviceError(
             "this OpenCL device lacks denormals, or exact division and square roots, so it is not "
             f"exact for {op.target}: use --device cpu"

@@ -29,6 +29,7 @@ COMMON = ("prelude.cl", "../native/arithmetic.h", "convert.cl", "vectors.cl")
 _CODES = ("grid.cl", "encoding.cl", "errors.cl", "codes.cl")
 _PRODUCT = ("grid.cl", "columns.cl", "product.cl")
 _GGML = ("ggml_lanes.cl", "../native/ggml_layout.h")
+_GGML_SEARCHES = [f"../native/ggml_{name}.h" for name in ("fits", "methods", "grids", "encode")]
 _RESULT = ("../native/wide.h", "result.cl")
 # Each kernel is in the file of its name, which comes after COMMON and these.
 NEEDS = {
@@ -48,8 +49,8 @@ NEEDS = {
     "product_tensor": _PRODUCT,
     "convolve": _RESULT,
     "wide_stage": _RESULT,
-    "ggml_encode": (*_GGML, "../native/ggml_fits.h", "../native/ggml_methods.h", "errors.cl"),
-    "ggml_row_means": (),
+    "ggml_encode": (*_GGML, *_GGML_SEARCHES, "errors.cl"),
+    "ggml_row_means": ("ggml_lanes.cl",),
     "ggml_decode": _GGML,
 }
 TOTALS = (32, 32)  # sets of counters, and the words from one to the next

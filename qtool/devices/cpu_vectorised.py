@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import threading
-from functools import partial
 from typing import Any, get_args
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from qtool.devices import cpu_vectorised_abi as abi
 from qtool.devices.base import Device, SharedWork
 from qtool.devices.cpu_vectorised_abi import Core, QtOp, Routine
+from qtool.devices.ggml_type import ggml_type
 from qtool.devices.kernel_type import kernel_type
 from qtool.errors import DeviceError
 from qtool.ops.base import Chunk, Encoding, Kernel, Loading, Op, Rounding, Tally
@@ -21,6 +21,7 @@ from qtool.ops.convolution import Convolution, as_convolution, is_convolution
 from qtool.ops.dequantize import Dequantize
 from qtool.ops.gemm import Product, Stage, Variant, WideStage
 from qtool.ops.ggml import DecodeBlocks, EncodeBlocks
+from qtool.ops.ggml.grid_tile import RoundGridTile
 from qtool.ops.quantize import Quantize
 from qtool.ops.round_tile import RoundTile
 from qtool.ops.rule import Rule
@@ -47,10 +48,10 @@ class Vectorised(Device):
             return ConvolutionKernel(self.core, op)
         if isinstance(op, Product):
             return ProductKernel(self.core, op)
-        if isinstance(op, RoundTile):
+        if isinstance(op, RoundTile | RoundGridTile):
             return _tile_kernel(self.core, op)
         if isinstance(op, EncodeBlocks | DecodeBlocks):
-            return partial(_ggml_kernel, self.core, op)
+            return _ggml_kernel(self.core, op)
         routine, fields, table = _describe(op)
         core, qt_op = self.core, QtOp(**fields)
 
@@ -101,31 +102,38 @@ class ProductKernel:
             totals += sums
 
 
-def _ggml_kernel(core: Core, op: EncodeBlocks | DecodeBlocks, chunk: Chunk) -> Tally:
-    from qtool.devices.ggml_type import ggml_type
-
-    importance = chunk.given.scale if chunk.given else None
+def _ggml_kernel(core: Core, op: EncodeBlocks | DecodeBlocks) -> Kernel:
     if isinstance(op, EncodeBlocks):
-        routine, dtype = Routine.GGML_ENCODE, op.target
-        columns = 0 if importance is None else importance.size
-        qt_op = QtOp(source=kernel_type(op.source), stats=op.stats, columns=columns)
+        routine, table = Routine.GGML_ENCODE, ggml_type(op.target)
+        fields: Fields = {"source": kernel_type(op.source), "stats": op.stats}
     else:
-        routine, dtype, qt_op = Routine.GGML_DECODE, op.source, QtOp(target=kernel_type(op.target))
-    return _tally(core.execute(routine, qt_op, *chunk[:4], importance, None, ggml_type(dtype)))
+        routine, table = Routine.GGML_DECODE, ggml_type(op.source)
+        fields = {"target": kernel_type(op.target)}
+
+    def kernel(chunk: Chunk) -> Tally:
+        importance = chunk.given.scale if chunk.given else None
+        qt_op = QtOp(**fields, columns=0 if importance is None else importance.size)
+        return _tally(core.execute(routine, qt_op, *chunk[:4], importance, None, table))
+
+    return kernel
 
 
-def _tile_kernel(core: Core, op: RoundTile) -> Kernel:
-    fields, nearest = _rule(op.rule), None
-    if op.encoding:
-        fields.update(target=kernel_type(op.encoding.dtype, op.encoding.narrow))
+def _tile_kernel(core: Core, op: RoundTile | RoundGridTile) -> Kernel:
+    routine, table = Routine.ROUND_TILE, None
+    if isinstance(op, RoundGridTile):
+        grid, routine = op.target.element, Routine.GRID_TILE
+        table = np.ascontiguousarray(grid.table.T)
+        fields: Fields = {"candidates": len(grid.table), "depth": len(table), "lowest": grid.lowest}
+        fields.update(variant=op.target.has_even_signs)
+    elif op.encoding:
+        fields = _rule(op.rule) | {"target": kernel_type(op.encoding.dtype, op.encoding.narrow)}
     else:
-        fields.update(lowest=min(op.levels), highest=max(op.levels))
-        nearest = op.nearest
+        fields, table = {"lowest": min(op.levels), "highest": max(op.levels)}, op.nearest
 
     def kernel(chunk: Chunk) -> Tally:
         assert chunk.given
         qt_op = QtOp(columns=chunk.out.shape[-1], **fields)
-        return _tally(core.execute(Routine.ROUND_TILE, qt_op, *chunk[:4], *chunk.given, nearest))
+        return _tally(core.execute(routine, qt_op, *chunk[:4], *chunk.given, table))
 
     return kernel
 

@@ -177,6 +177,7 @@ class Output(NamedTuple):
     outdated: Sequence[str] = ()  # files of the source that would be untrue of the output
     metadata: Mapping[str, str] = {}  # keys to set, with their values as --metadata takes them
     word_bits: int | None = None  # --word-bits
+    split_bytes: int | None = None  # --split-size
     notes: Mapping[str, str] = {}  # what text files say of a tensor in a comment, by its name
     placement: Any = None  # what the format's `check` worked out, if its `write` needs that again
 

@@ -34,6 +34,7 @@ enum {
     QT_WIDE_STAGE,
     QT_PACK_FILTERS,
     QT_CONVOLVE,
+    QT_GRID_TILE,
     QT_ROUND_TILE
 };
 
@@ -87,6 +88,6 @@ QT_EXPORT extern i64 qt_streamed_from;
 typedef i32 qt_routine(const qt_op *op, qt_call *call);
 qt_routine cast_chunk, quantize_chunk, fit_chunk, dequantize_chunk, ranges_chunk, costs_chunk,
     histogram_chunk, stage_chunk, pack_chunk, product_chunk, wide_stage_chunk, pack_filters_chunk,
-    convolve_chunk, ggml_encode_chunk, ggml_decode_chunk, round_tile_chunk;
+    convolve_chunk, ggml_encode_chunk, ggml_decode_chunk, grid_tile_chunk, round_tile_chunk;
 
 #endif

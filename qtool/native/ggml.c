@@ -3,6 +3,8 @@
 #include "ggml_layout.h"
 #include "ggml_fits.h"
 #include "ggml_methods.h"
+#include "ggml_grids.h"
+#include "ggml_encode.h"
 
 #ifdef __clang__
 #define EVERY_OTHER_OF(a, b, first) __builtin_shufflevector(a, b, EVERY_OTHER(first))
@@ -42,12 +44,6 @@ static void to_rows(void *rows, i32 pitch, const void *lanes, i32 n) {
         UNROLLED for (i32 i = 0; i < LANES; i++) * (Words *)((any_u32 *)rows + i * pitch + at) =
             square[i];
     }
-}
-
-static GgmlType type_of(const qt_call *call) {
-    GgmlType type;
-    memcpy(&type, call->table, sizeof type);
-    return type;
 }
 
 static const float ZEROS[GGML_BLOCK]; /* for the lanes that have no block */
@@ -141,7 +137,7 @@ static void store_blocks(const GgmlType *t, const Block *block, i32 live, char *
 /* With importance, the call's `scale` holds that of the op's `columns`, and the chunk whole rows.
  */
 i32 ggml_encode_chunk(const qt_op *op, qt_call *call) {
-    const GgmlType type = type_of(call), *t = &type;
+    const GgmlType *t = call->table;
     Input in;
     Block block;
     Errors errors = {0};
@@ -165,7 +161,7 @@ i32 ggml_encode_chunk(const qt_op *op, qt_call *call) {
 }
 
 i32 ggml_decode_chunk(const qt_op *op, qt_call *call) {
-    const GgmlType type = type_of(call), *t = &type;
+    const GgmlType *t = call->table;
     u32 copies[LANES][GGML_WORDS] ALIGNED = {0}; /* whole vectors are read, so blocks are copied */
     const void *rows[LANES];
     for (i32 i = 0; i < LANES; i++) rows[i] = copies[i];

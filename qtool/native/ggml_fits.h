@@ -7,7 +7,7 @@
 
 QT_INLINE Reals magnitude(Reals x) { return with_bits(bits_of(x) & 0x7fffffffu); }
 QT_INLINE Reals ratio(Reals top, Reals bottom) {
-    return choose(bottom != 0, top / bottom, splat(0));
+    return choose(bottom != 0, divide(top, bottom), splat(0));
 }
 
 /* Only the sum's mantissa counts, so the exponent is set to the one that ROUNDER has. */
@@ -59,7 +59,7 @@ typedef struct {
 } Best;
 
 QT_INLINE void consider(Best *best, i32 is_first, Reals inverse, Reals xl, Reals ll) {
-    Reals scale = is_first ? ratio(xl, ll) : xl / ll;
+    Reals scale = is_first ? ratio(xl, ll) : divide(xl, ll);
     Best found = {inverse, scale, scale * xl};
     if (is_first) *best = found;
     Mask better = (ll > 0) & (xl * xl > best->merit * ll);
@@ -77,7 +77,7 @@ QT_INLINE void try_centred(const Reals *x, const Reals *w, i32 n, float reach, R
                            i32 tenths, i32 count, i32 clamps, Best *best) {
     Reals inverse[3], xl[3], ll[3];
     for (i32 k = 0; k < count; k++) {
-        inverse[k] = -(reach + 0.1f * (float)(tenths + k)) / largest;
+        inverse[k] = divide(-(reach + 0.1f * (float)(tenths + k)), largest);
         xl[k] = ll[k] = splat(0);
     }
     EACH_VALUE(i, n) {
@@ -110,14 +110,15 @@ QT_INLINE Reals fit_centred(const Reals *x, const Reals *w, i32 n, float reach, 
     return choose(negligible, splat(0), best.scale);
 }
 
-QT_INLINE Reals fit_uneven(const Reals *x, const Reals *w, i32 n) {
+QT_INLINE Reals fit_uneven(TABLE float *levels, const Reals *x, const Reals *w, i32 n) {
     Reals largest = peak(x, n);
     Best best = {splat(0), splat(0), splat(0)};
     for (i32 turn = 0; turn < 16; turn++) {
-        Reals inverse = turn ? (float)(turn - 135) / largest : 1 / (largest / 127);
+        Reals inverse =
+            turn ? divide((float)(turn - 135), largest) : divide(1.0f, divide(largest, 127.0f));
         Reals xl = splat(0), ll = splat(0);
         EACH_VALUE(i, n) {
-            Reals level = item(UNEVEN_LEVELS, nearest_code(inverse * x[i]));
+            Reals level = item(levels, nearest_code(inverse * x[i]));
             xl += w[i] * level * x[i];
             ll += w[i] * level * level;
         }
@@ -130,7 +131,7 @@ QT_INLINE Reals refine(const Reals *x, const Reals *w, i32 n, Reals *level, floa
                        float top) {
     i32 in_bytes = lowest == UNBOUNDED;
     Reals xl = splat(0), ll = splat(0);
-    for (i32 i = 0; i < n; i++) {
+    IN_ORDER(i, n) {
         xl += w[i] * x[i] * level[i];
         ll += w[i] * level[i] * level[i];
         if (in_bytes) level[i] = low_byte(level[i]);
@@ -139,7 +140,7 @@ QT_INLINE Reals refine(const Reals *x, const Reals *w, i32 n, Reals *level, floa
         i32 changed = 0;
         for (i32 i = 0; i < n; i++) {
             Reals rest_xl = xl - w[i] * x[i] * level[i], rest_ll = ll - w[i] * level[i] * level[i];
-            Reals other = nearest(x[i] * rest_ll / rest_xl, lowest, top);
+            Reals other = nearest(divide(x[i] * rest_ll, rest_xl), lowest, top);
             Reals new_xl = rest_xl + w[i] * x[i] * other, new_ll = rest_ll + w[i] * other * other;
             Mask better = (rest_xl > 0) & ((in_bytes ? rest_ll : new_ll) > 0) & (other != level[i]);
             better &= new_xl * new_xl * ll > xl * xl * new_ll;
@@ -151,11 +152,11 @@ QT_INLINE Reals refine(const Reals *x, const Reals *w, i32 n, Reals *level, floa
         }
         if (!changed) break;
     }
-    return choose(ll > 0, xl / ll, splat(0));
+    return choose(ll > 0, divide(xl, ll), splat(0));
 }
 
 QT_INLINE Reals fit_refined(const Reals *x, const Reals *w, i32 n, float reach, Codes *codes) {
-    Reals largest = peak(x, n), inverse = -reach / largest, level[GGML_SUB_BLOCK];
+    Reals largest = peak(x, n), inverse = divide(-reach, largest), level[GGML_SUB_BLOCK];
     EACH_VALUE(i, n) level[i] = nearest_of_small(inverse * x[i], -reach, reach - 1);
     Reals scale = refine(x, w, n, level, -reach, reach - 1);
     Mask negligible = magnitude(largest) < NEGLIGIBLE;
@@ -164,12 +165,13 @@ QT_INLINE Reals fit_refined(const Reals *x, const Reals *w, i32 n, float reach, 
 }
 
 QT_INLINE Reals fit_unsigned(const Reals *x, const Reals *w, i32 n, float top, Codes *codes) {
-    Reals largest = greatest(x, n, splat(0)), winner = top / largest, lowest_error = splat(0);
+    Reals largest = greatest(x, n, splat(0)), winner = divide(top, largest),
+          lowest_error = splat(0);
     for (i32 turn = 0; turn < 9; turn++) {
         i32 tenths = turn == 0 ? 0 : turn - 4 - (turn < 5);
-        Reals inverse = (0.1f * (float)tenths + top) / largest, scale = 1 / inverse,
+        Reals inverse = divide(0.1f * (float)tenths + top, largest), scale = divide(1.0f, inverse),
               error = splat(0);
-        for (i32 i = 0; i < n; i++) {
+        IN_ORDER(i, n) {
             Reals level = nearest(inverse * x[i], UNBOUNDED, turn ? top : -UNBOUNDED);
             Reals miss = x[i] - scale * (turn ? level : low_byte(level));
             error += w[i] * miss * miss;
@@ -213,12 +215,12 @@ QT_INLINE Line fit_with_min(const Reals *x, const Reals *w, i32 n, float top, Sw
     EACH_VALUE(i, n) sum_w += w[i], sum_x += w[i] * x[i];
 
     /* The winner's levels are not kept, but made again from its inverse scale and its origin. */
-    Reals winner = top / (high - low), origin = low;
-    Line best = {1 / winner, low};
+    Reals winner = divide(top, high - low), origin = low;
+    Line best = {divide(1.0f, winner), low};
     EACH_VALUE(i, n) level[i] = nearest(winner * (x[i] - origin), 0, top);
     Reals lowest_error = error_of(x, w, n, level, best, sweep.absolute);
     for (i32 k = 0; k < sweep.tries; k++) {
-        Reals inverse = (sweep.first + sweep.step * (float)k + top) / (high - best.min);
+        Reals inverse = divide(sweep.first + sweep.step * (float)k + top, high - best.min);
         Reals sum_l = splat(0), ll = splat(0), xl = splat(0);
         EACH_VALUE(i, n) {
             level[i] = nearest(inverse * (x[i] - best.min), 0, top);
@@ -226,10 +228,10 @@ QT_INLINE Line fit_with_min(const Reals *x, const Reals *w, i32 n, float top, Sw
             sum_l += wl, ll += wl * level[i], xl += wl * x[i];
         }
         Reals determinant = sum_w * ll - sum_l * sum_l;
-        Line line = {(sum_w * xl - sum_x * sum_l) / determinant,
-                     (ll * sum_x - sum_l * xl) / determinant};
+        Line line = {divide(sum_w * xl - sum_x * sum_l, determinant),
+                     divide(ll * sum_x - sum_l * xl, determinant)};
         if (any_lane(line.min > 0)) {
-            line.scale = choose(line.min > 0, xl / ll, line.scale);
+            line.scale = choose(line.min > 0, divide(xl, ll), line.scale);
             line.min = choose(line.min > 0, splat(0), line.min);
         }
         Reals error = error_of(x, w, n, level, line, sweep.absolute);

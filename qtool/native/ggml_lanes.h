@@ -9,7 +9,9 @@ typedef u32 Bits __attribute__((vector_size(4 * LANES)));
 typedef Codes Mask; /* the result of a comparison */
 
 #define TABLE const
+#define IN_ORDER(i, n) for (i32 i = 0; i < (n); i++) /* a loop that adds floats up */
 #define EACH_VALUE(i, n) _Pragma("GCC unroll 4") for (i32 i = 0; i < (n); i++)
+#define divide(a, b) ((a) / (b))
 #define bits_of(x) ((Bits)(x))
 #define with_bits(x) ((Reals)(x))
 #define to_reals(x) __builtin_convertvector(x, Reals)
@@ -65,6 +67,22 @@ QT_INLINE Reals from_half(Bits codes) {
     LANES_OF(lanes, (Floats)codes);
     ALL_LANES lanes[i] = qt_widen(qt_bits(lanes[i]), FLOAT16);
     return *(Floats *)lanes;
+}
+
+QT_INLINE Codes lesser_codes(Codes a, Codes b) {
+#if LANES == 16
+    return (Codes)_mm512_min_epi32((__m512i)a, (__m512i)b);
+#elif LANES == 8
+    return (Codes)_mm256_min_epi32((__m256i)a, (__m256i)b);
+#else
+    return choose_codes(a < b, a, b);
+#endif
+}
+
+QT_INLINE Bits gather(const u32 *table, Codes index) {
+    Bits found = {0};
+    UNROLLED for (i32 i = 0; i < LANES; i++) found[i] = table[index[i]];
+    return found;
 }
 
 /* Items of a table of 16. */

@@ -11,6 +11,7 @@ import numpy as np
 
 from qtool.arrays import Memory
 from qtool.ops.base import Chunk, Encoding, Op, Parameters
+from qtool.ops.ggml.grid_tile import RoundGridTile
 from qtool.ops.round_tile import RoundTile, Tile
 from qtool.ops.rule import Rule
 from qtool.types.dtype import NDArray
@@ -22,7 +23,7 @@ Call = Callable[[Op, Chunk], object]  # runs an op's kernel
 class Rounder:
     """A subclass sets the scale and the shift of each row for each of some kinds of column."""
 
-    op: RoundTile
+    op: RoundTile | RoundGridTile
     scales: NDArray  # [rows, kinds]
     shifts: NDArray
     kind_of_column: NDArray
@@ -86,7 +87,7 @@ class BlockScales(Rounder):
         super().__init__(codes, rows, call)
         self.dtype, self.kind_of_column = dtype, np.arange(self.width) // dtype.sub_block
         self._data = codes.view(rows.start * self.width, len(rows) * self.width)
-        self._blocks = dtype.packing.split(self._data, dtype.sub_blocks)
+        self._blocks = dtype.packing.split(self._data)
         self.scales, self.shifts = (a.reshape(len(rows), -1) for a in dtype.steps(self._blocks))
         # llama.cpp's kernels negate the codes of q8_0, which rules out -128.
         self.op = RoundTile(levels=tuple(int(n) for n in dtype.element.levels if n > -128))
@@ -97,3 +98,22 @@ class BlockScales(Rounder):
         code_of[known] = [known.index(level) for level in known]
         codes = code_of[levels.astype(np.int8).view(np.uint8)].reshape(self._blocks.codes.shape)
         self._data[:] = self.dtype.packing.join(self._blocks._replace(codes=codes))
+
+
+class GridVectors(BlockScales):
+    """For ggml's grid types, whose vector for 8 values depends on how much each of those weighs."""
+
+    def __init__(self, codes: Memory, rows: range, call: Call, dtype: GgmlType) -> None:
+        super().__init__(codes, rows, call, dtype)
+        self.op = RoundGridTile(dtype)
+
+    def round(self, tile: Tile, rows: NDArray, columns: NDArray, pivots: NDArray) -> None:
+        self.scales[rows].take(self.kind_of_column[columns], axis=1, out=tile.given[3], mode="clip")
+        tile.given[4] = pivots
+        self.call(self.op, tile.chunk())
+
+    def store(self, levels: NDArray) -> None:
+        packing, levels = self.dtype.packing, levels.reshape(-1, self.dtype.group)
+        codes = np.abs(levels[:, :: packing.together]).astype(np.uint16) - 1
+        signs = np.packbits(levels < 0, axis=1, bitorder="little")
+        self._data[:] = packing.join(self._blocks._replace(codes=codes, signs=signs))

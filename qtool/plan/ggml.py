@@ -14,7 +14,7 @@ from qtool.plan.dequantize import QUANTIZED_AGAIN
 from qtool.plan.options import QuantizeOptions
 from qtool.plan.parsing import flag_of
 from qtool.types import table as dtypes
-from qtool.types.ggml import GGML_TYPES, Q8_0, GgmlType
+from qtool.types.ggml import GGML_TYPES, GgmlType
 from qtool.types.table import FLOAT32, FLOAT64
 
 APPLICABLE = (
@@ -64,7 +64,7 @@ class GgmlPlanner(CodesPlanner):
                 f"scales for every {dtype.group} values of a row, as llama-quantize does: "
                 "leave it out"
             )
-        self.dtype, self.weighs = dtype, dtype is not Q8_0
+        self.dtype, self.weighs = dtype, dtype.takes_importance
 
     def by_default(self, entry: Entry[Reader]) -> bool:
         return self.is_meant(entry) and len(entry.values.shape) >= 2

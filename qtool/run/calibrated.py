@@ -23,7 +23,7 @@ from qtool.ops.base import Chunk, Kernel, Loading, Op, Parameters, Tally
 from qtool.ops.factor import damped, factorize
 from qtool.ops.output_error import measure
 from qtool.ops.products import MatrixStatistics, diagonal
-from qtool.ops.rounders import BlockScales, Rounder, StoredScales
+from qtool.ops.rounders import BlockScales, GridVectors, Rounder, StoredScales
 from qtool.plan.codes import NO_INPUT, WIDEN, CalibratedJob, CodesJob, Feed
 from qtool.plan.dequantize import DequantizeJob, DequantizePlanner
 from qtool.plan.ggml import GgmlJob
@@ -35,6 +35,7 @@ from qtool.run.ggml import run_ggml
 from qtool.run.quantize import values_of
 from qtool.run.stream import Stream, cut
 from qtool.types.dtype import DType, NDArray
+from qtool.types.ggml import GgmlType
 from qtool.types.table import FLOAT32, FLOAT64
 
 FEW_TOKENS = (
@@ -99,7 +100,7 @@ class HeldTensor:
             weights = np.nan_to_num(weights, posinf=0, neginf=0)
         target = weights if known.target is None else known.target
         if choose_codes and known.products is not None and known.products.any():
-            together = getattr(self.codes.dtype, "together", 1)
+            together = self.codes.dtype.together if isinstance(self.codes.dtype, GgmlType) else 1
             factor = factorize(known.products, np.arange(self.width), known.tokens, each, together)
             self._warn_of(known, factor.extra_damping)
             self._choose_scales(number, target, factor.pivots)
@@ -198,7 +199,8 @@ class HeldTensor:
         whole, chosen = self.job.whole, self.chosen
         rows = range(number * self.height, (number + 1) * self.height)
         if isinstance(whole, GgmlJob):
-            return BlockScales(self.codes, rows, self._call_on_host, whole.op.target)
+            rounder = GridVectors if whole.op.target.together > 1 else BlockScales
+            return rounder(self.codes, rows, self._call_on_host, whole.op.target)
         assert isinstance(whole, QuantizeJob)
         encoding = whole.op.encoding
         if "global_scale" in chosen:

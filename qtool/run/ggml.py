@@ -10,7 +10,7 @@ import numpy as np
 from qtool.arrays import Entry, Header, Reader, Writer, position
 from qtool.errors import InputError
 from qtool.ops.base import Chunk, Op, Parameters
-from qtool.ops.ggml import MOST_IMPORTANCE
+from qtool.ops.ggml import LEAST_IMPORTANCE, MOST_IMPORTANCE
 from qtool.plan.ggml import GgmlJob
 from qtool.run.dequantize import overflow_warnings
 from qtool.run.quantize import nan_error, values_of
@@ -59,8 +59,8 @@ def run_ggml(stream: Stream, job: GgmlJob, out: Entry[Writer]) -> list[str]:
     if peaks:
         magnitude, index = min(peaks)
         raise InputError(
-            f"{dtype} keeps its scales as float16, which is too narrow for {stream.tally.unfit} of "
-            f"its blocks: the values reach {-magnitude:g}, at {position(index, values.shape)}. "
+            f"{dtype} is too narrow for {stream.tally.unfit} of its blocks: the values "
+            f"reach {-magnitude:g}, at {position(index, values.shape)}. "
             "Mend the input, or leave the tensor as it is with --skip"
         )
     return overflow_warnings(sum(overflows), out.values.dtype)
@@ -86,4 +86,6 @@ def _importance_row(importance: Reader | None, width: int, index: int) -> Parame
             f"the importance is {row[wrong[0]]:g} at {place}, and must be from 0 to "
             f"{MOST_IMPORTANCE:g}: measure it again"
         )
+    if row.max() < LEAST_IMPORTANCE:  # with zeros, the search would take any scale for as good as 0
+        row = row / row.max() if row.any() else np.ones_like(row)
     return Parameters(row)

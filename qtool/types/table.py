@@ -10,7 +10,7 @@ import numpy as np
 from qtool.errors import InputError
 from qtool.types.dtype import DType
 from qtool.types.element import Bool, Float, Integer, PowerOfTwo
-from qtool.types.ggml import GGML_TYPES
+from qtool.types.ggml import EVERY_GGML_TYPE
 from qtool.types.packing import LOW_FIRST
 from qtool.types.scaling import Scaling
 
@@ -71,7 +71,7 @@ NVFP4 = DType("nvfp4", element=_E2M1, packing=LOW_FIRST,
 # fmt: on
 
 TYPES = {row.name: row for row in list(globals().values()) if isinstance(row, DType)}
-TYPES |= {row.name: row for row in GGML_TYPES}
+TYPES |= {row.name: row for row in EVERY_GGML_TYPE}
 ELEMENT_TYPES = [row for row in TYPES.values() if not row.block_size]  # these need no scale
 # These have their scales in arrays beside the codes, as ggml's types do not.
 QUANTIZED_TYPES = [row for row in TYPES.values() if row.quantized and not row.self_scaled]

@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 
 import qtool
 from qtool.formats.gguf import cursor
-from qtool.formats.gguf.tensor_types import DTYPES, OTHER_TYPES
+from qtool.formats.gguf.tensor_types import DTYPES
 
 KIND = gguf.GGUFValueType
 KEYS = {
@@ -56,19 +56,22 @@ def in_folder(folder):
 def test_types_have_ggmls_numbers_and_sizes():
     sizes = {n: (row.name, row.group, row.nbytes(row.group)) for n, row in DTYPES.items()}
     for kind, size in gguf.GGML_QUANT_SIZES.items():
-        name, *ours = (sizes | OTHER_TYPES)[kind.value]
-        assert name.upper().replace("FLOAT", "F").replace("INT", "I") == kind.name
+        name, *ours = sizes[kind.value]
+        assert (
+            name.removeprefix("ggml_").upper().replace("FLOAT", "F").replace("INT", "I")
+            == kind.name
+        )
         # The package counts Q8_1's two scales as float32, and ggml itself as float16.
         assert tuple(ours) == size or kind.name == "Q8_1"
 
 
-@pytest.mark.parametrize("alignment", [None, 1, 8, 4096])
+@pytest.mark.parametrize("alignment", [None, 32, 4096])
 @pytest.mark.parametrize("window", [8, 61, cursor.WINDOW])
 def test_a_copy_has_the_same_bytes(report, monkeypatch, alignment, window):
     monkeypatch.setattr(cursor, "WINDOW", window)
     keys = KEYS | ({"general.alignment": alignment} if alignment else {})
     write("in.gguf", {"first": IQ2, **PLAIN, "between": IQ2, "q": Q8}, keys, "flux")
-    assert "'first', 'between'" in report(COPY)["warnings"][0]
+    assert report(COPY)["warnings"] == []
     assert Path("out.gguf").read_bytes() == Path("in.gguf").read_bytes()
 
 
@@ -90,7 +93,7 @@ def test_pipes(qtool_command):
     assert qtool_command(*copy, input=data).stdout == data
 
 
-def test_inspect_shows_keys_and_other_types(run, report):
+def test_inspect_shows_keys_and_types(run, report):
     write("in.gguf", {**PLAIN, "low": IQ2, "q": Q8}, KEYS)
     found = report("inspect in.gguf")
     keys = found["keys"]
@@ -99,8 +102,8 @@ def test_inspect_shows_keys_and_other_types(run, report):
         assert keys[name]["value"] == (value[0] if isinstance(value, tuple) else value)
     assert keys["tokens"] == {"type": "string", "length": 1001, "value": KEYS["tokens"][:16]}
     assert keys["nested"]["value"][15] == [15, 16]
-    assert found["others"] == {"low": "IQ2_XXS [2, 256] data"}
-    assert [(t["dtype"], t["shape"]) for t in found["tensors"]][-1] == ("q8_0", [2, 64])
+    described = [(t["dtype"], t["shape"]) for t in found["tensors"]]
+    assert described[-2:] == [("iq2_xxs", [2, 256]), ("q8_0", [2, 64])]
     lines = [" ".join(line.split()) for line in run("inspect in.gguf").stdout.splitlines()]
     assert "general.architecture string 'llama'" in lines
     assert r"text string 'naïve\n\x1b[2J'" in lines
@@ -108,11 +111,12 @@ def test_inspect_shows_keys_and_other_types(run, report):
     assert max(map(len, lines)) < 80
 
 
-def test_compare_holds_other_types_by_their_bytes(report):
+def test_compare_takes_any_type(report):
     write("a.gguf", {"low": IQ2, "w": noise("q", 2, 64), "gate": noise("g", 1, 4)})
     write("b.gguf", {"low": IQ2, "w": Q8, "gate": noise("g", 4)})
     write("c.gguf", {"low": (IQ2[0] ^ 1, IQ2[1]), "w": Q8, "gate": noise("g", 4)})
-    assert 40 < report("compare a.gguf b.gguf --min-sqnr 40")["tensors"][0]["sqnr_db"] < 50
+    found = {t["name"]: t for t in report("compare a.gguf b.gguf --min-sqnr 40")["tensors"]}
+    assert 40 < found["w"]["sqnr_db"] < 50 and found["low"]["equal"]
     assert report("compare b.gguf c.gguf", status=1)["first_differing"] == "low"
 
 
@@ -120,11 +124,11 @@ def test_compare_holds_other_types_by_their_bytes(report):
 def test_to_and_from_other_containers(report, other):
     write("in.gguf", {**PLAIN, "low": IQ2, "q": Q8}, {"general.name": "toy"})
     [lost] = report("cast in.gguf --dtype f32 --tensor f32 -o", other)["warnings"]
-    assert lost.endswith("the keys ('general.architecture', 'general.name'), 'low'")
+    assert lost.endswith("the keys ('general.architecture', 'general.name')")
     [bare] = report("cast", other, "--dtype f32 --tensor f32 -o back.gguf")["warnings"]
     assert bare.startswith("llama.cpp will not run this file")
     before, after = tensors_of("in.gguf"), tensors_of("back.gguf")
-    assert set(after) == set(before) - {"low"}
+    assert set(after) == set(before)
     for name, tensor in after.items():
         assert tensor.tensor_type == before[name].tensor_type
         same(tensor.data, before[name].data)
@@ -159,8 +163,7 @@ def test_from_python():
         ("quantize in.gguf", "--scheme Q4_K_M"),
         ("quantize in.gguf --dtype int8 --axis 0", "no place for the scales"),
         ("quantize in.gguf --dtype mxfp4", "--fake"),
-        ("cast in.gguf --dtype fp8", "Cast it to one of float32"),
-        ("cast in.gguf --dtype uint8", "write a .safetensors file"),
+        ("cast in.gguf --dtype e5m2", "Cast it to one of float32"),
         ("cast in.gguf --dtype f32 -o x.npz --metadata a=b", "is for GGUF and safetensors"),
         ("cast in.gguf --dtype f32 --metadata a", "KEY=VALUE"),
         ("cast in.gguf --dtype f32 --metadata new=1.0", "may be text or not"),
@@ -168,7 +171,7 @@ def test_from_python():
         ("cast in.gguf --dtype f32 --metadata yes=maybe", "is no bool"),
         ("cast in.gguf --dtype f32 --metadata f32=1e99", "is no float32"),
         ("cast in.gguf --dtype f32 --metadata tokens=a", "is an array"),
-        ("cast in.gguf --dtype f32 --metadata split.count=int:2", "llama-gguf-split"),
+        ("cast in.gguf --dtype f32 --metadata split.count=int:2", "--split-size"),
         ("cast in.gguf --dtype f32 --metadata general.alignment=int:48", "power of two"),
         ("cast in.gguf --dtype f32 --force -o in.gguf --tensor nothing", "matches none"),
         ("cast in.gguf:a.weight --dtype f16 --force -o in.gguf", "would destroy"),
@@ -230,9 +233,8 @@ def test_cast_and_dequantize_keep_a_model_runnable(run, report):
         values = gguf.quants.dequantize(stored.data, stored.tensor_type)
         same(tensors_of("out.gguf")[name].data, values)
     check("dequantize q.gguf --dtype f16", "F16", 1)
-    [warning] = report("cast in.gguf --dtype f16 --tensor '*norm*'")["warnings"]
-    assert "only as they were" in warning and "'output_norm.weight'" in warning
-    assert "does not run" in report("cast in.gguf --dtype int8")["warnings"][0]
+    [warning] = report("cast in.gguf --dtype f16 --tensor '*gate_inp*'")["warnings"]
+    assert "only as they were" in warning and "'blk.0.ffn_gate_inp.weight'" in warning
 
 
 def test_a_small_change_keeps_the_name_of_the_mix(run):
@@ -240,12 +242,6 @@ def test_a_small_change_keeps_the_name_of_the_mix(run):
     run("quantize in.gguf --scheme Q3_K_L -o q.gguf")
     run("dequantize q.gguf --tensor output.weight -o out.gguf")
     assert keys_of("out.gguf")["general.file_type"] == 13
-
-
-def test_the_file_type_of_a_mostly_undecoded_model_stays(report):
-    write("in.gguf", {"a.weight": IQ2, "b.weight": Q8}, {"general.file_type": 19})
-    [warning] = report("dequantize in.gguf -o out.gguf")["warnings"]
-    assert "does not decode" in warning and keys_of("out.gguf")["general.file_type"] == 19
 
 
 @pytest.fixture
@@ -261,7 +257,7 @@ def test_a_split_model_is_read_as_one(run, parts):
     run("quantize whole.gguf --scheme Q8_0")
     for part in parts:
         run("quantize", part, "--scheme Q8_0")
-        assert Path("m.quantized.gguf").read_bytes() == Path("whole.quantized.gguf").read_bytes()
+        assert Path("m-Q8_0.gguf").read_bytes() == Path("whole-Q8_0.gguf").read_bytes()
     run("cast", parts[0], "--dtype f32 -o joined.gguf")
     assert Path("joined.gguf").read_bytes() == Path("whole.gguf").read_bytes()
 

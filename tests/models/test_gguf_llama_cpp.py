@@ -148,6 +148,6 @@ def test_files_that_llama_cpps_tools_wrote(tool, run):
     run("quantize theirs.gguf --scheme Q3_K_M -o ours.gguf")
     assert digest("ours.gguf") == digest("again.gguf")
 
-    tool("quantize", "in.gguf", "ternary.gguf", "TQ2_0", 1)  # a type that qtool only copies
+    tool("quantize", "in.gguf", "ternary.gguf", "TQ2_0", 1)  # a type that qtool only reads
     run("dequantize ternary.gguf -o ours.gguf")
     assert divergence(predictions(tool, "ternary.gguf"), predictions(tool, "ours.gguf")) < 0.01

@@ -152,7 +152,7 @@ def test_rules_of_single_architectures(run, folder):
 
 @pytest.mark.parametrize(
     "value, width, words",
-    [(np.nan, 256, "NaN"), (np.inf, 256, "inf"), (1e12, 256, "float16"), (1e12, 40, "float16")],
+    [(np.nan, 256, "NaN"), (np.inf, 256, "inf"), (1e12, 256, "too narrow"), (1e12, 40, "float16")],
 )
 def test_values_that_cannot_be_stored_leave_no_file(run, value, width, words):
     tensors = {f"blk.{i}.attn_q.weight": noise(str(i), 3, width) for i in range(3)}
@@ -169,7 +169,7 @@ def test_values_that_cannot_be_stored_leave_no_file(run, value, width, words):
         (f"{MIX} --axis 0", "--axis does not apply"),
         (f"{MIX} --layout compressed-tensors", "leave out --layout"),
         ("quantize in.gguf --scheme Q2_K_S", "needs --imatrix"),
-        ("quantize in.gguf --scheme IQ2_XS", "Q4_K_M"),
+        ("quantize in.gguf --scheme IQ1_S", "Q4_K_M"),
         ("quantize model --scheme Q4_K_M", "convert_hf_to_gguf.py"),
         (f"{MIX} --imatrix im.gguf --calibrate gptq", "has only their squares"),
         (f"{MIX} --calibrate gptq", "needs --activations"),

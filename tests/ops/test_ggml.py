@@ -66,7 +66,7 @@ def test_many_more_blocks_equal_those_of_ggml_itself(name, llama_cpp):
         assert_same(qtool.dequantize(q).data.ravel(), ggml_dequantize(llama_cpp, name, q.data))
 
 
-@pytest.mark.parametrize("feature", ["division", "denormals"])
+@pytest.mark.parametrize("feature", ["division,float64", "denormals"])
 def test_an_opencl_device_that_cannot_be_exact_refuses(feature, monkeypatch):
     require_device("cl")
     monkeypatch.setenv("QTOOL_CL_DISABLE", feature)
@@ -126,7 +126,7 @@ def test_nan_is_an_error_or_zero(device):
 
 @pytest.mark.parametrize("name", TYPES)
 def test_a_scale_beyond_float16_is_an_error(name, device):
-    for large in (-9e8, 1e20, -np.inf):
+    for large in (-2e9 if name == "ggml_mxfp4" else -9e8, 1e20, -np.inf):
         x = X.copy()
         x[2, 70] = large
         with pytest.raises(qtool.InputError, match=r"too narrow for 1 of its blocks.* \[2, 70\]"):
@@ -143,7 +143,7 @@ def test_a_scale_beyond_float16_is_an_error(name, device):
         (X, {"scale": 1}, "--scale does not apply to q4_k"),
         (X, {"axis": 0}, "--axis does not apply"),
         (X, {"symmetric": False}, "--asymmetric does not apply"),
-        (X, {"calibrate": "mse"}, "--calibrate does not apply"),
+        (X, {"calibrate": "mse"}, "--calibrate mse does not apply"),
         (X, {"match": "tflite"}, "--match does not apply"),
         (X, {"importance": USUAL[:256]}, r"shape \[256\].* needs \[768\]"),
         (np.stack([X] * 2), {"importance": X}, r"or \[2, 768\] with a row for each expert"),

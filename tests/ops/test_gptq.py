@@ -35,7 +35,7 @@ STORED = {
     "nvfp4": {"dtype": "nvfp4"},
     "mxfp4": {"dtype": "mxfp4"},
 }
-CASES = STORED | {dtype.name: {"dtype": dtype.name} for dtype in GGML_TYPES}
+CASES = STORED | {dtype.name: {"dtype": dtype.name} for dtype in GGML_TYPES if dtype.together == 1}
 INT4 = STORED["int4"]
 
 
@@ -70,7 +70,7 @@ def choices(tensor):
         if not np.isfinite(level) or (level == -128 and dtype.name in ("q8_0", "int8")):
             continue
         if dtype.self_scaled:
-            blocks = dtype.packing.split(entry.values.data, dtype.sub_blocks)
+            blocks = dtype.packing.split(entry.values.data)
             data = dtype.packing.join(blocks._replace(codes=codes.reshape(blocks.codes.shape)))
         else:
             data = dtype.packing.pack(codes, dtype.bits).view(dtype.storage)

@@ -15,9 +15,9 @@ from qtool.errors import InputError
 from qtool.formats import limits
 from qtool.formats.gguf.cursor import Cursor
 from qtool.formats.gguf.keys import ALIGNMENT, Key, alignment, read_keys
-from qtool.formats.gguf.tensor_types import DTYPES, OTHER_TYPES
+from qtool.formats.gguf.tensor_types import DTYPES
 from qtool.storage.input_file import InputFile
-from qtool.types.dtype import Shape
+from qtool.types.dtype import DType, Shape
 
 MAGIC = b"GGUF"
 VERSION = 3  # version 2 differs only in that it could not be big-endian
@@ -28,7 +28,7 @@ class Stored(NamedTuple):
 
     name: str
     shape: Shape  # in NumPy's order, with the row's length last
-    type_number: int
+    dtype: DType
     file: InputFile
     offset: int
     nbytes: int
@@ -89,19 +89,15 @@ def _record(cursor: Cursor) -> Stored:
     limits.at_most(rank, limits.RANK, "dimensions", where)
     shape = limits.checked_shape([cursor.number("Q") for _ in range(rank)][::-1], where)
     number, offset = cursor.number("I"), cursor.number("Q")
-    if dtype := DTYPES.get(number):
-        type_name, block_values, block_bytes = dtype.name, dtype.group, dtype.nbytes(dtype.group)
-    elif number in OTHER_TYPES:
-        type_name, block_values, block_bytes = OTHER_TYPES[number]
-    else:
+    dtype = DTYPES.get(number)
+    if dtype is None:
         raise InputError(
             f"{where} has the unknown ggml type {number}: the file is damaged, or it comes from a "
             "fork or a newer version of llama.cpp"
         )
-    if (shape or (1,))[-1] % block_values:
+    if (shape or (1,))[-1] % dtype.group:
         raise InputError(
-            f"{where} is damaged: its shape is {list(shape)}, and rows of {type_name} are "
-            f"multiples of {block_values}"
+            f"{where} is damaged: its shape is {list(shape)}, and rows of {dtype} are "
+            f"multiples of {dtype.group}"
         )
-    nbytes = math.prod(shape) // block_values * block_bytes
-    return Stored(name, shape, number, cursor.file, offset, nbytes)
+    return Stored(name, shape, dtype, cursor.file, offset, dtype.nbytes(math.prod(shape)))

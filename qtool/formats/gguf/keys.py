@@ -25,8 +25,9 @@ PREFIXES = {kind: kind for kind in KINDS if kind != "array"}
 PREFIXES |= {"int": "uint32", "float": "float32", "str": "string"}
 
 ALIGNMENT = "general.alignment"
+USUAL_ALIGNMENT = 32  # it is also the least with which llama.cpp maps a file
 ARCHITECTURE = "general.architecture"
-SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
+SPLIT_KEYS = {"split.no": "uint16", "split.count": "uint16", "split.tensors.count": "int32"}
 
 # Of a long value, only this much is decoded. All of it is copied from file to file.
 HELD_ITEMS = 16
@@ -67,7 +68,7 @@ def whole_number(keys: Mapping[str, Key], name: str, default: int = 0) -> int:
 
 def alignment(keys: Mapping[str, Key], label: str) -> int:
     if ALIGNMENT not in keys:
-        return 32
+        return USUAL_ALIGNMENT
     kind, value, length, _ = keys[ALIGNMENT]
     if kind != "uint32" or length is not None or value.bit_count() != 1:
         raise InputError(
@@ -80,7 +81,7 @@ def key_from_text(name: str, text: str, earlier: Key | None) -> Key:
     """The key for `--metadata NAME=TEXT`. Without a prefix, it keeps the type that it had."""
     where = f"--metadata {name!r}"
     if name in SPLIT_KEYS:
-        raise InputError(f"{where}: the output is one file. Split it with llama-gguf-split")
+        raise InputError(f"{where}: qtool sets this key itself, for --split-size")
     if earlier and earlier.length is not None:
         raise InputError(f"{where}: this key is an array, and only single values can be set")
     prefix, colon, rest = text.partition(":")
@@ -96,13 +97,16 @@ def key_from_text(name: str, text: str, earlier: Key | None) -> Key:
     else:
         kind = "string"
     try:
-        value = _parsed(text, kind)
-        data = encoded(value) if kind == "string" else struct.pack(f"<{CODES[kind]}", value)
+        return new_key(name, kind, _parsed(text, kind))
     except (ValueError, KeyError, OverflowError, struct.error):
         raise InputError(
             f"{where}: {text!r} is no {kind}. For another type, put one of these before the "
             f"value: {', '.join(f'{prefix}:' for prefix in PREFIXES)}"
         ) from None
+
+
+def new_key(name: str, kind: str, value: Any) -> Key:
+    data = encoded(value) if kind == "string" else struct.pack(f"<{CODES[kind]}", value)
     return Key(kind, value, None, encoded(name) + struct.pack("<I", KINDS.index(kind)) + data)
 
 

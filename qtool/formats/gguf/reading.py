@@ -11,11 +11,10 @@ from typing import Any
 from qtool.arrays import Entry
 from qtool.errors import InputError
 from qtool.formats import limits
-from qtool.formats.base import FileInput, Input, Opaque, ReadOptions, listed
+from qtool.formats.base import FileInput, Input, ReadOptions, listed
 from qtool.formats.foreign import refuse_lfs_pointer
 from qtool.formats.gguf.header import FileHeader, Stored, read_header
 from qtool.formats.gguf.keys import SPLIT_KEYS, whole_number
-from qtool.formats.gguf.tensor_types import DTYPES, OTHER_TYPES
 from qtool.storage.disk import Region, descriptor_share
 from qtool.storage.input_file import InputFile
 
@@ -31,22 +30,13 @@ class GgufInput(FileInput):
             self._opened = opened.pop_all()
         self.identities = frozenset(part.file.identity for part in self.parts)
         self.keys = {k: key for k, key in self.parts[0].keys.items() if k not in SPLIT_KEYS}
-        self.entries, others = {}, {}
-        for name, tensor in self.tensors.items():
-            if dtype := DTYPES.get(tensor.type_number):
-                values = Region(dtype, tensor.shape, tensor.file, tensor.offset)
-                self.entries[name] = Entry(name, values)
-            else:
-                others[name] = f"{self.opaque(name).description} data"
-        self.others = others
+        self.entries = {
+            name: Entry(name, Region(tensor.dtype, tensor.shape, tensor.file, tensor.offset))
+            for name, tensor in self.tensors.items()
+        }
 
     def paths(self) -> list[str]:
         return [str(part.file.path) for part in self.parts if part.file.path]
-
-    def opaque(self, name: str) -> Opaque:
-        _, shape, number, file, offset, nbytes = self.tensors[name]
-        description = f"{OTHER_TYPES[number].name} {list(shape)}"
-        return Opaque(description, file.pieces(offset, offset + nbytes))
 
     def described_keys(self) -> dict[str, dict[str, Any]]:
         return {
@@ -94,6 +84,12 @@ def read(file: InputFile, options: ReadOptions) -> Input:
     return GgufInput(file)
 
 
+def part_name(path: str, index: int, count: int) -> str:
+    """Return llama.cpp's name for one file of the model that `path` would hold whole."""
+    stem, suffix = os.path.splitext(path)
+    return f"{stem}-{index + 1:05}-of-{count:05}{suffix}"
+
+
 def _parts(named: FileHeader, opened: ExitStack) -> Iterator[FileHeader]:
     """The headers of all files of the model, in order. Any one of them names the model."""
     label = named.file.label
@@ -111,7 +107,7 @@ def _parts(named: FileHeader, opened: ExitStack) -> Iterator[FileHeader]:
         if index == own:
             yield named
             continue
-        path = f"{stem[1]}-{index + 1:05}-of-{count:05}{stem[2]}"
+        path = part_name(stem[1] + stem[2], index, count)
         if not os.path.isfile(path):
             raise InputError(f"{label}: its part {path!r} is missing: copy or download it again")
         file = InputFile(path, None)

@@ -1,6 +1,7 @@
 """To and from ggml's types, with the bytes of llama-quantize's default x86-64 build (b9222).
 
-fits.py has the searches for a scale, and blocks.py says how each type puts them to use.
+fits.py has the searches for a scale, and blocks.py says how each type puts them to use. Only the
+grid types have a search of qtool's own, in grids.py.
 """
 
 from __future__ import annotations
@@ -10,10 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from qtool.ops.base import Chunk, Loading, Op, Tally, count
+from qtool.ops.ggml.blocks import encode
 from qtool.types.dtype import DType
 from qtool.types.ggml import GgmlType
 
 TOO_LARGE = 2.0**30  # no block reaches this: the most is 65504 * 128 * 32, in q6_k
+LEAST_IMPORTANCE = 1e-20  # of the most important column: with less, the weighted sums could vanish
 MOST_IMPORTANCE = 1e15  # with more, the weighted sums could overflow float32
 
 
@@ -33,8 +36,6 @@ class EncodeBlocks(Op):
     stats: bool = False
 
     def reference(self, chunk: Chunk) -> Tally:
-        from qtool.ops.ggml.blocks import encode
-
         values = Loading(self.source).load(chunk)
         nans = np.isnan(values)
         values[nans] = 0

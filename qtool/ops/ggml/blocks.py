@@ -7,48 +7,17 @@ A second one, along the same axis of those scales, gives the block's scale and i
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
 
 import numpy as np
 
 from qtool.ops.base import round_to_integer
-from qtool.ops.ggml import fits
-from qtool.ops.ggml.fits import F32, NEGLIGIBLE, BlockFit, Sweep, nearest, peak, ratio, total
-from qtool.types import ggml
+from qtool.ops.ggml import fits, grids
+from qtool.ops.ggml.fits import F32, NEGLIGIBLE, BlockFit, as_stored, nearest, peak, ratio, total
 from qtool.types.dtype import NDArray
-from qtool.types.ggml import Blocks, GgmlType
+from qtool.types.ggml.packing import Blocks
+from qtool.types.ggml.record import GgmlType, Kind, Spill, Sweep
 
-Spill = Literal["capped", "into mins", "into later"]  # see `_within_bits`
-WEIGHTED_SWEEP = Sweep(first=-0.9, step=0.05, tries=37)
-
-
-class Method(NamedTuple):
-    """A value x weighs `importance * sqrt(spread * mean + x^2)`, or with no spread its importance.
-
-    The mean is that of the squares in its block, or `by_row` in its whole row.
-    """
-
-    kind: str  # a key of CHOOSERS
-    spread: int = 0
-    by_row: bool = False
-    sweep: Sweep = Sweep(0, 0, 0)  # where there is no importance
-    spill: Spill = "capped"
-
-
-METHODS = {
-    ggml.Q8_0: Method("bytes"),
-    ggml.Q4_0: Method("centred", spread=1, by_row=True),
-    ggml.Q4_1: Method("with min", spread=1, by_row=True),
-    ggml.Q5_0: Method("centred", spread=1, by_row=True),
-    ggml.Q5_1: Method("with min", spread=1, by_row=True),
-    ggml.Q2_K: Method("k with min", spread=1, sweep=Sweep(-0.5, 0.1, 16, True), spill="into mins"),
-    ggml.Q3_K: Method("three bits", spread=2),
-    ggml.Q4_K: Method("k with min", spread=2, sweep=Sweep(-1.0, 0.1, 21), spill="into later"),
-    ggml.Q5_K: Method("k with min", spread=2, sweep=Sweep(-0.5, 0.1, 16)),
-    ggml.Q6_K: Method("six bits"),
-    ggml.IQ4_NL: Method("uneven", spread=2),
-    ggml.IQ4_XS: Method("uneven", spread=2),
-}
+WEIGHTED_SWEEP = Sweep(first=-0.9, step=0.05, tries=37)  # with importance, for types with a min
 
 
 def encode(dtype: GgmlType, values: NDArray, importance: NDArray | None) -> Blocks:
@@ -57,27 +26,24 @@ def encode(dtype: GgmlType, values: NDArray, importance: NDArray | None) -> Bloc
     def laid_out(flat: NDArray) -> NDArray:
         return np.ascontiguousarray(flat.reshape(-1, dtype.sub_blocks, dtype.sub_block).T)
 
-    method, weights = METHODS[dtype], None
+    search, weights = dtype.search, None
+    assert search
     if importance is not None:
         weights = np.tile(importance, values.size // importance.size)
-        if method.spread:
+        if search.spread:
             squares = np.square(values).reshape(
-                -1, importance.size if method.by_row else dtype.group
+                -1, importance.size if search.by_row else dtype.group
             )
-            mean = method.spread * np.cumsum(squares, axis=1)[:, -1:] / F32(squares.shape[1])
+            mean = search.spread * np.cumsum(squares, axis=1)[:, -1:] / F32(squares.shape[1])
             weights *= np.sqrt(mean + squares).reshape(-1)
         weights = laid_out(weights)
-    found = CHOOSERS[method.kind](dtype, laid_out(values), weights)
+    found = CHOOSERS[search.kind](dtype, laid_out(values), weights)
 
     def by_block(field: NDArray | None, stored: type) -> NDArray | None:
         return None if field is None else field.T.reshape(field.shape[-1], -1).astype(stored)
 
-    stored = (np.uint8, np.float16, np.float16, np.uint8, np.uint8)
+    stored = (np.uint16, np.float16, np.float16, np.uint8, np.uint8, np.uint8)
     return Blocks._make(map(by_block, found, stored))
-
-
-def _as_stored(scale: NDArray) -> NDArray:
-    return scale.astype(np.float16).astype(F32)
 
 
 def _finite(codes: NDArray) -> NDArray:
@@ -114,6 +80,19 @@ def _with_min(dtype: GgmlType, x: NDArray, w: NDArray | None) -> Blocks:
     return Blocks(np.trunc(_finite((x - low) * ratio(1, scale) + F32(0.5))), scale, low)
 
 
+def _power_of_two(dtype: GgmlType, x: NDArray, w: NDArray | None) -> Blocks:
+    """The exponent is floor(log2(largest)) - 2, where the logarithm is a float32 number.
+
+    Just below a power of two that rounds up, and there it equals its tangent.
+    """
+    largest = np.abs(x).max(axis=0)
+    fraction, exponent = np.frexp(largest)
+    is_rounded_up = exponent.astype(F32) + (fraction - 1) * F32(1.442695) == exponent
+    sub_scales = np.where(largest > 0, exponent + is_rounded_up + 124 & 255, 0)
+    values = dtype.element.table[..., None, None] * dtype.sub_element.decode(sub_scales)
+    return Blocks(np.abs(values - x).argmin(axis=0), sub_scales=sub_scales)
+
+
 # Blocks of 256. The codes are made again for the scales as stored. Where a stored scale is 0 they
 # do not matter, and those of the search stay.
 
@@ -135,7 +114,8 @@ def _k_with_min(dtype: GgmlType, x: NDArray, w: NDArray | None) -> Blocks:
         )
 
     if w is None:
-        sweep = METHODS[dtype].sweep
+        assert dtype.search
+        sweep = dtype.search.sweep
         base = 0 if sweep.absolute else np.sqrt(total(x * x) / len(x))
         fit = fits.fit_with_min(x, base + np.abs(x), top, sweep)
     else:
@@ -143,18 +123,19 @@ def _k_with_min(dtype: GgmlType, x: NDArray, w: NDArray | None) -> Blocks:
     assert fit.min is not None
     scales, mins = shared(fit.scale), shared(-fit.min)
     sub_scales, sub_mins = _within_bits(dtype, scales.codes, mins.codes, w is not None)
-    step, lift = _as_stored(scales.scale) * sub_scales, _as_stored(mins.scale) * sub_mins
+    step, lift = as_stored(scales.scale) * sub_scales, as_stored(mins.scale) * sub_mins
     codes = _recoded(dtype, x + lift, step, fit.codes)
     return Blocks(codes, scales.scale, mins.scale, sub_scales, sub_mins)
 
 
 def _within_bits(dtype: GgmlType, scales: NDArray, mins: NDArray, weighted: bool) -> NDArray:
     """What becomes of codes that wrapped around: ggml caps them, or lets their top bits spill."""
-    both, spill = np.stack([scales, mins]).astype(np.uint8), METHODS[dtype].spill
-    if spill == "into mins":
+    assert dtype.search
+    both, spill = np.stack([scales, mins]).astype(np.uint8), dtype.search.spill
+    if spill is Spill.INTO_MINS:
         both[1] |= both[0] >> 4
         return both & 15
-    if spill == "into later" and weighted:
+    if spill is Spill.INTO_LATER and weighted:
         both[:, 4:] |= both[:, :4] >> 6 << 4
         return both & 63
     return np.minimum(both, 63)
@@ -175,14 +156,14 @@ def _three_bits(dtype: GgmlType, x: NDArray, w: NDArray | None) -> Blocks:
     else:
         fit = fits.fit_centred(x, w, 4)
         shared = fits.fit_centred(fit.scale, total(w), 32)
-    codes = _recoded(dtype, x, _as_stored(shared.scale) * (shared.codes - 32), fit.codes)
+    codes = _recoded(dtype, x, as_stored(shared.scale) * (shared.codes - 32), fit.codes)
     return Blocks(codes, shared.scale, sub_scales=shared.codes)
 
 
 def _six_bits(dtype: GgmlType, x: NDArray, w: NDArray | None) -> Blocks:
     fit = fits.fit_centred(x, x * x if w is None else w, 32)
     scale, level = _by_peak(fit.scale, 128)
-    codes = _recoded(dtype, x, _as_stored(scale) * level, fit.codes)
+    codes = _recoded(dtype, x, as_stored(scale) * level, fit.codes)
     used = np.abs(peak(fit.scale)) >= NEGLIGIBLE
     codes, scale, level = (np.where(used, field, F32(0)) for field in (codes, scale, level))
     return Blocks(codes, scale, sub_scales=fits.low_byte(level))
@@ -201,12 +182,14 @@ def _uneven(dtype: GgmlType, x: NDArray, w: NDArray | None) -> Blocks:
 
 
 # Each takes the values and their weights, or None if there is no importance.
-CHOOSERS: dict[str, Callable[[GgmlType, NDArray, NDArray | None], Blocks]] = {
-    "bytes": _bytes,
-    "centred": _centred,
-    "with min": _with_min,
-    "k with min": _k_with_min,
-    "three bits": _three_bits,
-    "six bits": _six_bits,
-    "uneven": _uneven,
+CHOOSERS: dict[Kind, Callable[[GgmlType, NDArray, NDArray | None], Blocks]] = {
+    Kind.BYTES: _bytes,
+    Kind.CENTRED: _centred,
+    Kind.WITH_MIN: _with_min,
+    Kind.K_WITH_MIN: _k_with_min,
+    Kind.THREE_BITS: _three_bits,
+    Kind.SIX_BITS: _six_bits,
+    Kind.UNEVEN: _uneven,
+    Kind.POWER_OF_TWO: _power_of_two,
+    Kind.GRID: grids.choose,
 }

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qtool.types.dtype import NDArray
+from qtool.types.ggml.record import Sweep
 
 F32 = np.float32
 NEGLIGIBLE = F32(1e-15)  # values that all lie below this get the scale 0, with no search
@@ -42,7 +43,7 @@ def nearest(x: NDArray, lowest: float = -np.inf, highest: float = np.inf) -> NDA
     return np.clip((mantissa - (1 << 22)).astype(F32), F32(lowest), F32(highest))
 
 
-def nearest_code(levels: Sequence[int], x: NDArray) -> NDArray:
+def nearest_code(levels: Sequence[float], x: NDArray) -> NDArray:
     """The index of the nearest of the ascending levels: the upper on a tie, the last for NaN."""
     midpoints = np.array([(low + high) / 2 for low, high in pairwise(levels)], F32)
     return np.searchsorted(midpoints, x, side="right")
@@ -67,6 +68,10 @@ def highest(x: NDArray) -> NDArray:
 def ratio(top: NDArray | float, bottom: NDArray) -> NDArray:
     """The quotient, or 0 where it would divide by 0."""
     return np.where(bottom != 0, top / bottom, F32(0))
+
+
+def as_stored(scale: NDArray) -> NDArray:
+    return scale.astype(np.float16).astype(F32)
 
 
 def low_byte(integers: NDArray) -> NDArray:
@@ -112,7 +117,7 @@ def fit_centred(x: NDArray, w: NDArray, half: int) -> BlockFit:
     return _unless_negligible(largest, scale, nearest(inverse * x, -half, half - 1) + half)
 
 
-def fit_uneven(x: NDArray, w: NDArray, levels: Sequence[int]) -> NDArray:
+def fit_uneven(x: NDArray, w: NDArray, levels: Sequence[float]) -> NDArray:
     """The scale for a table of levels. The peak goes to 127, and then to each of -134 to -120."""
     largest, table = peak(x), np.array(levels, F32)
 
@@ -176,17 +181,11 @@ def fit_unsigned(x: NDArray, w: NDArray, top: int) -> BlockFit:
     return _unless_negligible(largest, scale, level)
 
 
-class Sweep(NamedTuple):
-    """`fit_with_min` spreads the range over `top + first + step * k` codes, for k below `tries`."""
-
-    first: float
-    step: float
-    tries: int
-    absolute: bool = False  # whether the magnitudes of the errors count, and not their squares
-
-
 def fit_with_min(x: NDArray, w: NDArray, top: int, sweep: Sweep) -> BlockFit:
-    """Integers from 0 to `top`, and a min of at most 0. It starts from the plain range."""
+    """Fit integers from 0 to `top`, and a min of at most 0.
+
+    It starts from the plain range, and then spreads that over `top` codes plus each of the sweep.
+    """
     low, high = pick(x, x.argmin(axis=0)), x.max(axis=0)
     low = np.where(low > 0, F32(0), low)
     flat, flat_low = high == low, low

@@ -9,7 +9,8 @@ from qtool.formats.base import Input
 from qtool.formats.gguf import GgufInput
 from qtool.formats.gguf.keys import ARCHITECTURE, whole_number
 from qtool.models.targets.llama_cpp import names
-from qtool.models.targets.llama_cpp.mixes import type_in_mix
+from qtool.models.targets.llama_cpp.mixes import Fact, type_in_mix
+from qtool.models.targets.llama_cpp.names import MixRole
 from qtool.types.dtype import DType, Shape
 
 # With this many layers, llama.cpp takes a model of the architecture for one of "70B".
@@ -38,71 +39,88 @@ class LlamaCppModel:
 
     def __init__(self, source: Input) -> None:
         self.shapes = {name: entry.values.shape for name, entry in source.entries.items()}
-        self._keys = {}
+        self.source, self._keys = source, {}
         if isinstance(source, GgufInput):
             self.shapes = {name: tensor.shape for name, tensor in source.tensors.items()}
             self._keys = source.keys
-        key = self._keys.get(ARCHITECTURE)
-        self.architecture = str(key.value) if key else ""
+        self.architecture, self.kind = self.text(ARCHITECTURE), self.text("general.type")
         self.layers = self._number("block_count", max(map(layer_of, self.shapes), default=-1) + 1)
         # Other programs keep models in GGUF too, such as diffusion models.
         self.is_for_llama_cpp = self.architecture == "clip" or self._number("block_count") > 0
         self.experts = self._number("expert_count")
         self._has_weights = any(name.endswith("weight") for name in self.shapes)
-        own = names.LEFT_ALONE_IN.get(self.architecture)
-        self._left_alone = re.compile("|".join([*names.LEFT_ALONE, *filter(None, [own])]))
+        left_alone = list(names.LEFT_ALONE)
+        if self.architecture in names.LEFT_ALONE_IN:
+            left_alone.append(names.LEFT_ALONE_IN[self.architecture])
+        if self.architecture and not self.is_for_llama_cpp:
+            left_alone += names.LEFT_ALONE_ELSEWHERE
+        self._left_alone = re.compile("|".join(left_alone))
 
     def converts(self, name: str) -> bool:
         """Whether llama-quantize would convert this tensor. Outside a model, any name will do."""
+        if self.kind in names.NO_MODELS:
+            return False
         named = name.endswith("weight") or not (self.architecture or self._has_weights)
         return named and len(trimmed(self.shapes[name])) > 1 and not self._left_alone.search(name)
 
-    def role(self, name: str) -> str:
+    def role(self, name: str) -> MixRole:
         sensitive = names.SENSITIVE_IN.get(self.architecture)
         if sensitive and re.search(sensitive, name):
-            return "sensitive"
-        if name == names.HEAD or (name in names.EMBEDDINGS and names.HEAD not in self.shapes):
-            return "head"
+            return MixRole.SENSITIVE
+        if name == names.HEAD:
+            return MixRole.HEAD
+        if name in names.EMBEDDINGS:
+            return MixRole.EMBEDDING if names.HEAD in self.shapes else MixRole.HEAD
         found = (role for role, pattern in names.ROLES.items() if re.search(pattern, name))
-        return next(found, "other")
+        return next(found, MixRole.OTHER)
 
     def types(self, mix: str, importance: bool) -> dict[str, DType]:
-        """The type that the mix gives each tensor that it converts, before any fallback."""
+        """Return the type that the mix gives each tensor that it converts, before any fallback."""
         roles = {name: self.role(name) for name in sorted(self.shapes, key=file_order)}
-        totals, seen, types = Counter(roles.values()), Counter[str](), {}
+        totals, earlier, types = Counter(roles.values()), Counter[MixRole](), {}
         for name in filter(self.converts, roles):
             role = roles[name]
-            index, count = seen[role], totals[role]
-            seen[role] += 1
-            if role == "down":  # with experts, a layer can have several
+            index, count = earlier[role], totals[role]
+            if role in (MixRole.UP, MixRole.GATE, MixRole.DOWN):
                 count = self.layers
-                index = layer_of(name) if self.experts > 1 else index
-            types[name] = type_in_mix(mix, role, self.facts(index, count, importance))
+                if self.experts > 1:  # a layer can then have several
+                    index = layer_of(name)
+            facts = self.facts(self.shapes[name], index, count, earlier[role])
+            facts |= Fact.IMPORTANCE if importance else Fact.NO_IMPORTANCE
+            types[name] = type_in_mix(mix, role, facts)
+            earlier[role] += 1
         return types
 
-    def facts(self, index: int, count: int, importance: bool) -> set[str]:
-        """What the mixes' rules ask about, for tensor `index` of the `count` that have its role."""
+    def facts(self, shape: Shape, index: int, count: int, earlier: int) -> Fact:
+        """Return what holds for number `index` of `count`, with `earlier` of its role before it."""
         heads = self._number("attention.head_count")
         shared_heads = self._number("attention.head_count_kv", heads)
         eighth = count // 8
+        in_middle = eighth <= index < 7 * count // 8
         large = LAYERS_OF_70B.get(self.architecture) == self.layers
         if self.architecture.startswith("llama"):  # with as many of each, it is the 65B model
             large = large and heads != shared_heads
         facts = {
-            "first-two": index < 2,
-            "first-four": index < 4,
-            "first-eighth": index < eighth,
-            "first-sixteenth": index < count // 16,
-            # The first and the last eighth, and every third tensor between.
-            "more-bits": index < eighth or index >= 7 * count // 8 or (index - eighth) % 3 == 2,
-            "grouped": 0 < 4 * shared_heads <= heads,
-            "eight-experts": self.experts == 8,
-            "falcon": self.architecture == "falcon",
-            "70b": large,
-            "importance": importance,
-            "no-importance": not importance,
+            Fact.FIRST_TWO: index < 2,
+            Fact.FIRST_FOUR: index < 4,
+            Fact.FIRST_EIGHTH: index < eighth,
+            Fact.FIRST_EIGHTH_IN_FILE: earlier < eighth,
+            Fact.FIRST_SIXTEENTH: index < count // 16,
+            Fact.MIDDLE: in_middle,
+            Fact.MORE_BITS: not in_middle or (index - eighth) % 3 == 2,
+            Fact.STACKED: len(shape) > 2 and shape[-3] > 1,
+            Fact.ODD_ROWS: shape[-1] % 256 != 0,
+            Fact.GROUPED: 0 < 4 * shared_heads <= heads,
+            Fact.FOUR_EXPERTS_OR_MORE: self.experts >= 4,
+            Fact.EIGHT_EXPERTS: self.experts == 8,
+            Fact.FALCON: self.architecture == "falcon",
+            Fact.LIKE_70B: large,
         }
-        return {fact for fact, holds in facts.items() if holds}
+        return Fact(sum(fact.value for fact, holds in facts.items() if holds))
+
+    def text(self, name: str) -> str:
+        """Return the value of a key as text, which is empty if the model lacks the key."""
+        return str(self._keys[name].value) if name in self._keys else ""
 
     def _number(self, name: str, default: int = 0) -> int:
         return whole_number(self._keys, f"{self.architecture}.{name}", default)

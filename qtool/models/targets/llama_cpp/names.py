@@ -1,15 +1,36 @@
 """What llama-quantize reads from a tensor's name. All patterns are searched for in the name."""
 
+from enum import StrEnum, auto
+
 EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
 HEAD = "output.weight"
 
-# The first that is found gives the role. Roles without rules only keep later ones from matching.
+
+class MixRole(StrEnum):
+    """What a tensor is to llama-quantize's mixes."""
+
+    HEAD = auto()
+    EMBEDDING = auto()
+    VALUE = auto()
+    KEY = auto()
+    QUERY = auto()
+    ATTENTION_OUTPUT = auto()
+    UP = auto()
+    GATE = auto()
+    DOWN = auto()
+    SENSITIVE = auto()
+    OTHER = auto()
+
+
+# The first pattern that is found gives the role.
 ROLES = {
-    "value": r"attn_(v|qkv|qkv_gate|kv_b)\.weight",
-    "key": r"attn_k\.weight",
-    "attention-output": r"attn_output\.weight",
-    "up": r"ffn_(up|gate|latent)",
-    "down": r"ffn_down",
+    MixRole.VALUE: r"attn_(v|qkv|qkv_gate|kv_b)\.weight",
+    MixRole.KEY: r"attn_k\.weight",
+    MixRole.QUERY: r"attn_q\.weight",
+    MixRole.ATTENTION_OUTPUT: r"attn_output\.weight",
+    MixRole.UP: r"ffn_up",
+    MixRole.GATE: r"ffn_gate",
+    MixRole.DOWN: r"ffn_down",
 }
 
 # Matrices that stay as they are: llama.cpp needs them as floats, or they are small and delicate.
@@ -34,6 +55,9 @@ LEFT_ALONE = [
 _INDEXER = r"indexer\.(attn_q_b|attn_k|proj)"
 _INKLING = r"(_conv|_clip|_res_query|attn_rel_bias)\.weight|\.loop_"
 LEFT_ALONE_IN = {
+    # A projector's graph transposes, joins or convolves with many of its matrices, and needs those
+    # as floats. It only multiplies by the linear layers of its transformer, so all else stays.
+    "clip": r"^(?![va]\.blk\.\d+\.(attn_(q|k|v|qkv|out)|ffn_(up|gate|down))\.weight$)",
     "glm5-next": (
         rf"hc_|{_INDEXER}|indexer_compressor_(gate|ape)"
         r"|(ssm_[fg]_[ab]|ssm_beta|attn_kv_a_mqa|attn_[kv]_b)\.weight"
@@ -48,7 +72,17 @@ LEFT_ALONE_IN = {
     "zaya1": r"ffn_router_|cca_conv_grp",
 }
 
-# Matrices of one architecture that have the role "sensitive".
+# The same, in another program's model, such as one for images or video. Its tensors keep the names
+# of their checkpoint. These are tables, norms, and the small layers at the model's two ends.
+LEFT_ALONE_ELSEWHERE = [
+    r"embed|_emb\b|(^|[._])pos_|relative_attention_bias|norm|scale_shift",
+    r"(^|\.)(img_in|txt_in|time_in|vector_in|guidance_in|time_projection|final_layer)\.",
+    r"^(head|proj_out)\.",
+]
+# The values of `general.type` in files that go with a model, and hold no weights to convert.
+NO_MODELS = ("adapter", "imatrix")
+
+# Matrices of one architecture that have the role SENSITIVE.
 SENSITIVE_IN = {
     "glm5-next": r"attn_q_[ab]|nextn\.eh_proj",
     "muse-spark": r"ffn_latent|attn_gate\.weight",
