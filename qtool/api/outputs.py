@@ -12,7 +12,6 @@ from qtool.arrays import copy
 from qtool.errors import CheckError, Error, InputError, file_errors
 from qtool.formats.base import Input
 from qtool.models.choices import Request
-from qtool.models.schemes import SCHEMES
 from qtool.plan.operations import OPERATIONS
 from qtool.report.run import RunReport
 from qtool.run.stream import Stream
@@ -22,18 +21,28 @@ from qtool.run.together import run_plans, total_values
 Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 
 
-def output_name(request: Request, given: str | None, among_several: bool) -> str:
-    """Return the path of a request's output. For several outputs, `given` is their folder."""
-    if given is not None and not among_several:
-        return given
+def named_outputs(
+    requests: Sequence[Request], given: str | None, limit: str | None
+) -> list[Request]:
+    """Give each request the path of its output. If there are several, `given` is their folder."""
+    if given is not None and len(requests) == 1:
+        return [requests[0]._replace(output=given)]
+    return [
+        request._replace(output=_default_name(request, limit, given, len(requests) > 1))
+        for request in requests
+    ]
+
+
+def _default_name(
+    request: Request, limit: str | None, folder: str | None, among_several: bool
+) -> str:
     source, options, word = request.source, request.options, OPERATIONS[request.op].word
     usual = formats.default_output(source, word)
     if request.op != "quantize":
         return usual
-    is_mix = request.scheme and request.scheme not in SCHEMES and usual.endswith(".gguf")
-    if is_mix or among_several:
-        label = f"{request.scheme}-fake" if options.fake else str(request.scheme)
-        return _labelled(source, usual, word, label, given)
+    label = request.scheme or limit or ""
+    if among_several or (label and usual.endswith(".gguf")):
+        return _labelled(source, usual, word, f"{label}-fake" if options.fake else label, folder)
     chooses_scales = options.scale is None and not options.fake
     if chooses_scales and not formats.keeps_parameters(usual, source, bare=False):
         return f"{os.path.splitext(usual)[0]}.npy"

@@ -20,7 +20,7 @@ OWN: dict[str, Groups] = {
         "Scales from the data": "block-size block-axis symmetric signed-scales calibrate "
         "percentile scale-dtype",
         "Arithmetic": "match rounding narrow-range nan fake input-scale input-offset",
-        "Models": "layout recipe activations",
+        "Models": "activations size bits save-recipe recipe kv-cache layout",
     },
     "dequantize": {
         MAIN: "output dtype scale offset",

@@ -8,7 +8,7 @@ import click
 
 from qtool.commands import operation
 from qtool.commands.common import FILE, Command, named
-from qtool.models.schemes import LAYOUTS, SCHEME_NAMES
+from qtool.models.schemes import KV_CACHES, LAYOUTS, SCHEME_NAMES
 from qtool.plan.options import QuantizeOptions
 
 
@@ -34,6 +34,19 @@ class _WithRuntimes(Command):
     multiple=True,
     help="For a checkpoint or a GGUF model: {}. Other flags and a recipe refine it. Repeatable: "
     "each gets an output, and -o is then their folder.",
+)
+@click.option(
+    "--size",
+    metavar="SIZE",
+    help="Choose each tensor's type, for the best model that is no larger: 8GB, 7.5GiB, 80MB.",
+)
+@click.option("--bits", type=float, metavar="N", help="The same, in bits for each of its values.")
+@click.option("--save-recipe", type=FILE, help="Keep that choice, as a file for --recipe.")
+@named(
+    "--kv-cache",
+    choices=KV_CACHES,
+    metavar="TYPE",
+    help="{}: store measured scales for the keys and values of attention.",
 )
 @named(
     "--layout",

@@ -31,10 +31,13 @@ DISPLACES = {"axis": ("block_size", "block_axis"), "block_size": ("axis",)}
 BINDING = ("dtype", "nan", "fake", "stats", "min_sqnr")
 
 
+Options = Mapping[str, Any]  # of quantize, as an entry of a recipe has them
+
+
 class Choice(NamedTuple):
     """The options of quantize that have been set, `scheme` among them, and what set each."""
 
-    values: Mapping[str, Any]
+    values: Options
     reasons: Mapping[str, str]
 
     @classmethod
@@ -79,6 +82,7 @@ class Request(NamedTuple):
     recipe: Sequence[RecipeEntry] = ()
     tensors: Sequence[str] = ()
     skips: Sequence[str] = ()
+    kv_cache: str | None = None
 
     @property
     def flags(self) -> Choice:
@@ -95,6 +99,14 @@ class Request(NamedTuple):
         """What is asked for some tensors or others: by the flags, and by each of the entries."""
         entries = [entry for entry in self.recipe if entry.values is not None]
         return [self.flags, *(_over_flags(entry, self.flags) for entry in entries)]
+
+
+class Unit(NamedTuple):
+    """Tensors that the target needs stored alike, and the ways in which it can load them."""
+
+    names: tuple[str, ...]
+    options: Sequence[Options | None]  # None leaves them as they are
+    apart: bool = False  # whether they are selected only by an entry that names no others
 
 
 class Target:
@@ -117,6 +129,10 @@ class Target:
     def converter(self) -> Planner:
         """Return the planner of a request for another operation than quantize."""
         return OPERATIONS[self.request.op].make_planner(self.request.options)
+
+    def units(self) -> list[Unit]:
+        """Return what `--size` chooses among."""
+        raise NotImplementedError
 
     def layout(self, planners: Mapping[str, Planner]) -> Layout:
         """Return the layout for an output in which these planners convert these tensors."""

@@ -16,19 +16,27 @@ class Scheme(NamedTuple):
     block_size: int | tuple[int, int] | None = None
     symmetric: bool | None = None
     inputs: DType | None = None  # the type to which the consumer quantizes each layer's input
+    fixed: bool = False  # whether that takes a scale which was measured beforehand
+    per_tensor: bool = False  # whether one scale serves a weight, and those fused with it
 
 
 SCHEMES = {
+    "FP8": Scheme(E4M3, inputs=E4M3, fixed=True, per_tensor=True),
     "FP8_DYNAMIC": Scheme(E4M3, inputs=E4M3),
     "FP8_BLOCK": Scheme(E4M3, (128, 128), inputs=E4M3),
     "W8A8": Scheme(INT8, inputs=INT8),
     "W8A16": Scheme(INT8, 128),
     "W4A16": Scheme(INT4, 128),
+    "W4A16_ASYM": Scheme(INT4, 128, symmetric=False),
+    "W4AFP8": Scheme(INT4, 128, inputs=E4M3),
+    "NVFP4": Scheme(NVFP4, inputs=NVFP4, fixed=True),
     "NVFP4A16": Scheme(NVFP4),
+    "MXFP4": Scheme(MXFP4, inputs=MXFP4),
     "MXFP4A16": Scheme(MXFP4),
 }
 SCHEME_NAMES = [*SCHEMES, *MIXES, *ALIASES]
 LAYOUTS = ("compressed-tensors",)
+KV_CACHES = ("fp8",)
 
 
 def scheme_name(given: object) -> str:

@@ -41,7 +41,7 @@ class QuantizeJob(CodesJob):
 
     op: Quantize
     shortcut: Shortcut | None  # a runtime's own way from codes to codes, which replaces `op`
-    peers: tuple[Feed, ...] = ()  # the tensors that share one global scale, if there are several
+    peers: tuple[Feed, ...] = ()  # the tensors that share its global scale, or its only scale
     percentile: float | None
     fake: bool
 
@@ -117,7 +117,8 @@ class QuantizePlanner(CodesPlanner):
             job = self._job(feed)
         else:
             job = self._alike.get(key) or self._alike.setdefault(key, self._job(feed))
-        feeds = tuple(map(self._feed, peers)) if self.dtype.has_global_scale else ()
+        shares_scale = self.granularity.per_tensor and len(peers) > 1 and self.dtype.is_float
+        feeds = tuple(map(self._feed, peers)) if self.dtype.has_global_scale or shares_scale else ()
         return job.for_tensor(entry, feed=feed, peers=feeds, importance=importance)
 
     def _job(self, feed: Feed) -> QuantizeJob:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
@@ -68,6 +69,17 @@ def read_recipe(
                     values[name] = numbers(value, name, Path(path).parent)
             entries.append(RecipeEntry(label, globs, None if skip else values))
     return entries
+
+
+def recipe_text(entries: Sequence[RecipeEntry]) -> str:
+    """Return TOML for entries whose values are numbers and text, which JSON writes alike."""
+    lines = []
+    for entry in entries:
+        values = {"skip": True} if entry.values is None else entry.values
+        lines += ["", "[[rule]]"]
+        lines += [f"{key.replace('_', '-')} = {json.dumps(values[key])}" for key in values]
+        lines.append(f"tensor = {json.dumps(list(entry.globs), indent=2, ensure_ascii=False)}")
+    return "\n".join(lines) + "\n"
 
 
 def _parsed(path: str, content: bytes) -> dict[str, Any]:

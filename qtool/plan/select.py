@@ -46,7 +46,7 @@ class Selection(NamedTuple):
             names = [
                 name
                 for glob in override.globs
-                for name in _in_modules(source, glob) or _matches(source, glob, "the recipe's rule")
+                for name in in_modules(source, glob) or _matches(source, glob, "the recipe's rule")
                 if name not in planners
             ]
             if not names:
@@ -65,7 +65,7 @@ class Selection(NamedTuple):
             able = [n for n in names if (planner := planners[n]) and planner.accepts(entries[n])]
             named.update(able or names)
         for glob in self.skips:
-            skipped = _in_modules(source, glob)
+            skipped = in_modules(source, glob)
             planners |= dict.fromkeys(skipped)
             if not skipped:
                 warnings.append(f"--skip {glob!r} matches no tensor")
@@ -108,7 +108,7 @@ class Selection(NamedTuple):
         return [f"left alone: {listed(names)}: {why}" for why, names in left.items()]
 
 
-def _in_modules(source: Input, glob: str) -> list[str]:
+def in_modules(source: Input, glob: str) -> list[str]:
     """Return the tensors that match, or else those of the modules whose names or ends do."""
     for pattern in (glob, f"{glob}[./]*", f"*[./]{glob}[./]*"):
         if names := _matches(source, pattern, None):

@@ -80,18 +80,31 @@ class Fitting:
         if not coder.values.size:
             zeros = np.zeros(self.job.chosen["scale"].size, np.float32)
             self._store(0, self._best(self._candidates(0, zeros, zeros), None))
+        elif self.job.peers and self.job.granularity.per_tensor:
+            self._run_with_peers()
         elif reads_once(self.stream, self.job, coder.step):
             coder.write(self.op, self._call, grid.spans(coder.step, self.job.group))
         else:
             for span in grid.spans(coder.step, self.job.group):
                 self._run_span(span)
 
-    def _choose_global_scale(self) -> None:
-        largest = max(
+    def _run_with_peers(self) -> None:
+        """Take the scale from the range of all peers, so that each of them gets the same."""
+        high = np.full(1, self._largest_of_peers(), np.float32)
+        chosen = self._best(self._candidates(0, -high, high), None)
+        self._store(0, chosen)
+        scale = Memory(self.job.chosen["scale"].dtype, (), chosen.scale)
+        whole = range(self.coder.values.size)
+        self.coder.write_given(replace(self.op, fit=None), {"scale": scale}, whole)
+
+    def _largest_of_peers(self) -> float:
+        return max(
             self.stream.once(feed.entry.values, partial(_largest, self.stream, self.op, feed))
             for feed in self.job.peers or [self.job.feed]
         )
-        scale = global_scale(largest, self.op.encoding)
+
+    def _choose_global_scale(self) -> None:
+        scale = global_scale(self._largest_of_peers(), self.op.encoding)
         self.op = replace(self.op, encoding=self.op.encoding._replace(global_scale=scale))
         copy(Memory.of(scale, FLOAT32), self.out.parameters.get("global_scale"))
 

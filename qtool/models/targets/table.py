@@ -22,6 +22,11 @@ def target_for(request: Request) -> Target:
     if mixes and (request.layout or len(mixes) < len(schemes)):
         other = "--layout" if request.layout else next(n for n in schemes if n in SCHEMES)
         raise InputError(f"the scheme {mixes[0]} is a mix for GGUF: leave out {other}")
+    if request.kv_cache and (mixes or request.options.fake or not (request.layout or schemes)):
+        raise InputError(
+            "--kv-cache is a part of the compressed-tensors layout: give a checkpoint, with a "
+            "--scheme such as FP8_DYNAMIC, and without --fake"
+        )
     is_checkpoint = source.container and source.read_file(CONFIG) is not None
     # The first row whose condition holds has the target.
     rows = [

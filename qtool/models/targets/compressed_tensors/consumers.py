@@ -14,7 +14,7 @@ from qtool.models.targets.compressed_tensors.config import Groups
 
 # Nearly every model that vLLM serves has these fused, so a difference between them is refused.
 _ALWAYS_FUSED = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
-_KERNEL_BLOCKS = (None, 32, 64, 128)  # of integers, in vLLM's Marlin kernels
+KERNEL_BLOCKS = (32, 64, 128)  # of integers, in vLLM's Marlin kernels
 NEGATIVE_SCALES = (
     "with quantized activations, vLLM uses kernels and libraries that are not known to take "
     "negative scales: leave out --signed-scales"
@@ -141,7 +141,7 @@ def _in_vllm(model: Model, groups: Groups) -> Iterator[str]:
     for group in _distinct(iter(groups.values())):
         assert group
         weights, activations = group["weights"], "input_activations" in group
-        if weights["type"] == "int" and weights.get("group_size") not in _KERNEL_BLOCKS:
+        if weights["type"] == "int" and weights.get("group_size") not in (None, *KERNEL_BLOCKS):
             yield (
                 f"vLLM's usual kernels take no blocks of {weights['group_size']} integers: use "
                 "--block-size 32, 64 or 128 where it fits, or --axis 0"

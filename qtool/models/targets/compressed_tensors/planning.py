@@ -11,15 +11,17 @@ from dataclasses import replace
 
 from qtool.arrays import Entry, Header, Reader
 from qtool.errors import InputError
-from qtool.models.choices import DEFAULT, Choice, Request
+from qtool.models.choices import DEFAULT, Choice, Options, Request, Unit
 from qtool.models.experts import split_experts
 from qtool.models.model import CONFIG, Model
 from qtool.models.names import Role
 from qtool.models.schemes import SCHEMES, Scheme
 from qtool.models.targets.compressed_tensors.consumers import (
+    KERNEL_BLOCKS,
     NEGATIVE_SCALES,
     doubts_about_selection,
 )
+from qtool.models.targets.compressed_tensors.fixed_scales import fixed_scales
 from qtool.models.targets.compressed_tensors.writing import CompressedTensors
 from qtool.models.targets.plain import LAYOUT_TYPES, PlainTarget
 from qtool.models.vendors import refuse_unjoined
@@ -33,7 +35,7 @@ from qtool.plan.quantize import QuantizePlanner, quantize_planner
 from qtool.types import table as dtypes
 from qtool.types.dtype import DType
 from qtool.types.ggml import GGML_TYPES
-from qtool.types.table import BFLOAT16, E4M3, INT8, MXFP8
+from qtool.types.table import BFLOAT16, E4M3, INT8, MXFP8, UINT8
 
 BLOCK_SIZES = (128, 64, 32, 16)  # packed integers default to the first that fits every layer
 
@@ -71,7 +73,8 @@ class CheckpointTarget(PlainTarget):
         self.float_type = BFLOAT16 if in_blocks else self.model.dtype
 
     def dtype_of(self, asked: Choice) -> DType:
-        default = SCHEMES[asked.scheme].dtype if asked.scheme else INT8
+        default = UINT8 if "scale" in asked.values else INT8
+        default = SCHEMES[asked.scheme].dtype if asked.scheme else default
         allowed = LAYOUT_TYPES if self.follows_layout else [*dtypes.QUANTIZED_TYPES, *GGML_TYPES]
         return dtypes.parse(asked.values.get("dtype", default), allowed)
 
@@ -104,9 +107,10 @@ class CheckpointTarget(PlainTarget):
 
         defaults: dict[str, object] = {}
         if not dtype.block_size:
+            defaults["scale_dtype"] = self.float_type
+        if not (dtype.block_size or (scheme and scheme.per_tensor)):
             sizes = [size for size in BLOCK_SIZES if dtype.packed and width % size == 0]
             defaults |= {"block_size": sizes[0]} if sizes else {"axis": 0}
-            defaults["scale_dtype"] = self.float_type
         # With statistics, the method is the best one that they allow.
         if not (asked.has_statistics or options.match):
             defaults["calibrate"] = "mse"
@@ -129,7 +133,31 @@ class CheckpointTarget(PlainTarget):
             for name, planner in planners.items()
             if isinstance(planner, LinearPlanner) and planner.scheme
         }
-        return CompressedTensors(self.model, self.float_type, schemes)
+        statistics = self.request.options.statistics
+        fixed = fixed_scales(self.model, schemes, bool(self.request.kv_cache), statistics)
+        return CompressedTensors(self.model, self.float_type, schemes, fixed)
+
+    def units(self) -> list[Unit]:
+        model, members = self.model, dict[object, list[str]]()
+        for name, info in model.tensors.items():
+            is_own_head = info.role is Role.HEAD and not model.ties_head
+            if info.role in (Role.LINEAR, Role.TOWER) or is_own_head:
+                # transformers decodes the experts of all layers in one way.
+                key = "experts" if info.expert is not None else info.fused
+                members.setdefault(key, []).append(name)
+        return [self._unit(tuple(names), key == "experts") for key, names in members.items()]
+
+    def _unit(self, names: tuple[str, ...], are_experts: bool) -> Unit:
+        infos = [self.model.tensors[name] for name in names]
+        if infos[0].role is Role.TOWER:
+            return Unit(names, [None])
+        options: list[Options | None] = [{"scheme": "W8A16", "axis": 0}]
+        for size in KERNEL_BLOCKS:
+            if all(info.shape[1] % size == 0 for info in infos):
+                options.append({"scheme": "W4A16", "block_size": size})
+                if not are_experts:
+                    options.append({"scheme": "W4A16_ASYM", "block_size": size})
+        return Unit(names, options if are_experts else [*options, None], infos[0].role is Role.HEAD)
 
     def cautions(self, plan: Plan) -> list[str]:
         copied = {job.source.name for job in plan.jobs if not job.chosen}
@@ -170,6 +198,8 @@ class LinearPlanner(Planner):
         if isinstance(self.size, tuple) and dtype is not E4M3:
             raise InputError(f"--layout takes tiles for {E4M3} only: give {dtype} --block-size N")
         in_blocks = isinstance(self.size, int) and not dtype.packed
+        if isinstance(self.size, tuple) and self.scheme and self.scheme.fixed:
+            raise InputError("tiles do not go with fixed scales for inputs: use --scheme FP8_BLOCK")
         if self.inputs and (in_blocks or not inner.symmetric):
             raise InputError(
                 "a scheme that quantizes activations takes no --asymmetric, and at eight bits no "

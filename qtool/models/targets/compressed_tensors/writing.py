@@ -16,6 +16,7 @@ from qtool.models.model import QUANTIZATION, Model, config_file
 from qtool.models.schemes import Scheme
 from qtool.models.targets.compressed_tensors.config import Groups, quantization_config
 from qtool.models.targets.compressed_tensors.consumers import consumers_warnings, refuse_unloadable
+from qtool.models.targets.compressed_tensors.fixed_scales import KEY_SCALE, FixedScale
 from qtool.models.targets.compressed_tensors.packing import PackedWriter, WordPacking
 from qtool.models.vendors import ACTIVATIONS, SETTINGS_FILES
 from qtool.plan.layout import Layout
@@ -74,7 +75,8 @@ def group_of(entry: Entry[Header], scheme: Scheme | None) -> dict[str, Any]:
     """Return a config group, less its targets."""
     dtype, block = entry.values.dtype, entry.granularity.block_size
     symmetric = not (dtype.is_integer and entry.parameters["offset"].shape)
-    weights = _arguments(dtype, block, "channel", symmetric)
+    otherwise = "tensor" if entry.granularity.per_tensor else "channel"
+    weights = _arguments(dtype, block, otherwise, symmetric)
     name = f"{weights['type']}-quantized"
     if dtype.scale_dtype:
         name = f"{dtype}-quantized" if dtype is MXFP8 else f"{dtype}-pack-quantized"
@@ -82,9 +84,12 @@ def group_of(entry: Entry[Header], scheme: Scheme | None) -> dict[str, Any]:
         name = "pack-quantized"
     if not (scheme and scheme.inputs):
         return {"format": name, "weights": weights}
-    # The consumer finds their scales as it runs: one for a token, or for each tile's width of it.
     width = block[1] if isinstance(block, tuple) else scheme.inputs.block_size
-    inputs = _arguments(scheme.inputs, width, "token", symmetric=True) | {"dynamic": True}
+    inputs = _arguments(scheme.inputs, width, "tensor" if scheme.fixed else "token", symmetric=True)
+    if scheme.fixed:  # the scales of nvfp4's blocks are still found as the model runs
+        inputs |= {"dynamic": "local" if width else False, "observer": "static_minmax"}
+    else:
+        inputs["dynamic"] = True
     return {"format": name, "weights": weights, "input_activations": inputs}
 
 
@@ -125,10 +130,18 @@ class Storage(NamedTuple):
 
 
 class CompressedTensors(Layout):
-    def __init__(self, model: Model, dtype: DType, schemes: Mapping[str, Scheme]) -> None:
+    def __init__(
+        self,
+        model: Model,
+        dtype: DType,
+        schemes: Mapping[str, Scheme],
+        fixed: Mapping[str, FixedScale],
+    ) -> None:
         self.model = model
         self.dtype = dtype  # the one that the config will state
         self.schemes = schemes  # of the weights that follow one
+        self._fixed = fixed
+        self.constants = {name: scale.values for name, scale in fixed.items()}
         self._groups: Groups = {}  # of the output that was last arranged
         self._storages: dict[object, Storage] = {}  # a model has many tensors, and few shapes
 
@@ -154,8 +167,13 @@ class CompressedTensors(Layout):
                     raise InputError(f"{source.label} already has a tensor {name!r}")
                 entries.append(Entry(name, stored.header))
                 origins[name] = entry.name
+        for name, (origin, values) in self._fixed.items():
+            entries.append(Entry(name, values))
+            origins[name] = origin
         config = self.model.config_for(self.dtype)
         config[QUANTIZATION] = quantization_config(self.model, groups)
+        if any(name.endswith(KEY_SCALE) for name in self._fixed):
+            config[QUANTIZATION]["kv_cache_scheme"] = _arguments(E4M3, None, "tensor", True)
         return output._replace(
             entries=entries, origins=origins, files=config_file(config), outdated=[*SETTINGS_FILES]
         )

@@ -9,7 +9,7 @@ from qtool import formats
 from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
 from qtool.formats.gguf import GgufInput
-from qtool.models.choices import FLAG, Choice, Request
+from qtool.models.choices import FLAG, Choice, Request, Unit
 from qtool.models.names import is_table
 from qtool.models.targets.llama_cpp.mixes import ALIASES, FILE_TYPES, MIXES, fitting_type
 from qtool.models.targets.llama_cpp.model import LlamaCppModel
@@ -66,6 +66,14 @@ class GgufTarget(PlainTarget):
         types = self._types(self.request.flags)
         statistics = self.request.options.statistics
         return LlamaCpp(self.model, types[1] if types else None, statistics and statistics.file)
+
+    def units(self) -> list[Unit]:
+        units = []
+        for name in filter(self.converts, self.source.entries):
+            width = self.model.shapes[name][-1]
+            fitting = [row for row in FILE_TYPES if row.self_scaled and width % row.group == 0]
+            units.append(Unit((name,), [*({"dtype": row.name} for row in fitting), None]))
+        return units
 
     def _on_matrices(self, planner: Planner) -> Planner:
         return MatrixPlanner(self, planner) if self.model.architecture else planner

@@ -1,0 +1,217 @@
+"""`--size` and `--bits`: gives each tensor the type that makes the best model within a size.
+
+A sample of each tensor's rows is rounded in every way that the target loads. The statistics turn
+each error into the KL divergence that it would add, and bytes then go where they save most of it.
+The result is a recipe, so from there on the run is like any other.
+"""
+
+from __future__ import annotations
+
+import heapq
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from qtool import formats
+from qtool.arrays import Entry, Memory, Reader, Writer
+from qtool.errors import InputError
+from qtool.models.calibration.lookup import ModelStatistics
+from qtool.models.choices import Choice, Options, Request, Target, Unit
+from qtool.models.targets.table import target_for
+from qtool.plan.files import FilePlan
+from qtool.plan.job import Job
+from qtool.plan.options import QuantizeOptions
+from qtool.plan.parsing import refuse_unused
+from qtool.plan.quantize import quantize_planner
+from qtool.plan.recipe import RecipeEntry
+from qtool.plan.select import in_modules
+from qtool.run.jobs import run_job
+from qtool.run.stream import Stream
+from qtool.types.dtype import NDArray
+from qtool.types.grid import ceil_div
+from qtool.types.table import FLOAT32
+
+SAMPLED_VALUES, FEWEST_ROWS = 1 << 16, 16  # of each tensor
+UNITS = {"": 1}
+UNITS |= {prefix: 1000**power for power, prefix in enumerate("kmgt", 1)}
+UNITS |= {f"{prefix}i": 1024**power for power, prefix in enumerate("kmgt", 1)}
+_SIZE = re.compile(rf"(\d{{1,15}}(?:\.\d{{1,15}})?) ?({'|'.join(UNITS)})b?")
+
+
+class Step(NamedTuple):
+    """One way to store a unit."""
+
+    nbytes: int
+    kl: float
+    options: Options | None
+
+
+def byte_limit(request: Request, size: object, bits: float | None) -> int:
+    """Return the most bytes that the output may have."""
+    if bits is None:
+        found = _SIZE.fullmatch(str(size).strip().lower())
+        if not found:
+            raise InputError(f"--size is a number with a unit, like 8GB or 7.5GiB, not {size!r}")
+        return int(Fraction(found[1]) * UNITS[found[2]])
+    refuse_unused("and --bits say the same: give one of them", size=size)
+    if not 0 < bits <= 64:
+        raise InputError(f"--bits must be above 0 and at most 64, not {bits:g}")
+    return int(bits * _values(request) / 8)
+
+
+def within(
+    limit: int, request: Request, stream: Stream, plan: Callable[[Request], FilePlan]
+) -> Request:
+    """Return the request with entries added to its recipe, so that its output fits the limit."""
+    flags, source = request.options, request.source
+    reason = "does not go with --size or --bits, which choose the types: a --recipe can fix some"
+    refuse_unused(reason, scheme=request.scheme, dtype=flags.dtype, tensor=request.tensors or None)
+    refuse_unused(reason, axis=flags.axis, block_size=flags.block_size, fake=flags.fake or None)
+    statistics = flags.statistics
+    if not (isinstance(statistics, ModelStatistics) and statistics.has_gradients):
+        raise InputError(
+            "--size and --bits need the gradients that qtool observe writes, since mixing types "
+            "does harm without them: give its file, made without --diagonal, as --activations"
+        )
+    target = target_for(request._replace(scheme="Q8_0" if source.suffix == ".gguf" else "W8A16"))
+    globs = [*request.skips, *(glob for entry in request.recipe for glob in entry.globs)]
+    fixed = {name for glob in globs for name in in_modules(target.source, glob)}
+    units = [unit for unit in target.units() if fixed.isdisjoint(unit.names)]
+
+    def with_steps(steps: Sequence[Step]) -> tuple[Request, int]:
+        chosen = request._replace(recipe=[*request.recipe, *_entries(units, steps)])
+        return chosen, formats.size_of(plan(chosen).output, written=False) or 0
+
+    # Headers alone say whether the limit can be met, so that is known before any long work.
+    ladders = [_ladder(target, unit) for unit in units]
+    smallest = [ladder[0] for ladder in ladders]
+    least = with_steps(smallest)[1]
+    if least > limit:
+        megabytes, bits = (
+            ceil_div(least, 10**4) / 100,
+            ceil_div(800 * least, _values(request)) / 100,
+        )
+        raise InputError(
+            f"{source.label} cannot be made as small as {limit:,} bytes: the smallest is "
+            f"--size {megabytes:.2f}MB, or --bits {bits:.2f}"
+        )
+    ladders = [
+        _with_kl(ladder, unit, target, statistics, stream)
+        for ladder, unit in zip(ladders, units, strict=True)
+    ]
+    spare = limit - least
+    while True:  # padding and the config depend on the choice, so it may be slightly too large
+        chosen, size = with_steps(spend(ladders, spare))
+        if size <= limit:
+            return chosen
+        spare = max(0, spare - 2 * (size - limit))
+
+
+def spend(ladders: Sequence[Sequence[Step]], spare: int) -> list[Step]:
+    """Start each ladder at its first step, and spend `spare` bytes where each saves most KL."""
+    chosen = [ladder[0] for ladder in ladders]
+    moves: list[tuple[float, int, int]] = []
+
+    def offer(index: int) -> None:
+        now = chosen[index]
+        rates = [
+            ((step.kl - now.kl) / max(step.nbytes - now.nbytes, 0.5), index, number)
+            for number, step in enumerate(ladders[index])
+            if step.kl < now.kl and 0 <= step.nbytes - now.nbytes <= spare
+        ]
+        if rates:
+            heapq.heappush(moves, min(rates))
+
+    for index in range(len(ladders)):
+        offer(index)
+    while moves:
+        _, index, number = heapq.heappop(moves)
+        step = ladders[index][number]
+        if step.nbytes - chosen[index].nbytes <= spare:
+            spare -= step.nbytes - chosen[index].nbytes
+            chosen[index] = step
+        offer(index)
+    return chosen
+
+
+def _values(request: Request) -> int:
+    return sum(entry.values.size for entry in request.source.entries.values())
+
+
+def _choice(target: Target, options: Options) -> Choice:
+    flags = target.request.flags.without(["scheme"])
+    return target.with_defaults(Choice.of("--size", **options).over(flags))
+
+
+def _ladder(target: Target, unit: Unit) -> list[Step]:
+    """Return the unit's steps, the smallest first, with no KL divergence yet."""
+    entries, steps = [target.source.entries[name] for name in unit.names], []
+    for options in unit.options:
+        if options is None:
+            steps.append(Step(sum(entry.nbytes for entry in entries), 0, None))
+        else:
+            planner = target.quantizer(_choice(target, options))
+            steps.append(Step(sum(planner.plan(e).result.nbytes for e in entries), 0, options))
+    return sorted(steps, key=lambda step: step.nbytes)
+
+
+def _with_kl(
+    ladder: list[Step], unit: Unit, target: Target, statistics: ModelStatistics, stream: Stream
+) -> list[Step]:
+    rounded = [step for step in ladder if step.options is not None]
+    options = [_choice(target, step.options or {}).options for step in rounded]
+    sums = np.zeros(len(rounded))
+    for name in unit.names if rounded else ():
+        sample = _sample(target.source.entries[name], statistics)
+        if sample is None:
+            # Nothing is known of the harm, so the unit gets the most bits that it can.
+            return [step._replace(kl=-1e9 * step.nbytes) for step in rounded]
+        sums += [sample.kl(own, stream) for own in options]
+    measured = [step._replace(kl=float(kl)) for step, kl in zip(rounded, sums, strict=True)]
+    return sorted([*measured, *(s for s in ladder if s.options is None)], key=lambda s: s.nbytes)
+
+
+class _Sample(NamedTuple):
+    """Some rows of a tensor, drawn as often as they count, and what each value's error costs."""
+
+    values: NDArray  # [rows, 1, K], so that each row can have the importance of its expert
+    costs: NDArray
+
+    def kl(self, options: QuantizeOptions, stream: Stream) -> float:
+        weights = self.costs[:, 0] + np.finfo(np.float64).tiny
+        importance = Memory.of(np.float32(weights / weights.max(1, keepdims=True)), FLOAT32)
+        trial = replace(options, statistics=None, importance=importance, calibrate="mse")
+        trial = replace(trial, fake=True, fake_dtype=None, stats=False, min_sqnr=None)
+        job: Job = quantize_planner(trial).plan(Entry[Reader]("", Memory.of(self.values, FLOAT32)))
+        rounded = Memory(FLOAT32, self.values.shape)
+        run_job(stream, job, Entry[Writer]("", rounded))
+        return float(np.sum(self.costs * np.square(rounded.values() - self.values)))
+
+
+def _sample(entry: Entry[Reader], statistics: ModelStatistics) -> _Sample | None:
+    sensitivity, reader = statistics.sensitivity(entry), entry.values
+    if sensitivity is None:
+        return None
+    width, totals = reader.shape[-1], np.cumsum(sensitivity.rows)
+    draws = max(FEWEST_ROWS, SAMPLED_VALUES // width)
+    drawn = np.searchsorted(totals, (np.arange(draws) + 0.5) * totals[-1] / draws)
+    rows, counts = np.unique(drawn, return_counts=True)
+    stored = np.concatenate([reader.chunk(int(row) * width, width) for row in rows])
+    values = reader.dtype.decode(stored, stored.size).astype(np.float32)
+    columns = sensitivity.columns[rows // sensitivity.rows.shape[1]]
+    costs = columns * (counts * totals[-1] / draws)[:, None]
+    return _Sample(np.nan_to_num(values).reshape(-1, 1, width), costs[:, None])
+
+
+def _entries(units: Sequence[Unit], steps: Sequence[Step]) -> list[RecipeEntry]:
+    """Return one entry for all units with the same options, unless a unit needs its own."""
+    entries: dict[object, RecipeEntry] = {}
+    for unit, step in zip(units, steps, strict=True):
+        key = repr(step.options), unit.names if unit.apart else None
+        known = entries.get(key, RecipeEntry("--size", (), step.options))
+        entries[key] = known._replace(globs=[*known.globs, *unit.names])
+    return list(entries.values())
