@@ -21,6 +21,7 @@ SUITES = [
     "checkpoint",
     "vendors",
     "gguf",
+    "ladder",
     "gpu",
     "gpu_jobs",
     "ggml",
