@@ -9,13 +9,14 @@
 
 #define HAS __builtin_cpu_supports
 
-i64 qt_streamed_from = INT64_MAX;
+i64 qt_streamed_from = INT64_MAX, qt_in_order = 0;
 
 #ifdef __AVX2__
 /* Skylake's Xeons, the only CPUs with AVX-512 but not its VBMI, are slower past the cache. */
 __attribute__((constructor)) static void choose_stores(void) {
     __builtin_cpu_init();
     if (!HAS("avx512f") || HAS("avx512vbmi")) qt_streamed_from = 1 << 21;
+    qt_in_order = __builtin_cpu_is("amd") != 0;
 }
 #endif
 

@@ -85,6 +85,10 @@ QT_EXPORT i32 qt_supports(const char *isa);
 /* A call of this many values writes past the cache. It suits the CPU, unless a test sets it. */
 QT_EXPORT extern i64 qt_streamed_from;
 
+/* Whether memory is moved as AMD's cores like it: fetched in order, and even narrow outputs sent
+ * past the cache. A test may set this too. */
+QT_EXPORT extern i64 qt_in_order;
+
 typedef i32 qt_routine(const qt_op *op, qt_call *call);
 qt_routine cast_chunk, quantize_chunk, fit_chunk, dequantize_chunk, ranges_chunk, costs_chunk,
     histogram_chunk, stage_chunk, pack_chunk, product_chunk, wide_stage_chunk, pack_filters_chunk,

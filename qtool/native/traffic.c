@@ -1,12 +1,10 @@
 /* Where strips go, and what their loops fetch. */
 #include "traffic.h"
 
-#define LEAD (FRONTS * STRIP)
-
 void output_start(Output *o, const qt_op *op, qt_call *call) {
     o->op = op, o->call = call;
-    o->past_cache =
-        call->count >= qt_streamed_from && (op->target.bits == 16 || op->target.bits == 32);
+    bool pays = op->target.bits <= 32 && (op->target.bits >= 16 || qt_in_order);
+    o->past_cache = pays && call->count >= qt_streamed_from;
     o->to = call->out;
     o->waiting = o->rooms[0] + CACHE_LINE, o->newest = o->rooms[1] + CACHE_LINE;
     o->length = o->sent = o->newest_length = 0;
@@ -28,7 +26,7 @@ static void change_rooms(Output *o) {
 void *output_next(Output *o, i64 index, i64 n) {
     if (!o->past_cache) return address(o->call->out, o->op->target, index);
     change_rooms(o);
-    o->newest_length = n * o->op->target.bits / 8;
+    o->newest_length = (n * o->op->target.bits + 7) / 8;
     return o->newest;
 }
 
@@ -49,9 +47,13 @@ static Cursor cursor(const void *array, i64 bits, i64 index) {
 Traffic traffic_at(Output *o, i64 index, i64 further) {
     const void *data = o->call->data, *out = o->call->out;
     i64 from = o->op->source.bits, to = o->op->target.bits;
-    i64 whole = index + LEAD, part = whole - index % LEAD + index % LEAD / FRONTS;
+    i64 lead = qt_in_order ? STRIP / 2 : FRONTS * STRIP, whole = index + lead;
+    i64 part = qt_in_order ? whole : whole - index % lead + index % lead / FRONTS;
+    Traffic t = {.streamed = o->past_cache ? o : NULL};
     if (to > from && !o->past_cache)
-        return (Traffic){cursor(out, to, part), cursor(data, from, whole + further), NULL};
-    Output *streamed = o->past_cache ? o : NULL;
-    return (Traffic){cursor(data, from, part + further), cursor(out, to, whole), streamed};
+        t.wider = cursor(out, to, part), t.narrower = cursor(data, from, whole + further);
+    else t.wider = cursor(data, from, part + further), t.narrower = cursor(out, to, whole);
+    t.apart = t.wider.step * (qt_in_order ? 1 : STRIP / TURN);
+    t.advance = t.wider.step * (qt_in_order ? FRONTS : 1);
+    return t;
 }

@@ -7,8 +7,8 @@
 
 #define CACHE_LINE 64 /* bytes */
 
-/* A call's output, which is written in order. A large one of 16 or 32 bits a value goes past the
- * cache, so that the CPU need not read the memory first; narrower ones gain too little by it. That
+/* A call's output, which is written in order. A large one goes past the cache, so that the CPU need
+ * not read the memory first; on Intel's, those under 16 bits a value gain too little by it. That
  * is fast only in whole cache lines, and the caller's buffer lies at any address. So each strip is
  * written to one of two `rooms`, and sent from there. */
 typedef struct {
@@ -36,8 +36,9 @@ QT_INLINE void send_lines(Output *o, i64 bytes) {
     o->sent = at;
 }
 
-/* A core reads several pages at once faster than one after another. So in the wider of input and
- * output, each of FRONTS strips in a row fetches one part of all the next FRONTS, side by side. */
+/* An Intel core reads several pages at once faster than one after another. So in the wider of input
+ * and output, each of FRONTS strips in a row fetches one part of all the next FRONTS, side by side.
+ * An AMD core is faster if the fronts are neighbouring cache lines. */
 #define FRONTS 4
 #define TURN 16 /* values in one such fetch: a cache line of float32 */
 
@@ -49,7 +50,8 @@ typedef struct {
 /* What the loop over a strip has to move. If it moves less, nothing is lost but time. */
 typedef struct {
     Cursor wider, narrower;
-    Output *streamed; /* if not NULL, `narrower` has only its step, which is the output's */
+    i64 apart, advance; /* the bytes between the fronts of `wider`, and by which they move on */
+    Output *streamed;   /* if not NULL, `narrower` has only its step, which is the output's */
 } Traffic;
 #define NO_TRAFFIC ((Traffic){0})
 
@@ -63,8 +65,8 @@ Traffic traffic_at(Output *o, i64 index, i64 further);
 QT_INLINE void move_traffic(Traffic *t, u64 at) {
     if (at % (FRONTS * TURN)) return;
     Cursor *wider = &t->wider, *narrower = &t->narrower;
-    UNROLLED for (i64 k = 0; k < FRONTS; k++) FETCH(wider->next + k * wider->step * (STRIP / TURN));
-    wider->next += wider->step;
+    UNROLLED for (i64 k = 0; k < FRONTS; k++) FETCH(wider->next + k * t->apart);
+    wider->next += t->advance;
     if (t->streamed) {
         send_lines(t->streamed, narrower->step * FRONTS);
     } else {

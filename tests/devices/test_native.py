@@ -123,13 +123,15 @@ def test_indices_beyond_32_bits(native):
         check(native.prepare(op), op, chunk)
 
 
-@pytest.fixture
-def streaming(native):
+@pytest.fixture(params=[0, 1], ids=["as on Intel", "as on AMD"])
+def streaming(native, request):
     """The core writes past the cache, as it does for large calls on most CPUs."""
     limit = ctypes.c_int64.in_dll(native.core.library, "qt_streamed_from")
-    before, limit.value = limit.value, 1
+    in_order = ctypes.c_int64.in_dll(native.core.library, "qt_in_order")
+    before = limit.value, in_order.value
+    limit.value, in_order.value = 1, request.param
     yield
-    limit.value = before
+    limit.value, in_order.value = before
 
 
 def test_calls_that_bypass_the_cache(native, streaming, rng):
