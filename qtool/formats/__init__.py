@@ -110,14 +110,14 @@ def left_out(output: Output) -> str | None:
 def check_output(output: Output) -> Output:
     """Make every refusal that can be made before writing. The result's entries must not change."""
     target, row = output.target, _format(output.target, output.source)
-    if row is not table.FOLDER and suffix_of(target) in MODEL_SUFFIXES:
+    if row is not table.FOLDER and suffix_of(target) in MODEL_SUFFIXES | table.OTHER_TEXT:
         written = ", ".join(suffix for suffix, known in table.BY_SUFFIX.items() if known.writable)
         raise InputError(f"{target}: qtool writes only {written} and folders")
     if not row.container and len(output.entries) != 1:
         raise InputError(
             f"{label_of(target)} can hold one tensor, and there are {len(output.entries)}: "
             f"{listed(entry.name for entry in output.entries)}. Pick one with FILE:NAME or "
-            "--tensor, or write a .npz, .h5 or .safetensors file"
+            f"--tensor, or write a .npz file, or a folder with -o FOLDER/{table.NAME}.SUFFIX"
         )
     if output.bare and row.container:
         raise InputError(f"--bare is for .npy output, and {target} is not that")
@@ -126,7 +126,8 @@ def check_output(output: Output) -> Output:
     for entry in output.entries:
         if len(entry.values.shape) > limits.RANK:
             limits.at_most(len(entry.values.shape), limits.RANK, "dimensions", repr(entry.name))
-    check_writable(target, folder=row is table.FOLDER)
+    if table.NAME not in row.suffixes:  # its own check knows the folder
+        check_writable(target, folder=row is table.FOLDER)
     _check_spares_inputs(output)
     return output._replace(placement=output.placement or row.module.check(output))
 
@@ -143,7 +144,8 @@ def size_of(output: Output, written: bool) -> int | None:
 
 def check_word_bits(bits: int | None, inputs: Iterable[Input], *targets: str | None) -> None:
     """Refuse a `--word-bits` that none of a run's inputs and outputs follows."""
-    if bits is None or any(suffix_of(target or "") in table.HEX.suffixes for target in targets):
+    of_words = (*table.HEX.suffixes, *table.FPGA.suffixes)
+    if bits is None or any(suffix_of(target or "") in of_words for target in targets):
         return
     widths = {source.word_bits: source.label for source in inputs if source.word_bits}
     if not widths:
@@ -190,7 +192,12 @@ def _format(target: str, source: Input | None) -> table.Row:
         return table.NPY
     if system.names_a_folder(target):
         return table.FOLDER
-    if row := table.BY_SUFFIX.get(suffix_of(target)):
+    row = table.BY_SUFFIX.get(suffix_of(target))
+    if table.NAME in os.path.basename(target):
+        if row is None:
+            raise InputError(f"{target} needs a suffix that names a format, such as .hex or .h")
+        return table.FILE_PER_TENSOR._replace(keeps_parameters=row.keeps_parameters)
+    if row:
         return row
     if os.path.isdir(target):
         return table.FOLDER

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from qtool.storage.sink import new_file
 
 def check(output: Output) -> dict[str, Placement]:
     shards = _placements(output)
-    _check_replaceable(output)
+    check_replaceable(output)
     return shards
 
 
@@ -32,7 +32,7 @@ def write(output: Output) -> Iterator[Writers]:
     with whole_folder(output.target) as path:
         with ExitStack() as files:
             yield _begin(output, path, files)
-        _check_replaceable(output)  # again: the run may have taken long
+        check_replaceable(output)  # again: the run may have taken long
 
 
 def _placements(output: Output) -> dict[str, Placement]:
@@ -70,7 +70,7 @@ def _other_files(output: Output) -> tuple[dict[str, bytes], dict[str, Path]]:
         copies = {name: source.path / name for name in source.files if name not in replaced}
         if source.index_name:
             texts[source.index_name] = _index(source.index, shards)
-    texts[MARKER] = _json({record.KEY: record.VERSION, "files": sorted([*shards, *texts, *copies])})
+    texts |= marker([*shards, *texts, *copies])
     return texts, copies
 
 
@@ -102,6 +102,11 @@ def _begin(output: Output, path: str, files: ExitStack) -> Writers:
     return writers
 
 
+def marker(files: Iterable[str]) -> dict[str, bytes]:
+    """Return the file that lists what qtool wrote into a folder, by its name."""
+    return {MARKER: _json({record.KEY: record.VERSION, "files": sorted(files)})}
+
+
 def _json(value: object) -> bytes:
     return json.dumps(value, indent=2).encode() + b"\n"
 
@@ -114,7 +119,7 @@ def _index(original: dict[str, object], shards: dict[str, Placement]) -> bytes:
     return _json(original | {"metadata": metadata, "weight_map": dict(places)})
 
 
-def _check_replaceable(output: Output) -> None:
+def check_replaceable(output: Output) -> None:
     target = output.target
     if not os.path.exists(os.path.realpath(target)):
         return

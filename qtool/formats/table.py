@@ -34,11 +34,16 @@ TFLITE = Row("tflite", (".tflite",), rb"(?s).{4}TFL3", True, writable=False)
 RAW = Row("raw", (".bin", ".raw"), None, False, keeps_parameters=False)
 DECIMAL = Row("text.table", (".csv", ".tsv", ".txt"), None, False, keeps_parameters=False)
 HEX = Row("text.memory", (".hex", ".mem"), rb'// \{"qtool"', False, keeps_parameters=False)
-C_HEADER = Row("text.c_header", (".h",), rb"#ifndef QTOOL_", True)
-TEXT_FORMATS = (DECIMAL, HEX, C_HEADER)
+C_HEADER = Row("text.c_header", (".h", ".c"), rb"#ifndef QTOOL_", True)
+FPGA = Row("text.fpga", (".coe", ".mif"), None, False, keeps_parameters=False)
+TEXT_FORMATS = (DECIMAL, HEX, C_HEADER, FPGA)
 FORMATS = [row for row in list(globals().values()) if isinstance(row, Row)]
 BY_SUFFIX = {suffix: row for row in FORMATS for suffix in row.suffixes}
 FOLDER = Row("folder_output", ("",), None, True)  # as an input, it has no first bytes to go by
+NAME = "{name}"  # in a target's file name, it asks for a file for each tensor
+FILE_PER_TENSOR = Row("file_per_tensor", (NAME,), None, True)
+# A program that reads one of these takes no .npy file's bytes.
+OTHER_TEXT = {".cc", ".cpp", ".hpp", ".inc", ".v", ".vh", ".sv", ".vhd", ".json", ".srec", ".ihex"}
 
 
 def is_text(name: str) -> bool:

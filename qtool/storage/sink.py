@@ -35,7 +35,10 @@ def is_stream(name: str) -> bool:
 
 def spool_folder(target: str) -> Path | None:
     """Return where spool files go: beside the output, or None for the system's temporary folder."""
-    return None if is_stream(target) else Path(os.path.realpath(target)).parent
+    if is_stream(target):
+        return None
+    path = Path(os.path.realpath(target))
+    return path.parent.parent if "{name}" in path.name else path.parent  # that folder is new
 
 
 def check_writable(target: str, folder: bool) -> None:

@@ -14,6 +14,7 @@ from qtool.arrays import Header, Memory, Reader
 from qtool.errors import InputError
 from qtool.formats import limits, record
 from qtool.formats.base import FileInput, Input, ReadOptions
+from qtool.formats.foreign import suffix_of
 from qtool.formats.text import numbers, spooled
 from qtool.formats.text.lines import C_COMMENTS, Block, Excerpt, Text, uncommented
 from qtool.storage.disk import Region
@@ -60,7 +61,7 @@ class _HeaderInput(FileInput):
 
 
 def read(file: InputFile, options: ReadOptions) -> Input:
-    opened = _HeaderInput(file, ".h", container=True)
+    opened = _HeaderInput(file, ".c" if suffix_of(file.label) == ".c" else ".h", container=True)
     arrays: dict[str, Reader] = {}
     records: dict[str, str] = {}
     refusals: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""`.h`: C arrays. A comment before each holds its record, and macros give its shape."""
+"""`.h` and `.c`: C arrays. A comment before each holds its record, and macros give its shape."""
 
 from __future__ import annotations
 
@@ -32,23 +32,30 @@ def check(output: Output) -> None:
 
 def write(output: Output) -> AbstractContextManager[Writers]:
     def text(entries: list[Entry[Reader]]) -> Iterator[bytes]:
-        stem = os.path.splitext(os.path.basename(output.target))[0]
-        guard, taken = f"QTOOL_{_identifier(f'{stem}_h').upper()}", set[str]()
-        yield f"#ifndef {guard}\n#define {guard}\n\n".encode()
+        stem, suffix = os.path.splitext(os.path.basename(output.target))
+        is_header, taken = suffix.lower() != ".c", set[str]()
+        folder = output.placement or ""  # if it is one file of many in a folder
+        if is_header:
+            guard = f"QTOOL_{_identifier(f'{folder}_{stem}_h').upper()}"
+            yield f"#ifndef {guard}\n#define {guard}\n\n".encode()
         yield b"#include <math.h>\n#include <stdint.h>\n"
         for entry in entries:
             parameters = list(record.parts(entry).items())[1:]
             for part in (entry, *(Entry(name, values) for name, values in parameters)):
                 yield b"\n"
                 yield from (f"// {line}\n".encode() for line in output.notes_on(part.name))
-                yield from _definition(part, f"{stem}_{part.name}", taken)
-        yield b"\n#endif\n"
+                name = f"{folder or stem}_{part.name}"
+                yield from _definition(part, name, taken, "static const" if is_header else "const")
+        if is_header:
+            yield b"\n#endif\n"
 
     return spooled.written(output, output.entries, text)
 
 
-def _definition(entry: Entry[Reader], wanted: str, taken: set[str]) -> Iterator[bytes]:
-    """Macros for the shape and the granularity, and a flat array; or one constant."""
+def _definition(
+    entry: Entry[Reader], wanted: str, taken: set[str], storage: str
+) -> Iterator[bytes]:
+    """Yield macros for the shape and the granularity, and a flat array; or one constant."""
     values, stored = entry.values, stored_as(entry.values)
     macros = {"SIZE": values.size, "RANK": len(values.shape)} if values.shape else {}
     macros |= {f"DIM{axis}": length for axis, length in enumerate(values.shape)}
@@ -67,7 +74,7 @@ def _definition(entry: Entry[Reader], wanted: str, taken: set[str]) -> Iterator[
     yield spooled.comment(entry)
     assert isinstance(values, Region)
     bits = Region(stored.dtype, stored.shape, values.file, values.offset)
-    head = f"static const {C_TYPES[stored.dtype]} {name}"
+    head = f"{storage} {C_TYPES[stored.dtype]} {name}"
     if not stored.shape:
         yield f"{head} = ".encode() + _literals(bits.values().reshape(1))[0] + b";\n"
         return

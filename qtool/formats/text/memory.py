@@ -135,15 +135,23 @@ def check(output: Output) -> None:
 def write(output: Output) -> AbstractContextManager[Writers]:
     def text(entries: list[Entry[Reader]]) -> Iterator[bytes]:
         (entry,) = entries
-        bits = output.word_bits or entry.values.dtype.bits
-        yield spooled.comment(entry, word_bits=bits)
-        yield from (f"// {line}\n".encode() for line in output.notes_on(entry.name))
-        step = 8 * bits * max(1, (1 << 13) // bits)  # whole words and whole bytes
-        for start in range(0, entry.values.size, step):
-            count = min(step, entry.values.size - start)
-            yield _spelled(entry.values, entry.values.chunk(start, count), count, bits)
+        yield from comments(output, entry)
+        yield from word_lines(entry.values, output.word_bits or entry.values.dtype.bits)
 
     return spooled.written(output, [Entry(e.name, e.values) for e in output.entries], text)
+
+
+def comments(output: Output, entry: Entry[Reader]) -> Iterator[bytes]:
+    yield spooled.comment(entry, word_bits=output.word_bits or entry.values.dtype.bits)
+    yield from (f"// {line}\n".encode() for line in output.notes_on(entry.name))
+
+
+def word_lines(values: Reader, bits: int) -> Iterator[bytes]:
+    """Yield the values as lines of one word each, many lines at a time."""
+    step = 8 * bits * max(1, (1 << 13) // bits)  # whole words and whole bytes
+    for start in range(0, values.size, step):
+        count = min(step, values.size - start)
+        yield _spelled(values, values.chunk(start, count), count, bits)
 
 
 def _spelled(values: Header, data: NDArray, count: int, bits: int) -> bytes:
