@@ -16,6 +16,8 @@ from qtool.devices import open_device
 from qtool.errors import CheckError, InputError, Notice, file_errors
 from qtool.formats.base import Output
 from qtool.models.choices import Request
+from qtool.models.calibration.model_run import ModelRun
+from qtool.models.calibration.text import read_text
 from qtool.plan.likely import input_types
 from qtool.plan.operations import OPERATIONS
 from qtool.plan.options import canonical
@@ -40,6 +42,11 @@ def convert(
     *,
     tensor: str | Iterable[str] = (),
     skip: str | Iterable[str] = (),
+    model: FilePath | None = None,
+    text: FilePath | Iterable[FilePath] | None = None,
+    field: str | Iterable[str] = (),
+    context: int | None = None,
+    max_tokens: int | None = None,
     metadata: Mapping[str, str] | Iterable[str] = (),
     force: bool = False,
     bare: bool = False,
@@ -50,6 +57,7 @@ def convert(
     dry_run: bool = False,
     report: FilePath | None = None,
     progress: Progress = lambda target, total: nullcontext(lambda done: None),
+    announce: Callable[[dict[str, Any]], None] = lambda forecast: None,
     **options: Any,
 ) -> dict[str, Any]:
     """Do what the command `op` does, and return its report. Keywords are the options' names."""
@@ -74,6 +82,9 @@ def convert(
             os.fspath(input), reading._replace(likely_types=input_types(op, options))
         )
         flags = files.options_of(OPERATIONS[op].options, options)
+        words = read_text(files, text, field, context, max_tokens)
+        folder = None if model is None else os.fspath(model)
+        model_run = ModelRun(files, source, folder, words, announce, progress)
         common = Request(op, source, flags, tensors=as_list(tensor), skips=as_list(skip))
         requests = Requests(common, of_model, files)
         requests.each = named_outputs(requests.each, output, of_model.limit)
@@ -95,7 +106,19 @@ def convert(
             plans = requests.plans(how)
         for planned in plans:
             check_support(stream, planned.plan)
-        runs = [RunReport(op, flags.match, stream, p, notice, dry_run, started) for p in plans]
+        runs = []
+        for planned in plans:
+            planned, facts = side_files.enter_context(model_run.converted(planned, stream, dry_run))
+            writes_nothing = dry_run or model_run.follows
+            runs.append(
+                RunReport(op, flags.match, stream, planned, notice, writes_nothing, started)
+            )
+            runs[-1].model_run = facts
+        if not model_run.was_used:
+            reason = "is for a run of the model, such as --calibrate best"
+            refuse_unused(
+                reason, text=words.label, model=model, context=context, max_tokens=max_tokens
+            )
 
         def save_report() -> None:
             if report:

@@ -21,6 +21,7 @@ OWN: dict[str, Groups] = {
         "percentile scale-dtype",
         "Arithmetic": "match rounding narrow-range nan fake input-scale input-offset",
         "Models": "activations size bits save-recipe recipe kv-cache layout",
+        "Running the model": "text field context max-tokens model",
     },
     "dequantize": {
         MAIN: "output dtype scale offset",
@@ -35,7 +36,7 @@ OWN: dict[str, Groups] = {
     "trace": {MAIN: "output expect match keep tensor"},
     "inspect": {MAIN: "json"},
     "compare": {MAIN: "atol min-sqnr plot"},
-    "observe": {MAIN: "text output diagonal", "The text": "field context max-tokens"},
+    "observe": {MAIN: "text output diagonal model", "The text": "field context max-tokens"},
     "verify": {MAIN: "text max-kl", "The text": "field context max-tokens"},
     "vectors quantize": {
         MAIN: "output dtype scale offset",

@@ -18,17 +18,24 @@ from qtool.commands.common import (
     quiet_option,
     say_all,
 )
-from qtool.commands.text_options import text_options
+from qtool.commands.text_options import model_option, text_options
 from qtool.errors import Notice
 from qtool.report import terminal, words
+from qtool.report.forecast import forecast_lines
 
 
 @click.command(
     "observe", cls=Command, short_help="Run a model over text, and save statistics to calibrate by."
 )
 @click.argument("model", type=FILE)
-@text_options("Required.")
-@click.option("-o", "--output", type=FILE, help="Default: MODEL.seen.safetensors.")
+@text_options("Default: the model writes its own.")
+@model_option("checkpoint")
+@click.option(
+    "-o",
+    "--output",
+    type=FILE,
+    help="Default: MODEL.seen.safetensors. A .gguf gets llama-imatrix's format.",
+)
 @click.option(
     "--diagonal", is_flag=True, help="Keep only mean squares: a small file, but not one for gptq."
 )
@@ -39,11 +46,11 @@ from qtool.report import terminal, words
 def command(as_json: bool, quiet: bool, **values: Any) -> None:
     """\b
     Examples:
-      qtool observe Model/ --text sample.txt -o seen.safetensors
-      qtool observe Model/ --text chats.jsonl --diagonal
+      qtool observe Model/ -o seen.safetensors
+      qtool observe m-bf16.gguf --text chats.jsonl -o imatrix.gguf
 
-    Saves what the inputs of each linear layer were like, for `quantize --activations`, of the
-    checkpoint or of its GGUF. It uses a GPU if PyTorch has one. It needs the extra
+    Saves the statistics of each linear layer's inputs and gradients, for `quantize --activations`,
+    of the checkpoint or of its GGUF. It uses a GPU if PyTorch has one. It needs the extra
     `transformers`, runs no model's own code and downloads nothing.
     """
     from qtool.api.observe import observe
@@ -51,12 +58,8 @@ def command(as_json: bool, quiet: bool, **values: Any) -> None:
     shown = None if quiet or as_json else sys.stdout
 
     def announce(plan: dict[str, Any]) -> None:
-        line = (
-            f"{plan['output']} will take {words.size(plan['bytes'])}: {plan['inputs']:,} inputs of "
-            f"{plan['weights']:,} weights, over {plan['tokens']:,} tokens, on {plan['device']}"
-        )
         if not quiet:
-            terminal.show([line], shown or sys.stderr)
+            terminal.show(forecast_lines(plan), shown or sys.stderr)
             sys.stdout.flush()
 
     with warnings.catch_warnings(action="ignore", category=Notice):

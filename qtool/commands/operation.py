@@ -17,6 +17,7 @@ from qtool.commands.common import FILE, emit, named, stack
 from qtool.errors import CheckError, Notice
 from qtool.plan.parsing import flag_of
 from qtool.report import terminal
+from qtool.report.forecast import forecast_lines
 from qtool.report.run_text import expect_lines, run_blocks
 
 Values = dict[str, Any]
@@ -86,9 +87,14 @@ def run(op: str, values: Values) -> None:
     if values["report"] == "-":
         as_json, values["report"] = True, None
     progress = common.progress_bar(op, silent, as_json, "use --report FILE")
+
+    def announce(forecast: dict[str, Any]) -> None:
+        if not silent:
+            terminal.show(forecast_lines(forecast), sys.stderr)
+
     try:
         with warnings.catch_warnings(action="ignore", category=Notice):
-            report = convert(op, progress=progress, **values)
+            report = convert(op, progress=progress, announce=announce, **values)
     except CheckError as error:
         report = error.report or {}
     emit(report, as_json, partial(run_blocks, report), None if silent else sys.stderr)

@@ -8,6 +8,7 @@ import click
 
 from qtool.commands import operation
 from qtool.commands.common import FILE, Command, named
+from qtool.commands.text_options import model_option, text_options
 from qtool.models.schemes import KV_CACHES, LAYOUTS, SCHEME_NAMES
 from qtool.plan.options import QuantizeOptions
 
@@ -67,13 +68,15 @@ class _WithRuntimes(Command):
     help="Statistics of each layer's inputs, from qtool observe or llama-imatrix. They weigh each "
     "column's error.",
 )
+@text_options("Default: the model writes its own.")
+@model_option("model")
 @operation.run_options
 def command(**values: Any) -> None:
     """\b
     Examples:
       qtool quantize in.npy --scale 0.5 --offset 1 --device cl
       qtool quantize w.h5 --tensor '*/kernel' --dtype int8 --axis -1
-      qtool quantize Model/ --scheme W4A16
+      qtool quantize Model/ --scheme W4A16 --calibrate best
       qtool quantize m-bf16.gguf --scheme Q4_K_M --imatrix im.gguf
 
     Each code is x / scale, rounded to nearest even, plus offset, and clamped to its type. Without

@@ -11,6 +11,16 @@ from qtool.commands.common import FILE, stack
 from qtool.models.calibration.text import CONTEXT, MAX_TOKENS
 
 
+def model_option(keyword: str) -> Callable[[Any], Any]:
+    return click.option(
+        "--model",
+        keyword,
+        type=FILE,
+        metavar="DIR",
+        help="The checkpoint that a GGUF was made from, if transformers cannot run the GGUF.",
+    )
+
+
 def text_options(default: str) -> Callable[[Any], Any]:
     """`default` says what the command uses without --text."""
     return stack(

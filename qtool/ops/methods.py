@@ -29,5 +29,6 @@ MINMAX = Method("minmax")
 MSE = Method("mse", searches=True)
 PERCENTILE = Method("percentile", clips=True)
 GPTQ = Method("gptq", searches=True, choose_codes=round_with_feedback)
+BEST = GPTQ._replace(name="best", runs_model=True)
 
-METHODS = {method.name: method for method in (MINMAX, MSE, PERCENTILE, GPTQ)}
+METHODS = {method.name: method for method in (MINMAX, MSE, PERCENTILE, GPTQ, BEST)}

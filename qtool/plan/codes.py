@@ -61,7 +61,7 @@ class CalibratedJob(Job):
     finished: Path | None = None  # where its result waits, once a run of the model has made it
 
     def rule(self) -> object:
-        return self.whole.rule(), self.method
+        return self.whole.rule(), self.method, self.finished
 
 
 class CodesPlanner(Planner):

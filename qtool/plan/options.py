@@ -99,7 +99,7 @@ class QuantizeOptions(Options):
     calibrate: str | None = _option(
         "word", "METHOD", "How scales come from the data: {}. Default: minmax, or for a checkpoint "
         "mse; with --activations, gptq if they have products, or else mse. gptq chooses the codes "
-        "too.", choices=METHODS)
+        "too, and best does so as it runs the model.", choices=METHODS)
     percentile: float | None = _option("real", "P", "For --calibrate percentile. Default: 99.99.")
     scale_dtype: object = _option(
         "word", "TYPE", "How scales are stored: {}. Default: float32.", choices=SCALE_TYPES)

@@ -83,6 +83,7 @@ class RunReport:
     dry_run: bool
     started: float
     expect: dict[str, Any] | None = None
+    model_run: dict[str, Any] | None = None  # the forecast, if the method runs the model
     setup: float = 0.0  # seconds
     kept: bool = False  # whether the output is in its place
 
@@ -149,6 +150,7 @@ class RunReport:
             "failures": [
                 f"{o.job.source.name!r}: {o.failure}" if named else o.failure for o in failed
             ],
+            **({"model_run": self.model_run} if self.model_run else {}),
             **({"expect": self.expect} if self.expect else {}),
         }
 

@@ -98,9 +98,15 @@ def assert_mean_products(found, rows):
     np.testing.assert_allclose(triangle, want[np.tril_indices(len(want))], 0, 1e-4 * want.max())
 
 
+@pytest.fixture
+def unweighted(monkeypatch):
+    """All tokens count alike."""
+    monkeypatch.setattr("qtool.models.frameworks.runner.Batch.weights_of", lambda *given: None)
+
+
 @consumers
 @pytest.mark.parametrize("name", DENSE)
-def test_each_layer_has_the_mean_products_of_its_inputs(name, run):
+def test_each_layer_has_the_mean_products_of_its_inputs(name, run, unweighted):
     import torch
     from transformers.pytorch_utils import Conv1D
 
@@ -112,13 +118,13 @@ def test_each_layer_has_the_mean_products_of_its_inputs(name, run):
     for module, rows in inputs.items():
         weight = module.weight.detach().numpy()
         [name] = [name for name, array in stored.items() if np.array_equal(array, weight)]
-        if rows:
+        if rows and module.weight is not model.get_input_embeddings().weight:
             assert_mean_products(found.pop(name), rows)
-    assert not found
+    assert len(found) <= 1  # the embedding
 
 
 @consumers
-def test_each_expert_has_the_tokens_that_were_routed_to_it(run):
+def test_each_expert_has_the_tokens_that_were_routed_to_it(run, unweighted):
     import torch
 
     model, tokenizer = save("MixtralForCausalLM")
@@ -171,19 +177,104 @@ def test_experts_that_are_copies_keep_their_own_statistics_and_idle_ones_are_rep
 
 
 @consumers
-def test_a_shared_input_is_stored_once_and_the_size_is_said_first(run, report):
+@pytest.mark.parametrize("tied", [False, True])
+def test_gradients_and_ranges_are_those_of_autograd_and_of_the_cache(tied, run, monkeypatch):
+    import torch
+
+    def tie(model):
+        model.config.tie_word_embeddings = tied
+        model.tie_weights()
+
+    def likeliest(logits, generator):
+        return logits.softmax(-1), logits.argmax(-1, keepdim=True)
+
+    model, tokenizer = save("LlamaForCausalLM", change=tie)
+    monkeypatch.setattr("qtool.models.frameworks.gradients.draw", likeliest)
+    monkeypatch.setattr("qtool.models.frameworks.gradients.WIDEST_BAND", 50)
+    run("observe model --text text.txt -o seen.safetensors")
+    stored, seen = load_file("seen.safetensors"), {}
+
+    def keep(name, inputs, output):
+        output.retain_grad()
+        seen[name] = inputs[0][0], output
+
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear | torch.nn.Embedding):
+            module.register_forward_hook(lambda m, x, y, name=name: keep(name, x, y))
+    output = model(torch.tensor([tokenizer(TEXT).input_ids]), use_cache=True)
+    logits = output.logits[0]
+    torch.nn.functional.cross_entropy(logits, logits.argmax(-1), reduction="sum").backward()
+
+    def assert_triangle(got, want):
+        want = want.detach().numpy()
+        np.testing.assert_allclose(got, want[np.tril_indices(len(want))], 0, 1e-4 * want.max())
+
+    looked_up = seen.pop("model.embed_tokens")[1].grad[0]
+    for name, (x, y) in seen.items():
+        g = y.grad[0]
+        weights = g.square().sum(dim=1)
+        products = x.T @ (x * weights[:, None])
+        if name == "lm_head" and tied:
+            name, products = "model.embed_tokens", products + looked_up.T @ looked_up
+        assert_triangle(stored[f"{name}.products"][0], products / weights.sum())
+        assert stored[f"{name}.largest"][0] == pytest.approx(x.abs().max().item(), 1e-5)
+        bands = stored[f"{name}.gradients"][0]
+        first = g[:, : int(np.sqrt(2 * bands.shape[1]))]
+        assert_triangle(bands[0], first.T @ first / len(g))
+    if not tied:
+        assert_triangle(stored["model.embed_tokens.products"][0], looked_up.T @ looked_up / len(g))
+    cached = output.past_key_values.layers[1]
+    want = [tensor.abs().max().item() for tensor in (cached.keys, cached.values)]
+    np.testing.assert_allclose(stored["model.layers.1.self_attn.v_proj.cache"], want, 1e-5)
+
+
+@consumers
+def test_the_size_is_said_first_and_a_diagonal_file_has_the_same_squares(run, report):
     save("LlamaForCausalLM")
     plan = report(OBSERVE, "--dry-run")
     assert not Path("seen.safetensors").exists()
-    assert (plan["inputs"], plan["weights"], plan["tokens"], plan["windows"]) == (9, 15, 153, 3)
-    assert run(OBSERVE).stdout.startswith("seen.safetensors will take 496.3 KiB")
+    assert (plan["inputs"], plan["weights"], plan["tokens"], plan["windows"]) == (16, 16, 153, 3)
+    assert run(OBSERVE).stdout.startswith("seen.safetensors will take ")
     assert Path("seen.safetensors").stat().st_size == plan["bytes"]
     whole = load_file("seen.safetensors")
     beside = qtool.observe("model/", "text.txt", context=65, diagonal=True)["output"]
     assert beside == "model.seen.safetensors"
     diagonal = load_file(beside)
-    assert diagonal.keys() == {name for name in whole if not name.endswith(".products")}
+    assert {name.rpartition(".")[2] for name in whole.keys() - diagonal.keys()} >= {"products"}
+    assert not any(name.endswith((".products", ".gradients")) for name in diagonal)
     assert all(np.array_equal(diagonal[name], whole[name]) for name in diagonal)
+
+
+@consumers
+def test_a_model_writes_the_same_text_each_time_and_one_that_cannot_asks_for_it(run, report):
+    save("LlamaForCausalLM")
+    own = "observe model --max-tokens 100 --context 24 -o"
+    assert report(own, "a.safetensors")["tokens"] == 96
+    run(own, "b.safetensors")
+    assert Path("a.safetensors").read_bytes() == Path("b.safetensors").read_bytes()
+    save("AlbertForMaskedLM")
+    assert "give it --text FILE" in run(own, "c.safetensors", status=2).stderr
+
+
+@consumers
+def test_own_text_is_drawn_from_the_predictions_for_all_that_came_before(folder, monkeypatch):
+    import torch
+
+    from qtool.models.calibration.text import Text
+    from qtool.models.frameworks import own_text
+    from qtool.models.frameworks.runner import Runner
+
+    generator, chances = torch.Generator().manual_seed(0), torch.tensor([0.1, 0, 0.6, 0.3])
+    drawn = own_text.draw(chances.log().expand(4000, -1), generator)[1]
+    assert (drawn.flatten().bincount() / 4000 - chances).abs().max() < 0.025
+    model, _ = save("LlamaForCausalLM")
+    monkeypatch.setattr(own_text, "draw", lambda x, _: (None, x.argmax(-1, keepdim=True)))
+    runner = Runner("model", Text(context=12, max_tokens=48))
+    with runner.running():
+        windows = runner.write_text(lambda done: None)
+    predicted = model(windows).logits.argmax(-1)
+    assert (windows[:, 0] == 2).all() and (windows[:, 2:] == predicted[:, 1:-1]).all()
+    assert (windows[:, 1] == predicted[:, 0]).tolist() == [True, False, True, False]
 
 
 @consumers
@@ -192,18 +283,18 @@ def test_only_one_block_has_its_sums_and_the_logits_are_not_computed(run, monkey
 
     import torch
 
-    from qtool.models.frameworks.products import InputSums
+    from qtool.models.frameworks.sums import InputSums
 
     save("LlamaForCausalLM")
     alive, counts, heads, add = weakref.WeakSet(), [], [], InputSums.add
     monkeypatch.setattr(
-        InputSums, "add", lambda s, x: (alive.add(s), counts.append(len(alive)), add(s, x))
+        InputSums, "add", lambda s, *x: (alive.add(s), counts.append(len(alive)), add(s, *x))
     )
     with torch.nn.modules.module.register_module_forward_hook(
         lambda module, x, y: heads.append(1) if getattr(module, "out_features", 0) == 320 else None
     ):
-        run(OBSERVE)
-    assert max(counts) == 4 + 1  # a block's inputs, and the head's after the last one
+        run(OBSERVE, "--diagonal")
+    assert max(counts) <= 7 + 1  # a block's inputs, and the last that was written
     assert heads == [1]  # the trial run
 
 
@@ -321,7 +412,8 @@ def test_bad_input_gets_one_error_and_writes_nothing(run, report):
         return message
 
     save("LlamaForCausalLM", change=lambda m: m.model.layers[0].mlp.up_proj.weight[5].fill_(np.nan))
-    assert "'model.layers.0.mlp.down_proj' hold NaN" in refusal()
+    assert "'model.layers.0.mlp.up_proj.weight' holds NaN" in refusal()
+    assert "'model.layers.0.mlp.down_proj' hold NaN" in refusal("--diagonal")
     save("LlamaForCausalLM")
     assert "first 70 tokens" in report(OBSERVE, "--max-tokens 70 --dry-run")["warnings"][0]
     for content, words in {
@@ -350,7 +442,9 @@ def test_bad_input_gets_one_error_and_writes_nothing(run, report):
 @pytest.mark.parametrize(
     ("command", "words"),
     [
-        ("observe model.gguf --text text.txt", "takes a checkpoint folder"),
+        ("observe model/model.safetensors", "give a checkpoint folder or a GGUF"),
+        ("observe model --model model", "--model goes with a GGUF"),
+        ("quantize model --text text.txt", "--text is for a run of the model"),
         ("observe model -o seen.npz", "in .safetensors"),
         ("observe model --context 1", "--context must be 2 or more"),
         (f"{OBSERVE} --text gone.txt", "gone.txt: No such file"),

@@ -8,14 +8,16 @@ The older `.dat` has no signature, and all its integers are int32:
 
 from __future__ import annotations
 
+import struct
+
 import numpy as np
 
-from qtool.arrays import Reader
+from qtool.arrays import Entry, Header, Reader
 from qtool.errors import InputError
 from qtool.formats import limits
-from qtool.formats.gguf.cursor import Cursor
+from qtool.formats.gguf.cursor import Cursor, encoded
 from qtool.formats.gguf.header import MAGIC
-from qtool.formats.gguf.keys import whole_number
+from qtool.formats.gguf.keys import KINDS, Key, whole_number
 from qtool.formats.gguf.reading import SUFFIX, GgufInput
 from qtool.formats.statistics import Means, StatisticsFile
 from qtool.storage.disk import Region
@@ -85,6 +87,24 @@ class OldMatrix(StatisticsFile):
             self.chunks = cursor.number("i")
         if cursor.position < file.size:
             self.dataset = cursor.name("I")
+
+
+def entries_of(name: str, experts: int, width: int) -> list[Entry[Header]]:
+    """Return the tensors that the GGUF format has for one weight."""
+    shapes = {SUMS: (experts, width), COUNTS: (experts, 1)}
+    return [Entry(name + suffix, Header(FLOAT32, shape)) for suffix, shape in shapes.items()]
+
+
+def keys_of(dataset: str, chunks: int, chunk_size: int) -> dict[str, str | Key]:
+    """Return the keys that llama-quantize requires."""
+    name, kinds = "imatrix.datasets", (KINDS.index("array"), KINDS.index("string"))
+    stored = encoded(name) + struct.pack("<IIQ", *kinds, 1) + encoded(dataset)
+    return {
+        "general.type": "imatrix",
+        name: Key("string", [dataset], 1, stored),
+        "imatrix.chunk_count": f"uint32:{chunks}",
+        "imatrix.chunk_size": f"uint32:{chunk_size}",
+    }
 
 
 def read(file: InputFile) -> StatisticsFile:

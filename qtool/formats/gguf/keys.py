@@ -77,8 +77,10 @@ def alignment(keys: Mapping[str, Key], label: str) -> int:
     return int(value)
 
 
-def key_from_text(name: str, text: str, earlier: Key | None) -> Key:
+def key_from_text(name: str, text: str | Key, earlier: Key | None) -> Key:
     """The key for `--metadata NAME=TEXT`. Without a prefix, it keeps the type that it had."""
+    if isinstance(text, Key):  # qtool's own, which text could not describe
+        return text
     where = f"--metadata {name!r}"
     if name in SPLIT_KEYS:
         raise InputError(f"{where}: qtool sets this key itself, for --split-size")

@@ -1,4 +1,4 @@
-"""Loads a checkpoint folder in transformers, as its user would, but never with its own code."""
+"""Loads a checkpoint or a GGUF in transformers, as its user would, but never with its own code."""
 
 from __future__ import annotations
 
@@ -21,28 +21,36 @@ class Loaded(NamedTuple):
     unused: set[str]  # tensors of the folder for which the model has no place
 
 
-def load_model(folder: str, attention: str | None = "eager", **options: str) -> Loaded:
-    """The model on the CPU, in the class and the type that its config states."""
-    kind = _model_class(folder)
+def load_model(path: str, attention: str | None = "eager", **options: str) -> Loaded:
+    """Load a folder or a GGUF on the CPU, in the class and the type that its config states."""
+    is_gguf = os.path.isfile(path)
+    kind = transformers.AutoModelForCausalLM if is_gguf else _model_class(path)
     torch.manual_seed(0)
     try:
         model, info = kind.from_pretrained(
-            folder,
-            dtype="auto",
             attn_implementation=attention,
             output_loading_info=True,
-            **options,
-            **LOCAL,
+            **{"dtype": "auto", **located(path), **options},
         )
     except Exception as error:
-        raise InputError(f"{folder} does not load in transformers: {reason(error)}") from error
+        raise InputError(f"{path} does not load in transformers: {reason(error)}") from error
     return Loaded(model.eval(), set(info["missing_keys"]), set(info["unexpected_keys"]))
 
 
+def located(path: str) -> dict[str, Any]:
+    """Return the arguments with which `from_pretrained` reads a folder or a GGUF file."""
+    if not os.path.isfile(path):
+        return {"pretrained_model_name_or_path": path, **LOCAL}
+    folder, name = os.path.split(os.path.abspath(path))
+    return {"pretrained_model_name_or_path": folder, "gguf_file": name, **LOCAL}
+
+
 def reason(error: Exception) -> str:
-    """Another library's error, in one line of moderate length."""
+    """Return another library's error, in one line of moderate length."""
     text = " ".join(str(error).split())
-    return f"{type(error).__name__}: {text:.300}{'...' * (len(text) > 300)}"
+    if len(text) > 300:
+        text = f"{text:.300}..."
+    return f"{type(error).__name__}: {text}"
 
 
 def _model_class(folder: str) -> Any:
@@ -53,7 +61,7 @@ def _model_class(folder: str) -> Any:
         config = limits.json_object(file.read(limits.JSON_BYTES), path)
     model_type = str(config.get("model_type"))
     if model_type not in transformers.CONFIG_MAPPING:
-        own_code = ", and qtool runs no model's own code" * ("auto_map" in config)
+        own_code = ", and qtool runs no model's own code" if "auto_map" in config else ""
         raise InputError(
             f"{folder} does not load: transformers {transformers.__version__} has no model_type "
             f"{model_type!r:.60}{own_code}"

@@ -1,68 +1,70 @@
-"""Finds the tensors of a checkpoint that a loaded model's parameters came from.
+"""Finds the layer of a loaded model that a tensor of a checkpoint or a GGUF belongs to.
 
-transformers renames, stacks, joins and transposes tensors as it loads them. Their values stay.
+transformers and llama.cpp's converter rename, stack, join, split and transpose tensors, and move
+their rows. The signs in a row stay, so a tensor is recognised by the keys of two of its rows.
 """
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from difflib import SequenceMatcher
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from qtool.arrays import Entry, Reader
-from qtool.formats.statistics import Weight
-from qtool.formats.statistics_file import sample_of, sampled_columns
+from qtool.models.frameworks.layers import Layer
+from qtool.models.names import expert_of, place
+from qtool.ops.products import key_columns, keys_of, row_keys
+from qtool.types.dtype import NDArray
 
 
-class Matrices(NamedTuple):
-    """A parameter of the model."""
-
-    name: str
-    input: str
-    values: Any  # [experts or 1, N, K]
+class Origin(NamedTuple):
+    layer: Layer
+    expert: int  # the one that the tensor's first matrix belongs to
+    transposed: bool  # whether the tensor is stored as K x N
 
 
-def stored_weights(
-    entries: Iterable[Entry[Reader]], parameters: Iterable[Matrices]
-) -> Iterator[Weight]:
-    known: defaultdict[object, list[tuple[Matrices, int]]] = defaultdict(list)
-    for parameter in parameters:
-        _, height, width = parameter.values.shape
-        # The second half of the rows may have been a tensor of its own.
-        rows = parameter.values[:, [0, height // 2]][..., sampled_columns(width)]
-        for expert, row in np.ndindex(rows.shape[:2]):
-            known[_key(parameter.name, width, rows[expert, row])].append((parameter, expert))
-    for entry in entries:
-        shape = entry.values.shape
-        if not (len(shape) in (2, 3) and entry.values.size and entry.values.dtype.is_wide_float):
-            continue
+class Finder:
+    def __init__(self, layers: Iterable[Layer]) -> None:
+        self._by_layer: dict[int | None, list[Layer]] = {}
+        for layer in layers:
+            self._by_layer.setdefault(place(layer.name + ".weight").layer, []).append(layer)
+
+    def find(self, entry: Entry[Reader]) -> Origin | None:
+        values = entry.values
+        if not (len(values.shape) in (2, 3) and values.size and values.dtype.is_wide_float):
+            return None
+        layers = self._by_layer.get(place(entry.name).layer, [])
         for transposed in (False, True):
-            sample = sample_of(entry.values, transposed)
-            found = known.get(_key(entry.name, shape[-1 - transposed], torch.tensor(sample)), [])
-            if not sample.any():  # zeros prove nothing
-                found = [(p, expert) for p, expert in found if p.name.endswith(entry.name)]
+            fitting = [layer for layer in layers if layer.shape[2] == values.shape[-1 - transposed]]
+            if not fitting:
+                continue
+            keys = _outer_keys(values, transposed)
+            if not keys.any():  # zeros prove nothing
+                fitting = [layer for layer in fitting if entry.name.startswith(layer.name)]
+            found = [
+                Origin(layer, int(expert), transposed)
+                for layer in fitting
+                for expert in np.flatnonzero((layer.keys[..., None] == keys).any(1).all(1))
+            ]
             if found:
-                parameter, expert = max(found, key=lambda pair: _likeness(entry.name, *pair))
-                part = expert if len(shape) == 2 and len(parameter.values) > 1 else None
-                yield Weight(entry.name, parameter.input, part, transposed, tuple(sample.tolist()))
-                break
+                return max(found, key=lambda origin: _likeness(entry.name, origin))
+        return None
 
 
-def _key(name: str, width: int, sample: Any) -> object:
-    """A float32 tensor may have been loaded as bfloat16."""
-    return *_numbers(name)[:1], width, *sample.bfloat16().tolist()
+def _outer_keys(values: Reader, transposed: bool) -> NDArray:
+    """Return the keys of the first and the last output of the tensor's first matrix."""
+    height, width = values.shape[-2:]
+    wanted = key_columns(height) if transposed else [0, height - 1]
+    rows = np.array(
+        [values.dtype.decode(values.chunk(int(n) * width, width), width) for n in wanted]
+    )
+    return row_keys(np.signbit(rows[:, [0, -1]].T)) if transposed else keys_of(rows)
 
 
-def _numbers(name: str) -> list[str]:
-    return re.findall(r"\.([0-9]+)\.", name)
-
-
-def _likeness(name: str, parameter: Matrices, expert: int) -> tuple[bool, float]:
-    """It decides between matrices that began as copies of each other, as experts may."""
-    same_expert = _numbers(name)[1:] == [str(expert)]
-    return same_expert, SequenceMatcher(None, name, parameter.name).ratio()
+def _likeness(name: str, origin: Origin) -> tuple[bool, float]:
+    """Decide between matrices that began as copies of each other, as experts may."""
+    expert = expert_of(name)
+    same_expert = origin.expert == (expert.number if expert and origin.layer.shape[0] > 1 else 0)
+    return same_expert, SequenceMatcher(None, name, origin.layer.name).ratio()

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from qtool.errors import InputError
-from qtool.models.frameworks.models import LOCAL, reason
+from qtool.models.frameworks.models import located, reason
 
 _TOKENIZER_FILE = re.compile(r"(tokenizer|vocab|tekken)\.(json|txt)|.*\.(model|spm)")
 SPARE = 64  # tokens beyond those that are wanted, since a cut changes the last few
@@ -46,11 +46,11 @@ trees along the river. The work is expected to begin in the spring.
 
 
 def load_tokenizer(folders: Sequence[str]) -> Any:
-    """That of the first folder that has one, or None. transformers would make up an empty one."""
+    """Load that of the first folder or GGUF that has one. transformers would make one up."""
     for folder in folders:
-        if any(map(_TOKENIZER_FILE.fullmatch, os.listdir(folder))):
+        if os.path.isfile(folder) or any(map(_TOKENIZER_FILE.fullmatch, os.listdir(folder))):
             try:
-                return transformers.AutoTokenizer.from_pretrained(folder, **LOCAL)
+                return transformers.AutoTokenizer.from_pretrained(**located(folder))
             except Exception as error:
                 raise InputError(
                     f"the tokenizer of {folder} does not load: {reason(error)}"
@@ -85,18 +85,21 @@ def windows(
         ]
     else:
         text, tokens = _opening(tokenizer, text, most + SPARE)
-        # The special tokens show around any text that has tokens. Not every vocabulary has an "a".
-        probe, bare = "a", _tokens(tokenizer, "a")
-        if not bare:
-            probe, bare = text, tokens
-        framed = _tokens(tokenizer, probe, special=True)
-        start = framed.index(bare[0]) if bare else 0
-        before, after = framed[:start], framed[start + len(bare) :]
+        before, after = special_tokens(tokenizer, text)
         if tokens[: len(before)] == before:  # a chat template has written them already
             tokens = tokens[len(before) :]
     step = max(2, length - len(before) - len(after))
     for first in range(0, len(tokens) - 1, step):
         yield torch.tensor([before + tokens[first : first + step] + after])
+
+
+def special_tokens(tokenizer: Any, text: str = "") -> tuple[list[int], list[int]]:
+    """Return the tokens that the tokenizer puts before and after a text."""
+    # They show around any text that has tokens. Not every vocabulary has an "a".
+    probe = "a" if _tokens(tokenizer, "a") else text
+    bare, framed = _tokens(tokenizer, probe), _tokens(tokenizer, probe, special=True)
+    start = framed.index(bare[0]) if bare else 0
+    return framed[:start], framed[start + len(bare) :]
 
 
 def _opening(tokenizer: Any, text: str, count: int) -> tuple[str, list[int]]:
