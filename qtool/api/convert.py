@@ -15,9 +15,9 @@ from qtool.api.requests import ModelFlags, Requests
 from qtool.devices import open_device
 from qtool.errors import CheckError, InputError, Notice, file_errors
 from qtool.formats.base import Output
-from qtool.models.choices import Request
 from qtool.models.calibration.model_run import ModelRun
 from qtool.models.calibration.text import read_text
+from qtool.models.choices import Request
 from qtool.plan.likely import input_types
 from qtool.plan.operations import OPERATIONS
 from qtool.plan.options import canonical
