@@ -16,27 +16,29 @@ from qtool.types.table import INT8, INT16
 DOCS = Path(__file__).parent / "reference"
 
 
-def help_pages(command, name="qtool", parent=None):
-    context = click.Context(
-        command, parent, name.split()[-1], terminal_width=78, **command.context_settings
-    )
-    text = command.get_help(context).partition("\n  Runtimes of --match.")[0].rstrip()
-    yield name, text
-    for child in command.list_commands(context) if isinstance(command, click.Group) else ():
-        yield from help_pages(command.get_command(context, child), f"{name} {child}", context)
+def commands(group, prefix=""):
+    for name in group.list_commands(None):
+        command = group.get_command(None, name)
+        if isinstance(command, click.Group):
+            yield from commands(command, f"{name} ")
+        else:
+            yield prefix + name, command
 
 
-def reference():
-    """Each command's help. A group of options that an earlier command has too is not repeated."""
-    first_with = {}
-    for name, text in help_pages(cli):
-        paragraphs = []
-        for paragraph in text.split("\n\n"):
-            title = paragraph.partition("\n")[0]
-            if title[:-1] in SHARED and first_with.setdefault(paragraph, name) != name:
-                paragraph = f"{title} as for `{first_with[paragraph]}`."
-            paragraphs.append(paragraph)
-        yield "## {}\n\n```text\n{}\n```\n".format(name, "\n\n".join(paragraphs))
+def command_table():
+    """Each command with its own options, and then those that several commands share."""
+    shared = {f"--{name}" for names in SHARED.values() for name in names.split()}
+    rows = []
+    for name, command in commands(cli):
+        flags = [flag for option in command.params for flag in option.opts + option.secondary_opts]
+        own = [f"`{flag}`" for flag in flags if flag.startswith("--") and flag not in shared]
+        rows.append([f"`{name}`", command.get_short_help_str(100), " ".join(own)])
+    groups = [
+        [title.lower(), " ".join(f"`--{name}`" for name in names.split())]
+        for title, names in SHARED.items()
+    ]
+    own_table = markdown(["command", "job", "own options"], rows)
+    return own_table + "\n" + markdown(["for", "options of several commands"], groups)
 
 
 def runtime_table():
@@ -81,7 +83,7 @@ def markdown(titles, rows):
 def pages():
     """Each page's path, and its text with the generated part up to date."""
     for name, part in {
-        "commands.md": "\n".join(reference()),
+        "commands.md": command_table(),
         "runtimes.md": runtime_table(),
         "trace.md": rule_table(),
     }.items():

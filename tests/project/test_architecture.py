@@ -16,10 +16,10 @@ MODULES = {
 }
 
 
-def imports(module, at_load_only=False):
-    """The modules that it imports: anywhere, or only as it loads."""
+def imports(module):
+    """The modules that it imports: as it loads, in a function, or for the type checker."""
     tree = ast.parse(MODULES[module].read_text())
-    for node in tree.body if at_load_only else ast.walk(tree):
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -47,17 +47,17 @@ def test_imports_run_down(name):
 
 
 def test_there_is_no_cycle():
-    graph = {module: set(imports(module, at_load_only=True)) for module in MODULES}
+    graph = {module: set(imports(module)) for module in MODULES}
     assert set(MODULES) <= set(graphlib.TopologicalSorter(graph).static_order())
 
 
 @pytest.mark.parametrize(
     "libraries, allowed",
     [
-        ({"torch", "transformers"}, lambda name: name == "models"),
-        ({"threading", "concurrent"}, lambda name: name not in ("plan", "ops", "types")),
+        ({"torch", "transformers"}, lambda module: module.startswith("qtool.models.frameworks")),
+        ({"threading", "concurrent"}, lambda module: layer(module) not in ("plan", "ops", "types")),
     ],
 )
 def test_frameworks_and_threads_stay_in_their_layers(libraries, allowed):
     users = {m for m in MODULES if libraries & {used.split(".")[0] for used in imports(m)}}
-    assert [module for module in users if not allowed(layer(module))] == []
+    assert [module for module in users if not allowed(module)] == []

@@ -14,12 +14,12 @@ from conftest import COMMAND, ROOT
 import qtool
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+WITH_COMMAND = os.environ | {"PATH": f"{Path(COMMAND).parent}{os.pathsep}{os.environ['PATH']}"}
 
 
 def example(name, *args, status=0):
-    env = os.environ | {"PATH": f"{Path(COMMAND).parent}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(
-        ["sh", ROOT / "examples" / name, *args], env=env, capture_output=True, text=True
+        ["sh", ROOT / "examples" / name, *args], env=WITH_COMMAND, capture_output=True, text=True
     )
     assert done.returncode == status, done.stderr
     return done
@@ -44,6 +44,15 @@ def test_conversion_pipeline(folder, rng):
 
 def test_smoke_check(folder, device):
     assert example("smoke_check.sh", device).stdout.count("1 tensor equal") == 4
+
+
+def test_the_tensors_guide_runs(folder, rng):
+    np.save("in.npy", rng.standard_normal((8, 64), np.float32))
+    layer = {"dense/kernel": np.ones((4, 8), "f4"), "dense/bias": np.ones(8, "f4")}
+    qtool.save("w.h5", layer)
+    script = "".join(blocks("tensors.md", "sh"))
+    subprocess.run(["bash", "-euo", "pipefail", "-c", script], env=WITH_COMMAND, check=True)
+    assert qtool.load("w8.safetensors:dense/kernel").scale.shape == (8,)
 
 
 def test_golden_vectors_guide(folder, rng):
