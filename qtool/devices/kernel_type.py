@@ -6,10 +6,9 @@ from functools import cache
 from typing import NamedTuple
 
 from qtool.errors import DeviceError
-from qtool.types.dtype import DType
+from qtool.types.dtype import DType, Scaling
 from qtool.types.element import Bool, Float, Integer, PowerOfTwo
 from qtool.types.packing import LowFirst, Packing
-from qtool.types.scaling import Scaling
 from qtool.types.table import BFLOAT16, E4M3, E8M0, FLOAT16, FLOAT32, FLOAT64, SCALE_TYPES
 
 # These three are in the order of the enums in native/arithmetic.h.

@@ -18,6 +18,7 @@ from qtool.errors import InputError
 from qtool.formats import limits, record
 from qtool.formats.base import ReadOptions
 from qtool.storage.disk import Spool
+from qtool.storage.staging import transposed
 from qtool.types.dtype import DType, NDArray, Shape
 from qtool.types.table import E5M2, TYPES
 
@@ -129,8 +130,6 @@ def reader(
     if dtype is None:
         return None
     if header.fortran and sum(n > 1 for n in header.shape) > 1 and header.nbytes:
-        from qtool.storage.staging import transposed
-
         array = transposed(make(dtype, header.shape[::-1]), spool)
     else:
         array = make(dtype, header.shape)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from importlib import import_module
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from qtool.plan.cast import CastPlanner
+from qtool.plan.dequantize import DequantizePlanner
+from qtool.plan.gemm import GemmPlanner
 from qtool.plan.job import Planner
 from qtool.plan.options import (
     CastOptions,
@@ -13,42 +16,38 @@ from qtool.plan.options import (
     QuantizeOptions,
     canonical,
 )
+from qtool.plan.quantize import quantize_planner
 
 
 class Operation(NamedTuple):
     options: type[Any]
-    planner: str  # MODULE:NAME in this package, which is imported when it is used
+    make_planner: Callable[[Any], Planner]  # from the options
     word: str  # goes into the name of the default output
     way_out: str  # what to do with a container in which it can convert nothing
-
-    def make_planner(self, options: Any) -> Planner:
-        module, name = self.planner.split(":")
-        planner: Planner = getattr(import_module(f"qtool.plan.{module}"), name)(options)
-        return planner
 
 
 OPERATIONS = {
     "quantize": Operation(
         QuantizeOptions,
-        "quantize:quantize_planner",
+        quantize_planner,
         "quantized",
         "qtool cast makes floats of other numbers",
     ),
     "dequantize": Operation(
         DequantizeOptions,
-        "dequantize:DequantizePlanner",
+        DequantizePlanner,
         "dequantized",
         "none has a stored scale: for codes, give --scale",
     ),
     "cast": Operation(
         CastOptions,
-        "cast:CastPlanner",
+        CastPlanner,
         "cast",
         "qtool dequantize turns codes into floats",
     ),
     "requantize-gemm": Operation(
         GemmOptions,
-        "gemm:GemmPlanner",
+        GemmPlanner,
         "requantized",
         "it takes 8-bit or 16-bit codes, or accumulators",
     ),

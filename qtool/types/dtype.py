@@ -3,17 +3,41 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from qtool.types.element import Bool, Element, Float, Integer, NDArray, PowerOfTwo
 from qtool.types.packing import WHOLE, Packing
-from qtool.types.scaling import Scaling
 
-__all__ = ["DType", "NDArray", "Shape"]
+__all__ = ["DType", "NDArray", "Scaling", "Shape"]
 
 Shape = tuple[int, ...]
+
+
+class Scaling(NamedTuple):
+    """Which parameters a block of codes has, and how they are chosen from its values.
+
+    A code stands for `(code - offset) * scale`, where only integers have an offset.
+
+    `method` names the formula in ops/calibrate.py that chooses a block's scale:
+
+    range         the block's range over the codes' range
+    power-of-two  the power of two that puts the largest value in the codes' top octave
+    two-level     as `range`, but stored relative to one float32 `global_scale` for the tensor
+    in-block      ggml's searches in ops/ggml/, whose results are stored among the codes
+    """
+
+    method: Literal["range", "power-of-two", "two-level", "in-block"]
+    # A block format fixes these two. Otherwise they are the user's to choose.
+    block_size: int | None = None
+    scale_dtype: DType | None = None
+    # Whether a float's quotient has 0.0 added to it before it is rounded, so that -0.0 gets code 0.
+    adds_zero: bool = False
+
+    @property
+    def has_global_scale(self) -> bool:
+        return self.method == "two-level"
 
 
 class DType:
@@ -52,12 +76,6 @@ class DType:
 
     def __repr__(self) -> str:
         return self.name
-
-    def __reduce__(self) -> tuple[object, tuple[str]]:
-        """Make a copy, in this process or another, be the table's own row."""
-        from qtool.types.table import parse
-
-        return parse, (self.name,)
 
     @property
     def as_float(self) -> Float:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import copyreg
 from functools import cache
 from typing import Any
 
 import numpy as np
 
 from qtool.errors import InputError
-from qtool.types.dtype import DType
+from qtool.types.dtype import DType, Scaling
 from qtool.types.element import Bool, Float, Integer, PowerOfTwo
 from qtool.types.ggml import EVERY_GGML_TYPE
 from qtool.types.packing import LOW_FIRST
-from qtool.types.scaling import Scaling
 
 RANGE = Scaling("range")
 _E2M1 = Float(exponent_bits=2, mantissa_bits=1, bias=1, specials="none")
@@ -98,12 +98,12 @@ _ALIASES |= {name: row for name, (row, _) in ARM_NAMES.items()}
 
 @cache
 def numpy_name(dtype: type | np.dtype[Any]) -> str:
-    """NumPy spells a name out anew each time, which takes longer than a small job's kernel."""
+    """Return a type's name from a cache, since NumPy is slow to spell it out."""
     return np.dtype(dtype).name
 
 
 def parse(name: object, allowed: list[DType] | None = None, option: str = "--dtype") -> DType:
-    """The row for a name in any letter case, a NumPy type or a row, if it is among `allowed`."""
+    """Return the row for a name in any letter case, or for a NumPy type, if `allowed` has it."""
     if isinstance(name, type | np.dtype):
         name = numpy_name(name)
     key = str(name).strip().lower().removeprefix("torch.")
@@ -114,11 +114,16 @@ def parse(name: object, allowed: list[DType] | None = None, option: str = "--dty
     return row
 
 
+# A copy of a row, in this process or another, is the table's own row.
+for _kind in set(map(type, TYPES.values())):
+    copyreg.pickle(_kind, lambda row: (parse, (row.name,)))
+
+
 def named_symmetry(name: object) -> bool | None:
-    """Whether an Arm type name means symmetric codes; None for any other name."""
+    """Say whether an Arm type name means symmetric codes; None for any other name."""
     return ARM_NAMES.get(str(name).strip().lower(), (None, None))[1]
 
 
 def offset_dtype(codes: DType) -> DType:
-    """The type in which offsets of these codes are stored: never packed."""
+    """Return the type in which offsets of these codes are stored: never packed."""
     return TYPES[numpy_name(codes.widened)] if codes.is_integer else INT32

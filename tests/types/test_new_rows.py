@@ -12,10 +12,9 @@ import qtool
 from qtool.arrays import Entry, Memory
 from qtool.errors import DeviceError
 from qtool.types import table
-from qtool.types.dtype import DType
+from qtool.types.dtype import DType, Scaling
 from qtool.types.element import Float, Integer
 from qtool.types.packing import LOW_FIRST, WHOLE, LowFirst
-from qtool.types.scaling import Scaling
 from qtool.types.table import E8M0, FLOAT16, MICROSCALING, RANGE
 
 

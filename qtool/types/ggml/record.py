@@ -20,10 +20,9 @@ from typing import NamedTuple
 import numpy as np
 
 from qtool.errors import InputError
-from qtool.types.dtype import DType, Shape
+from qtool.types.dtype import DType, Scaling, Shape
 from qtool.types.element import Element, NDArray
 from qtool.types.ggml.packing import SIGNS_TOGETHER, BlockPacking, Blocks
-from qtool.types.scaling import Scaling
 
 
 class Levels(Element):
