@@ -66,7 +66,7 @@ def collect(
         "inputs": len(layers),
         "weights": len(weights),
         "output": output,
-        "bytes": target.placement.size,
+        "bytes": formats.size_of(target, False),
         "diagonal": diagonal,
         "gradients": with_gradients,
         "warnings": runner.warnings,

@@ -8,7 +8,6 @@ import re
 import shutil
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import IO
 
@@ -17,6 +16,7 @@ from qtool.models.calibration.text import Text
 from qtool.plan.codes import CalibratedJob
 from qtool.storage.sink import is_stream, whole_file
 
+VERSION = 1  # of the files here, and of the methods that made them
 DIGITS = 24
 # The files of a folder on which a run of its model depends.
 MODEL_FILES = (".safetensors", ".json", ".model", ".txt", ".jinja", ".gguf")
@@ -37,7 +37,7 @@ class Partial:
         self._numbers = {job: number for number, job in enumerate(jobs)}
         contents = [hashlib.sha256(file.content.encode()).digest() for file in text.files]
         described = [
-            version("qtool"),
+            VERSION,
             [_identity(model) for model in models],
             (contents, [file.has_records for file in text.files], text._replace(files=())),
             [
