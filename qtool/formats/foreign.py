@@ -38,12 +38,16 @@ PICKLE = Kind(
     "weights_only=True), 'model.safetensors')",
 )
 TEXT = Kind("text", ".json", _TEXT, "If it holds numbers, name it .txt, .hex or .h")
+ONNX_MODEL = Kind(
+    "an ONNX model", ".onnx", rb"\x08[\x03-\x14][\x12\x1a\x22\x28\x32\x3a\x42]", "Name it .onnx"
+)
 MODELS = [
     PICKLE,
     Kind("a GGML model", ".ggml", rb"lmgg|fmgg|tjgg"),
     Kind("an ExecuTorch program", ".pte", rb".{4}ET\d\d"),
     Kind("a Core ML model", ".mlmodel"),
-    Kind("an ONNX model", ".onnx .onnx_data", rb"\x08[\x03-\x14][\x12\x1a\x22\x28\x32\x3a\x42]"),
+    ONNX_MODEL,
+    Kind("an ONNX model's external data", ".onnx_data", way_out="Name the model's .onnx file"),
     Kind("a protocol buffer, as TensorFlow and ONNX save them", ".pb"),
     Kind("a framework's own checkpoint", ".keras .msgpack .ot .nemo"),
 ]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,11 @@ class Value:
     data: NDArray | None  # a constant's bytes
     unreadable: str | None = None  # what it is, if it is no plain array of numbers
     is_variable: bool = False  # whether it keeps its values from one input to the next
+    stored: Value | None = None  # of an image that the file has channels first: as it is there
+
+    @property
+    def in_file(self) -> Value:
+        return self.stored or self
 
     @property
     def dtype(self) -> DType:
@@ -60,6 +66,20 @@ class Value:
         if self.offsets.size != 1:
             raise InputError(f"{self.name!r} has {self.offsets.size} offsets, and needs one")
         return int(self.offsets[0])
+
+    def has_parameters_of(self, other: Value) -> bool:
+        pairs = (self.scales, other.scales), (self.offsets, other.offsets)
+        return all(np.array_equal(own, others) for own, others in pairs)
+
+    def spread(self, parameter: NDArray) -> NDArray:
+        """Return its scales or offsets in a shape that broadcasts against its values."""
+        after = 0 if self.axis is None else len(self.shape) - 1 - self.axis
+        return parameter.reshape(() if self.axis is None else (-1, *[1] * after))
+
+    def real(self, codes: NDArray) -> NDArray:
+        """Return the float32 numbers that these codes of it stand for."""
+        steps = (codes - self.spread(self.offsets)).astype(np.float32)
+        return np.asarray(steps * self.spread(self.scales))
 
     def constant(self) -> Memory:
         if self.data is None:
@@ -122,7 +142,6 @@ class GraphInput(FileInput):
     def __init__(self, file: InputFile, suffix: str, model: StoredGraph) -> None:
         super().__init__(file, suffix, container=True)
         self.model = model
-        self._by_name = {value.name: value for value in self.model.values}
         constants = [value for value in self.model.values if value.data is not None]
         self.others = {value.name: value.unreadable for value in constants if value.unreadable}
         self.entries = {
@@ -131,8 +150,13 @@ class GraphInput(FileInput):
             if not v.unreadable
         }
 
+    @cached_property
+    def _by_name(self) -> dict[str, Value]:
+        return {value.name: value for value in self.model.values}
+
     def pick(self, name: str) -> None:
-        if name in self._by_name and self._by_name[name].data is None:
+        is_stored = name in self.entries or name in self.others
+        if not is_stored and name in self._by_name and self._by_name[name].data is None:
             raise InputError(
                 f"{self.label} stores no values for {name!r}, which depends on the model's input: "
                 "qtool trace computes every layer"

@@ -8,7 +8,15 @@ from typing import NamedTuple, cast
 
 from qtool.errors import InputError
 from qtool.formats.base import Format, ReadOptions
-from qtool.formats.foreign import PICKLE, TEXT, is_binary, kind_of, refuse_lfs_pointer, suffix_of
+from qtool.formats.foreign import (
+    ONNX_MODEL,
+    PICKLE,
+    TEXT,
+    is_binary,
+    kind_of,
+    refuse_lfs_pointer,
+    suffix_of,
+)
 from qtool.storage.input_file import InputFile
 
 
@@ -31,6 +39,7 @@ HDF5 = Row("hdf5", (".h5", ".hdf5"), rb"\x89HDF\r\n\x1a\n", True)
 SAFETENSORS = Row("safetensors", (".safetensors",), rb'(?s).{4}\0{4}\{\s*["}]', True)
 GGUF = Row("gguf", (".gguf",), rb"GGUF", True)
 TFLITE = Row("tflite", (".tflite",), rb"(?s).{4}TFL3", True, writable=False)
+ONNX = Row("onnx", (".onnx",), None, True, writable=False)
 RAW = Row("raw", (".bin", ".raw"), None, False, keeps_parameters=False)
 DECIMAL = Row("text.table", (".csv", ".tsv", ".txt"), None, False, keeps_parameters=False)
 HEX = Row("text.memory", (".hex", ".mem"), rb'// \{"qtool"', False, keeps_parameters=False)
@@ -68,6 +77,8 @@ def identify(file: InputFile, options: ReadOptions) -> Row:
         return named or DECIMAL
     told_raw = bool(options.dtype) and named in (None, RAW, *TEXT_FORMATS)
     kind = kind_of(file, told_raw)
+    if kind is ONNX_MODEL and named is not RAW and head:  # its first bytes could be chance
+        return ONNX
     if kind is TEXT and named is None:  # a pipe, or a file of any name
         return DECIMAL
     if told_raw and not kind:

@@ -44,7 +44,7 @@ class Rule(NamedTuple):
             rounded = round_to_integer(scaled, self.rounding) + offset
         else:
             fused = self.offset == "fused"
-            shifted = _fma(x, _inverse(scale), offset) if fused else scaled + offset
+            shifted = fma(x, _inverse(scale), offset) if fused else scaled + offset
             rounded = round_to_integer(shifted, self.rounding)
         rounded = np.where(np.isnan(x), offset, rounded).astype(np.float64)
         return clamp(rounded, encoding.lowest, dtype.highest)
@@ -55,7 +55,7 @@ def _inverse(scale: NDArray) -> NDArray:
     return np.minimum(1 / scale, np.finfo(np.float32).max)
 
 
-def _fma(a: NDArray, b: NDArray, c: NDArray) -> NDArray:
+def fma(a: NDArray, b: NDArray | np.float32, c: NDArray | np.float32) -> NDArray:
     """`a * b + c` in float32 with one rounding.
 
     The product is exact in float64. The sum is rounded to odd there, which keeps enough of what
