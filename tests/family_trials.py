@@ -11,6 +11,7 @@ from typing import NamedTuple
 import tiny_models
 import torch
 import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import qtool
 from qtool.errors import InputError
@@ -119,8 +120,27 @@ def sweep_trials(kind, model):
     return trials | advised_trials(kind, model, [first])
 
 
+def observed(model):
+    """Give the model a tokenizer, and return a file with the ranges of its activations."""
+    words = {str(number): number for number in range(100)}
+    inner = Tokenizer(models.WordLevel(words, "0"))
+    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=inner).save_pretrained(model)
+    text, seen = Path(model, "text.txt"), Path(model, "statistics", "seen.safetensors")
+    text.write_text(" ".join(list(words)[5:]))
+    seen.parent.mkdir()
+    qtool.observe(model, text, seen, diagonal=True, context=32)
+    return seen
+
+
 def served_trials(kind, model):
-    trials = {name: trial(kind, model, scheme=name) for name in SCHEMES}
+    seen = {"activations": observed(model)}
+    trials = {
+        name: trial(kind, model, scheme=name, **seen if scheme.fixed else {})
+        for name, scheme in SCHEMES.items()
+    }
+    if "Llama4" not in kind:  # transformers gives its tower's attention scales, and uses none
+        trials["cache"] = trial(kind, model, scheme="FP8_DYNAMIC", kv_cache="fp8", **seen)
     rules = mixed_rules(trials["W4A16"].converted)
     skips = [name for name, line in rules if "skip" in line]
     trials["skip"] = trial(kind, model, scheme="FP8_DYNAMIC", skip=skips)

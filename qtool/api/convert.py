@@ -98,7 +98,7 @@ def convert(
         opened, notice = open_device(device)
         stream = Stream(opened, threads, reading.spool_folder)
         if of_model.limit is not None:
-            keep_recipe(requests.fit_limit(how, stream))
+            keep_recipe(requests.fit_limit(how, stream, model_run))
         plans = requests.plans(how)
         piped = [job for job in plans[0].plan.jobs if job.source.values.sequential]
         if any(expect or rereads(stream, job) for job in piped):
@@ -106,6 +106,9 @@ def convert(
             plans = requests.plans(how)
         for planned in plans:
             check_support(stream, planned.plan)
+        if requests.lack_ranges and not dry_run:
+            requests.observe(model_run)
+            plans = requests.plans(how)
         runs = []
         for planned in plans:
             planned, facts = side_files.enter_context(model_run.converted(planned, stream, dry_run))
@@ -114,7 +117,7 @@ def convert(
                 RunReport(op, flags.match, stream, planned, notice, writes_nothing, started)
             )
             runs[-1].model_run = facts
-        if not model_run.was_used:
+        if not (model_run.was_used or requests.lack_ranges):
             reason = "is for a run of the model, such as --calibrate best"
             refuse_unused(
                 reason, text=words.label, model=model, context=context, max_tokens=max_tokens

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 from qtool import formats
 from qtool.errors import about
 from qtool.formats.base import Output
+from qtool.formats.statistics import StatisticsFile
+from qtool.models.calibration.model_run import ModelRun
 from qtool.models.choices import Request, Target, plan_request
-from qtool.models.schemes import KV_CACHES, LAYOUTS, scheme_name
+from qtool.models.schemes import KV_CACHES, LAYOUTS, SCHEMES, Scheme, scheme_name
 from qtool.plan.files import FilePlan
 from qtool.plan.parsing import as_list, choice, refuse_unused
 from qtool.plan.recipe import RecipeEntry, read_recipe, recipe_text
@@ -66,30 +68,52 @@ class Requests:
         if flags.recipe is not None:
             entries = read_recipe(os.fspath(flags.recipe), self.recipe_file, files.numbers)
             common = common._replace(recipe=list(map(_with_scheme_checked, entries)))
-        if flags.activations is not None:
-            common = _with_statistics(common, files, flags.activations)
         self.each = [common._replace(scheme=name) for name in flags.scheme or ()] or [common]
+        if flags.activations is not None:
+            self._use(files.activations(flags.activations))
 
-    def fit_limit(self, how: Output, stream: Stream) -> bytes:
+    def fit_limit(self, how: Output, stream: Stream, model_run: ModelRun) -> bytes:
         """Choose types that meet `--size` or `--bits`, and return the recipe that says which."""
-        from qtool.models.size import byte_limit, within
+        from qtool.models.size import Budget, byte_limit
 
-        asked = self.each[0]
-        limit = byte_limit(asked, self.flags.size, self.flags.bits)
-        self.each = [within(limit, asked, stream, partial(_planned, how=how))]
-        return self.recipe_file + recipe_text(self.each[0].recipe[len(asked.recipe) :]).encode()
+        limit = byte_limit(self.each[0], self.flags.size, self.flags.bits)
+        budget = Budget(limit, self.each[0], partial(_planned, how=how))
+        if self.each[0].options.statistics is None:
+            self._use(model_run.statistics())
+        [request] = self.each
+        entries = budget.entries(request.options.statistics, stream)
+        self.each = [request._replace(recipe=[*request.recipe, *entries])]
+        return self.recipe_file + recipe_text(entries).encode()
 
     def plans(self, how: Output) -> list[FilePlan]:
         return [_planned(request, how) for request in self.each]
 
+    @property
+    def lack_ranges(self) -> bool:
+        """Whether an output will store fixed scales for activations that have not been observed."""
+        first = self.each[0]
+        if first.op != "quantize" or first.options.statistics or first.options.fake:
+            return False
+        return bool(first.kv_cache) or any(scheme.fixed for scheme in self._schemes())
 
-def _with_statistics(request: Request, files: Files, path: FilePath) -> Request:
-    from qtool.models.calibration.lookup import ModelStatistics
-    from qtool.models.targets.llama_cpp.model import LlamaCppModel
+    def observe(self, model_run: ModelRun) -> None:
+        """Run the model for its ranges. Where GPTQ gains much, gather its statistics too."""
+        has_few_bits = any(scheme.dtype.bits < 8 for scheme in self._schemes())
+        uses_gptq = has_few_bits and self.each[0].options.calibrate is None
+        self._use(model_run.statistics(diagonal=not uses_gptq))
 
-    source = request.source
-    statistics = ModelStatistics(files.activations(path), source, LlamaCppModel(source).shapes)
-    return request._replace(options=replace(request.options, statistics=statistics))
+    def _schemes(self) -> list[Scheme]:
+        names = [layer.scheme for request in self.each for layer in request.layers]
+        return [SCHEMES[name] for name in names if name in SCHEMES]
+
+    def _use(self, file: StatisticsFile) -> None:
+        from qtool.models.calibration.lookup import ModelStatistics
+        from qtool.models.targets.llama_cpp.model import LlamaCppModel
+
+        source, options = self.each[0].source, self.each[0].options
+        statistics = ModelStatistics(file, source, LlamaCppModel(source).shapes)
+        options = replace(options, statistics=statistics)
+        self.each = [request._replace(options=options) for request in self.each]
 
 
 def _with_scheme_checked(entry: RecipeEntry) -> RecipeEntry:

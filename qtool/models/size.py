@@ -21,6 +21,7 @@ from qtool.arrays import Entry, Memory, Reader, Writer
 from qtool.errors import InputError
 from qtool.models.calibration.lookup import ModelStatistics
 from qtool.models.choices import Choice, Options, Request, Target, Unit
+from qtool.models.model import CONFIG
 from qtool.models.targets.table import target_for
 from qtool.plan.files import FilePlan
 from qtool.plan.job import Job
@@ -63,52 +64,65 @@ def byte_limit(request: Request, size: object, bits: float | None) -> int:
     return int(bits * _values(request) / 8)
 
 
-def within(
-    limit: int, request: Request, stream: Stream, plan: Callable[[Request], FilePlan]
-) -> Request:
-    """Return the request with entries added to its recipe, so that its output fits the limit."""
-    flags, source = request.options, request.source
-    reason = "does not go with --size or --bits, which choose the types: a --recipe can fix some"
-    refuse_unused(reason, scheme=request.scheme, dtype=flags.dtype, tensor=request.tensors or None)
-    refuse_unused(reason, axis=flags.axis, block_size=flags.block_size, fake=flags.fake or None)
-    statistics = flags.statistics
-    if not (isinstance(statistics, ModelStatistics) and statistics.has_gradients):
-        raise InputError(
-            "--size and --bits need the gradients that qtool observe writes, since mixing types "
-            "does harm without them: give its file, made without --diagonal, as --activations"
-        )
-    target = target_for(request._replace(scheme="Q8_0" if source.suffix == ".gguf" else "W8A16"))
-    globs = [*request.skips, *(glob for entry in request.recipe for glob in entry.globs)]
-    fixed = {name for glob in globs for name in in_modules(target.source, glob)}
-    units = [unit for unit in target.units() if fixed.isdisjoint(unit.names)]
+class Budget:
+    """A limit that has been checked against a request, from headers alone."""
 
-    def with_steps(steps: Sequence[Step]) -> tuple[Request, int]:
-        chosen = request._replace(recipe=[*request.recipe, *_entries(units, steps)])
-        return chosen, formats.size_of(plan(chosen).output, written=False) or 0
+    def __init__(self, limit: int, request: Request, plan: Callable[[Request], FilePlan]) -> None:
+        self.limit, self.request, self.plan = limit, request, plan
+        flags, source = request.options, request.source
+        reason = (
+            "does not go with --size or --bits, which choose the types: a --recipe can fix some"
+        )
+        refuse_unused(reason, scheme=request.scheme, tensor=request.tensors or None)
+        refuse_unused(reason, dtype=flags.dtype, axis=flags.axis, block_size=flags.block_size)
+        refuse_unused("has the size of the input: leave it out", fake=flags.fake or None)
+        if not (source.container and (source.suffix == ".gguf" or source.read_file(CONFIG))):
+            raise InputError(
+                f"--size and --bits are for a checkpoint or a GGUF, not {source.label}"
+            )
+        any_scheme = "Q8_0" if source.suffix == ".gguf" else "W8A16"
+        self.target = target = target_for(request._replace(scheme=any_scheme))
+        globs = [*request.skips, *(glob for entry in request.recipe for glob in entry.globs)]
+        fixed = {name for glob in globs for name in in_modules(target.source, glob)}
+        self.units = [unit for unit in target.units() if fixed.isdisjoint(unit.names)]
+        self.ladders = [_ladder(target, unit) for unit in self.units]
+        self.least = self._size_with([ladder[0] for ladder in self.ladders])
+        if self.least > limit:
+            megabytes = ceil_div(self.least, 10**4) / 100
+            bits = ceil_div(800 * self.least, _values(request)) / 100
+            raise InputError(
+                f"{source.label} cannot be made as small as {limit:,} bytes: the smallest is "
+                f"--size {megabytes:.2f}MB, or --bits {bits:.2f}"
+            )
 
-    # Headers alone say whether the limit can be met, so that is known before any long work.
-    ladders = [_ladder(target, unit) for unit in units]
-    smallest = [ladder[0] for ladder in ladders]
-    least = with_steps(smallest)[1]
-    if least > limit:
-        megabytes, bits = (
-            ceil_div(least, 10**4) / 100,
-            ceil_div(800 * least, _values(request)) / 100,
-        )
-        raise InputError(
-            f"{source.label} cannot be made as small as {limit:,} bytes: the smallest is "
-            f"--size {megabytes:.2f}MB, or --bits {bits:.2f}"
-        )
-    ladders = [
-        _with_kl(ladder, unit, target, statistics, stream)
-        for ladder, unit in zip(ladders, units, strict=True)
-    ]
-    spare = limit - least
-    while True:  # padding and the config depend on the choice, so it may be slightly too large
-        chosen, size = with_steps(spend(ladders, spare))
-        if size <= limit:
-            return chosen
-        spare = max(0, spare - 2 * (size - limit))
+    def entries(self, statistics: ModelStatistics, stream: Stream) -> list[RecipeEntry]:
+        """Return the entries that, after those of the request's recipe, make the best model."""
+        if not statistics.has_gradients:
+            raise InputError(
+                f"{statistics.label} has no gradients, and mixing types does harm without them: "
+                "run qtool observe again, to a .safetensors file and without --diagonal"
+            )
+        ladders = [
+            _with_kl(ladder, unit, self.target, statistics, stream)
+            for ladder, unit in zip(self.ladders, self.units, strict=True)
+        ]
+        spare = self.limit - self.least
+        while True:  # padding and the config depend on the choice, so it may be slightly too large
+            steps = spend(ladders, spare)
+            excess = self._size_with(steps) - self.limit
+            if excess <= 0:
+                return _entries(self.units, steps)
+            if not spare:
+                raise InputError(f"this model needs at least --size {self.limit + excess}")
+            spare = max(0, spare - 2 * excess)
+
+    def _size_with(self, steps: Sequence[Step]) -> int:
+        recipe = [*self.request.recipe, *_entries(self.units, steps)]
+        output = self.plan(self.request._replace(recipe=recipe)).output
+        size = formats.size_of(output, written=False)
+        if size is None:
+            raise InputError(f"--size and --bits write a folder or a GGUF, not {output.target}")
+        return size
 
 
 def spend(ladders: Sequence[Sequence[Step]], spare: int) -> list[Step]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from qtool.arrays import Entry, Writer
+from qtool.plan.codes import CalibratedJob
 from qtool.plan.job import Job, Plan
 from qtool.run.jobs import Outcome, run_plan
 from qtool.run.stream import Stream
@@ -20,7 +21,10 @@ WritersOf = Callable[[int, Job], Entry[Writer] | None]
 
 def _work(job: Job) -> object:
     """Return a key that is equal for jobs on the same tensor if their results are."""
-    return job.result.values.dtype, job.granularity, job.rule(), tuple(job.result.parameters)
+    # What a run of the model has made depends on how all earlier tensors were converted.
+    made_before = job.finished if isinstance(job, CalibratedJob) else None
+    form = job.result.values.dtype, job.granularity, tuple(job.result.parameters)
+    return form, job.rule(), made_before
 
 
 def merged(plans: Sequence[Plan]) -> dict[Job, list[tuple[int, Job]]]:

@@ -114,21 +114,25 @@ def test_the_families_that_people_serve_in_every_scheme(try_classes):
     for name, trials in results.items():
         failed = {label for label, trial in trials.items() if not trial.right}
         merged_experts = "Llama4" not in name and ".experts.0." in str(trials["W4A16"].converted)
-        assert failed == ({"FP8_BLOCK", "W8A8", "NVFP4A16"} if merged_experts else set()), name
+        unread = {"FP8_BLOCK", "W8A8", "NVFP4A16", "NVFP4", "W4A16_ASYM"}
+        assert failed == (unread if merged_experts else set()), name
 
 
 @pytest.mark.parametrize("name", SCHEMES)
 def test_a_scheme_means_what_it_does_to_llm_compressor(name, run):
     from compressed_tensors.quantization import QuantizationScheme, preset_name_to_scheme
     from test_schemes import DENSE, write_model, written
+    from test_size import write_statistics
 
-    write_model(DENSE)
-    run("quantize model -o out --scheme", name)
+    write_statistics(write_model(DENSE))
+    run("quantize model -o out --activations seen.safetensors --scheme", name)
     ours = QuantizationScheme(**written()["config_groups"]["group_0"])
     theirs = preset_name_to_scheme(name, ["Linear"])
-    assert ours.input_activations == theirs.input_activations
-    unused = {"zp_dtype"}  # they have no zero points
-    assert ours.weights.model_dump(exclude=unused) == theirs.weights.model_dump(exclude=unused)
+    for part in ("weights", "input_activations"):
+        pair = [getattr(scheme, part) for scheme in (ours, theirs)]
+        # Without zero points, their type says nothing.
+        dumps = [a and a.model_dump(exclude={"zp_dtype"} if a.symmetric else ()) for a in pair]
+        assert dumps[0] == dumps[1]
 
 
 @pytest.mark.parametrize(

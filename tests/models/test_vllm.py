@@ -18,12 +18,13 @@ pytestmark = pytest.mark.consumers
 
 FAMILIES = ["Mixtral", "Qwen2Moe", "DeepseekV3", "Llama4", "GptOss", "GraniteMoe", "Gemma3", "Phi3"]
 # Options without a scheme, and whether vLLM loads them in a dense model and in one with experts.
+# None is refused, as transformers does not load it either.
 OTHERS = {
     "--dtype int8": (True, True),
     "--dtype uint4": (True, True),
     "--dtype mxfp8": (True, True),
     "--dtype fp8": (True, False),
-    "--dtype fp8 --block-size 32": (False, False),
+    "--dtype fp8 --block-size 32": (False, None),
     "--dtype int4 --block-size 16": (False, False),
 }
 # The kernels whose source was read, as checkpoints.md says. Read any new one that vLLM picks.
@@ -64,6 +65,7 @@ def probe(vllm, capability, folders):
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_vllm_finds_a_kernel_and_every_tensor(capability, vllm, report):
+    import family_trials
     import tiny_models
 
     cases = {}
@@ -78,10 +80,16 @@ def test_vllm_finds_a_kernel_and_every_tensor(capability, vllm, report):
 
     Path("recipe.toml").write_text(RECIPE)
     for index, family in enumerate(["Llama", "Qwen3Moe"]):
-        for name in SCHEMES:
-            convert(family, f"--scheme {name}")
+        seen = family_trials.observed(tiny_models.save(f"{family}ForCausalLM", family))
+        for name, scheme in SCHEMES.items():
+            if name != "W4AFP8" or capability == 90:
+                convert(
+                    family, f"--scheme {name}" + (f" --activations {seen}" if scheme.fixed else "")
+                )
+        convert(family, f"--scheme FP8 --kv-cache fp8 --activations {seen}")
         for flags, loads in OTHERS.items():
-            convert(family, flags, loads[index])
+            if loads[index] is not None:
+                convert(family, flags, loads[index])
     for family in FAMILIES:
         convert(family, "--scheme W4A16")
         convert(family, "--scheme FP8_BLOCK")

@@ -130,7 +130,7 @@ def _unread_in_experts(group: dict[str, Any]) -> str | None:
     if weights["strategy"] == "tensor_group":
         return "nvfp4's global scales"
     if _is_float8(group):
-        return None if weights["strategy"] == "channel" else "float8 in blocks or tiles"
+        return "float8 in blocks or tiles" if weights["strategy"] in ("group", "block") else None
     return None if _is_packed(group) else "W8A8's unpacked integers"
 
 
@@ -146,6 +146,9 @@ def _in_vllm(model: Model, groups: Groups) -> Iterator[str]:
                 f"vLLM's usual kernels take no blocks of {weights['group_size']} integers: use "
                 "--block-size 32, 64 or 128 where it fits, or --axis 0"
             )
+        is_w4afp8 = activations and group["format"] == "pack-quantized"
+        if is_w4afp8 and weights.get("group_size") != 128:
+            yield _Fault("vLLM takes W4AFP8 only in blocks of 128: --scheme W4A16 takes others")
         if weights["num_bits"] == 8 and not weights["symmetric"]:
             yield "vLLM has a kernel for asymmetric int8 only on Hopper, and none for such experts"
         if group["format"] != "float-quantized":

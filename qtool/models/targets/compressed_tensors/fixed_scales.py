@@ -5,6 +5,7 @@ Each follows from the largest magnitude that was observed, which gets the larges
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from qtool.models.schemes import Scheme
 from qtool.types.table import E4M3, FLOAT32, NVFP4
 
 KEY_SCALE, VALUE_SCALE = ".k_scale", ".v_scale"
+_MAKES_KEYS = re.compile(r".*\.(k_proj|kv_b_proj|qkv_proj|query_key_value)\.weight")
 
 
 class FixedScale(NamedTuple):
@@ -27,38 +29,50 @@ class FixedScale(NamedTuple):
 
 
 def fixed_scales(
-    model: Model, schemes: Mapping[str, Scheme], kv_cache: bool, statistics: object
+    model: Model, schemes: Mapping[str, Scheme], kv_cache: bool, statistics: ModelStatistics | None
 ) -> dict[str, FixedScale]:
-    """Return the tensors that these weights' schemes need, and the cache if it is quantized."""
-    fixed = {name: scheme for name, scheme in schemes.items() if scheme.fixed}
-    if not (fixed or kv_cache):
-        return {}
-    if not isinstance(statistics, ModelStatistics):
-        raise InputError("fixed scales for activations need --activations, from qtool observe")
+    """Return the tensors that these weights' schemes need, and the cache if it is quantized.
+
+    Without statistics the plan is only checked, and made again once the model has been run.
+    """
     scales = {}
-    for name, scheme in fixed.items():
-        largest = statistics.largest_input(model.source.entries[name])
-        if largest is None:
-            raise _lacking(statistics, f"range for the inputs of {name!r}")
-        module, largest = name.removesuffix(WEIGHT), largest or 1.0
-        if scheme.inputs is NVFP4:  # a divisor, as that of the weights is
+    for name in (name for name, scheme in schemes.items() if scheme.fixed):
+        module, largest = name.removesuffix(WEIGHT), _largest_input(model, name, statistics)
+        if schemes[name].inputs is NVFP4:  # a divisor, as that of the weights is
             divisor = NVFP4.highest * E4M3.highest / largest
             scales[f"{module}.input_global_scale"] = FixedScale(name, _single(divisor))
         else:
             scales[f"{module}.input_scale"] = FixedScale(name, _single(largest / E4M3.highest))
-    return scales | _cache_scales(model, statistics) if kv_cache else scales
-
-
-def _cache_scales(model: Model, statistics: ModelStatistics) -> dict[str, FixedScale]:
-    ranges, scales = statistics.cache_ranges(), {}
-    if not ranges:
-        raise _lacking(statistics, "ranges of keys and values")
+    if not kv_cache:
+        return scales
     weight_in = {name.rsplit(".", 2)[0]: name for name in model.source.entries}
-    for module, both in ranges.items():
-        for suffix, largest in zip((KEY_SCALE, VALUE_SCALE), both, strict=True):
+    for module, ranges in _cache_ranges(model, statistics).items():
+        # Latent attention caches the input of this layer in place of both keys and values.
+        if (expansion := f"{module}.kv_b_proj{WEIGHT}") in model.source.entries:
+            largest = max(ranges[0], _largest_input(model, expansion, statistics))
+            ranges = largest, largest
+        for suffix, largest in zip((KEY_SCALE, VALUE_SCALE), ranges, strict=True):
             scale = _single((largest or 1.0) / E4M3.highest)
             scales[module + suffix] = FixedScale(weight_in.get(module, module), scale)
     return scales
+
+
+def _largest_input(model: Model, name: str, statistics: ModelStatistics | None) -> float:
+    largest = statistics.largest_input(model.source.entries[name]) if statistics else 0.0
+    if statistics and largest is None:
+        raise _lacking(statistics, f"range for the inputs of {name!r}")
+    return largest or 1.0
+
+
+def _cache_ranges(
+    model: Model, statistics: ModelStatistics | None
+) -> dict[str, tuple[float, float]]:
+    if statistics is None:
+        keys = [name for name in model.source.entries if _MAKES_KEYS.fullmatch(name)]
+        return {name.rsplit(".", 2)[0]: (1.0, 1.0) for name in keys}
+    if ranges := statistics.cache_ranges():
+        return ranges
+    raise _lacking(statistics, "ranges of keys and values")
 
 
 def _single(scale: float) -> Memory:
@@ -69,5 +83,7 @@ def _single(scale: float) -> Memory:
 
 def _lacking(statistics: ModelStatistics, what: str) -> InputError:
     return InputError(
-        f"{statistics.label} has no {what}: run this version's qtool observe on the checkpoint"
+        f"{statistics.label} has no {what}: it comes from llama-imatrix or an older qtool, or "
+        "transformers does not run that part on text. Leave out --activations, or use a scheme "
+        "such as FP8_DYNAMIC, without --kv-cache"
     )
