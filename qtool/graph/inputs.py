@@ -11,6 +11,7 @@ import numpy as np
 from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
 from qtool.formats.base import listed
+from qtool.graph.channels import from_file
 from qtool.graph.model import Graph, Value
 from qtool.types.dtype import NDArray, Shape
 
@@ -35,7 +36,7 @@ class ModelInput(NamedTuple):
                 f"{self.entry.name} holds {values[converted != values][0]}, and the model takes "
                 f"{dtype} codes. {way_to_codes(self.value)}"
             )
-        return converted.reshape(len(part), *self.value.shape)
+        return from_file(self.value, converted.reshape(len(part), *self.value.in_file.shape))
 
 
 def needed_inputs(graph: Graph, given: int) -> list[Value]:
@@ -44,7 +45,7 @@ def needed_inputs(graph: Graph, given: int) -> list[Value]:
     for choice in (graph.inputs, [value for value in graph.inputs if value in used]):
         if len(choice) == given:
             return list(choice)
-    wanted = (f"{value.name!r} ({value.type_name} {list(value.shape)})" for value in graph.inputs)
+    wanted = (f"{v.name!r} ({v.type_name} {list(v.in_file.shape)})" for v in graph.inputs)
     count = "1 input" if len(graph.inputs) == 1 else f"{len(graph.inputs)} inputs"
     raise InputError(
         f"the model has {count}, and got {given}: give one for each of {listed(wanted, show=str)}"
@@ -53,14 +54,18 @@ def needed_inputs(graph: Graph, given: int) -> list[Value]:
 
 def feeds_of(values: Sequence[Value], entries: Sequence[Entry[Reader]]) -> list[ModelInput]:
     """Pair the arrays with the inputs. Each holds equally many examples, or one that serves all."""
-    feeds = [_feed(value, entry) for value, entry in zip(values, entries, strict=True)]
+    feeds = [
+        ModelInput(value, entry, _examples(value.in_file, entry))
+        for value, entry in zip(values, entries, strict=True)
+    ]
     if len({feed.examples for feed in feeds} - {1}) > 1:
         found = ", ".join(f"{feed.entry.name} has {feed.examples}" for feed in feeds)
         raise InputError(f"the inputs must hold equally many examples, but {found}")
     return feeds
 
 
-def _feed(value: Value, entry: Entry[Reader]) -> ModelInput:
+def _examples(value: Value, entry: Entry[Reader]) -> int:
+    """Return how many values of this input an array holds, or refuse it."""
     given, wanted = entry.values, f"{value.dtype} {list(value.shape)}"
     if value.dtype.is_float and (entry.quantized or not given.dtype.is_float):
         raise InputError(
@@ -81,7 +86,7 @@ def _feed(value: Value, entry: Entry[Reader]) -> ModelInput:
             f"{entry.name} is {list(given.shape)}, and the model takes {list(value.shape)}, or "
             f"several of those along the first axis"
         )
-    return ModelInput(value, entry, given.size // value.size)
+    return given.size // value.size
 
 
 def _fits(shape: Shape, value: Value) -> bool:

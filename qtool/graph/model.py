@@ -1,7 +1,8 @@
 """The neutral graph, which every reader makes and which knows no file format.
 
-Images are [N, height, width, channels]. A graph changes nothing in place: what a model remembers
-is a `State`, which one run reads and hands on to the next.
+Images are [N, height, width, channels], also where the file has another order (`channels.py`). A
+graph changes nothing in place: what a model remembers is a `State`, which one run reads and hands
+on to the next.
 """
 
 from __future__ import annotations
@@ -84,3 +85,5 @@ class Graph:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     states: tuple[State, ...] = ()
+    runtime: str = "tflite"  # the one that counts unless the user names another
+    notices: tuple[str, ...] = ()  # where that runtime may give other results

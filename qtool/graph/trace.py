@@ -13,6 +13,7 @@ import numpy as np
 from qtool.arrays import Entry, Header, Reader, Writer, copy
 from qtool.errors import InputError
 from qtool.formats.base import listed
+from qtool.graph.channels import to_file
 from qtool.graph.constants import constants_of
 from qtool.graph.inputs import ModelInput
 from qtool.graph.model import Graph, Layer, Value
@@ -162,9 +163,10 @@ class Trace:
 
         def write_all(step: Step, part: range, known: Known) -> None:
             for name, value in self._written(step).items():
-                write(name, part, known[value])
+                write(name, part, to_file(value, known[value]))
             if isinstance(step, WeightedStep) and _accumulators(step) in writers:
-                write(_accumulators(step), part, step.accumulators(stream, known))
+                sums = step.accumulators(stream, known)
+                write(_accumulators(step), part, to_file(step.layer.output, sums))
 
         self.execute(stream, self.needed_for(writers), write_all)
 
@@ -224,9 +226,9 @@ class Trace:
     def _entries_of(self, step: Step) -> Iterator[Entry[Header]]:
         if step.layer not in self.prepared.unreached:
             for name, value in self._written(step).items():
-                yield value.entry(name, traced_shape(value, self.examples))
+                yield value.in_file.entry(name, traced_shape(value.in_file, self.examples))
             if isinstance(step, WeightedStep) and "accumulators" in self.keep:
-                shape = traced_shape(step.layer.output, self.examples)
+                shape = traced_shape(step.layer.output.in_file, self.examples)
                 yield Entry(_accumulators(step), Header(step.op.accumulator, shape))
         if "constants" in self.keep:
             yield from constants_of(step)

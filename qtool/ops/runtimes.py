@@ -27,6 +27,7 @@ class Library(Flag):
     REFERENCE = auto()
     OPTIMISED = auto()
     XNNPACK = auto()
+    ONNX = auto()  # ONNX Runtime's, for the CPU
 
 
 TFLITE = (Library.MICRO, Library.REFERENCE)

@@ -30,7 +30,7 @@ def trace_report(
             "name": name,
             "operator": step.layer.operator,
             "tensor": value.name,
-            "shape": list(traced_shape(value, traced.examples)),
+            "shape": list(traced_shape(value.in_file, traced.examples)),
             "dtype": value.type_name,
             "rule": str(rule_of(step.layer, runtime)),
             "runs_on": stream.device.name if isinstance(step, WeightedStep) else "numpy",
