@@ -130,8 +130,8 @@ def test_a_scheme_means_what_it_does_to_llm_compressor(name, run):
     theirs = preset_name_to_scheme(name, ["Linear"])
     for part in ("weights", "input_activations"):
         pair = [getattr(scheme, part) for scheme in (ours, theirs)]
-        # Without zero points, their type says nothing.
-        dumps = [a and a.model_dump(exclude={"zp_dtype"} if a.symmetric else ()) for a in pair]
+        # The presets leave the type of zero points to its default.
+        dumps = [a and a.model_dump(exclude={"zp_dtype"}) for a in pair]
         assert dumps[0] == dumps[1]
 
 

@@ -64,7 +64,7 @@ def probe(vllm, capability, folders):
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-def test_vllm_finds_a_kernel_and_every_tensor(capability, vllm, report):
+def test_vllm_finds_a_kernel_and_every_tensor(capability, vllm, report, monkeypatch):
     import family_trials
     import tiny_models
 
@@ -82,14 +82,23 @@ def test_vllm_finds_a_kernel_and_every_tensor(capability, vllm, report):
     for index, family in enumerate(["Llama", "Qwen3Moe"]):
         seen = family_trials.observed(tiny_models.save(f"{family}ForCausalLM", family))
         for name, scheme in SCHEMES.items():
-            if name != "W4AFP8" or capability == 90:
+            if name != "W4AFP8":
                 convert(
                     family, f"--scheme {name}" + (f" --activations {seen}" if scheme.fixed else "")
                 )
-        convert(family, f"--scheme FP8 --kv-cache fp8 --activations {seen}")
+        if capability == 90:  # the pretended sm80 has no attention that takes float8
+            convert(family, f"--scheme FP8 --kv-cache fp8 --activations {seen}")
         for flags, loads in OTHERS.items():
             if loads[index] is not None:
                 convert(family, flags, loads[index])
+    if capability == 90:  # no other GPU has kernels for W4AFP8
+        convert("Llama", "--scheme W4AFP8")
+        convert("Qwen3Moe", "--scheme W4AFP8", loads=False)
+        with monkeypatch.context() as patch:
+            wider = {key: 2 * n if n in (128, 256) else n for key, n in tiny_models.SIZES.items()}
+            patch.setattr(tiny_models, "SIZES", wider)
+            tiny_models.save("Qwen3MoeForCausalLM", "wide")
+        convert("wide", "--scheme W4AFP8")
     for family in FAMILIES:
         convert(family, "--scheme W4A16")
         convert(family, "--scheme FP8_BLOCK")

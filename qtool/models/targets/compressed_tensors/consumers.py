@@ -149,6 +149,9 @@ def _in_vllm(model: Model, groups: Groups) -> Iterator[str]:
         is_w4afp8 = activations and group["format"] == "pack-quantized"
         if is_w4afp8 and weights.get("group_size") != 128:
             yield _Fault("vLLM takes W4AFP8 only in blocks of 128: --scheme W4A16 takes others")
+        experts = (name for name, own in groups.items() if own == group and expert_of(name))
+        if is_w4afp8 and any(model.tensors[name].shape[1] % 256 for name in experts):
+            yield _Fault("vLLM takes W4AFP8 experts only if 256 divides their widths: use W4A16")
         if weights["num_bits"] == 8 and not weights["symmetric"]:
             yield "vLLM has a kernel for asymmetric int8 only on Hopper, and none for such experts"
         if group["format"] != "float-quantized":
@@ -164,7 +167,7 @@ def _in_vllm(model: Model, groups: Groups) -> Iterator[str]:
                 )
             elif weights["block_structure"] != [128, 128]:
                 yield "vLLM's kernels for float8 tiles are made for 128x128: leave out --block-size"
-        elif not activations and any(expert_of(n) and g == group for n, g in groups.items()):
+        elif not activations and any(experts):
             yield _Fault(
                 "vLLM loads float8 experts only with float8 activations: use --scheme FP8_DYNAMIC"
             )
