@@ -74,39 +74,47 @@ def ties(b, rng, operator, dtype):
     shape = (16, 1) if flat else (1, 4, 4, 1)
     x = b.input(shape, *parameters(rng, dtype)[:2])
     scales = np.float32(rng.uniform(0.001, 0.002, pick(rng, [1, filters])))
-    real = 2.0 ** pick(rng, [-1, -3, -12, -21 if dtype == "int8" else -14])
+    real = 2.0 ** pick(rng, [-1, -3, -12, -21 if dtype != "int16" else -14])
     scale = np.float32(b.scale(x) * scales[0] / real * pick(rng, [1, rng.uniform(1, 2)]))
     steps = rng.integers(limits.min, limits.max, filters) + 0.5
     biases = np.rint(steps * scale / (np.float64(b.scale(x)) * scales))
+    scales = scales[:1] if dtype == "uint8" else scales
     wide = (
         "int32"
-        if dtype == "int8" or (operator != "depthwise_conv_2d" and rng.random() < 0.3)
+        if dtype != "int16" or (operator != "depthwise_conv_2d" and rng.random() < 0.3)
         else "int64"
     )
     axis = 3 * (operator == "depthwise_conv_2d")
     stored = (filters, 1) if flat else (1, 1, 1, filters) if axis else (filters, 1, 1, 1)
-    weights = b.constant(np.ones(stored), "int8", scales, axis=axis)
+    weights = b.constant(
+        np.ones(stored),
+        "uint8" if dtype == "uint8" else "int8",
+        scales,
+        axis=axis * (dtype != "uint8"),
+    )
     inputs = [x, weights, b.constant(biases.clip(-(2**30), 2**30), wide, b.scale(x) * scales)]
     result, options = (*shape[:-1], filters), {"padding": "valid", "stride_h": 1, "stride_w": 1}
     if operator == "transpose_conv":
         inputs = [b.constant(result), weights, x, inputs[2]]
     options |= {"depth_multiplier": filters} if axis else {}
     b.layer(operator, inputs, b.tensor(result, dtype, scale), **({} if flat else options))
-    return [np.arange(-8, 8).astype(dtype).reshape(shape)]
+    return [(np.arange(16) - 8 * (dtype != "uint8")).astype(dtype).reshape(shape)]
 
 
 def pairs(b, rng, operator, dtype):
     """All pairs of int8 codes."""
     x, y = (b.input((256, 256), *parameters(rng, dtype)) for _ in range(2))
     _binary(b, rng, operator, dtype, x, y)
-    return list(np.meshgrid(*[all_codes(dtype)] * 2)) if dtype == "int8" else None
+    return list(np.meshgrid(*[all_codes(dtype)] * 2)) if dtype != "int16" else None
 
 
 def extremes(b, rng, operator, dtype):
     """Scales that are far apart, or powers of two, or that put an activation's limit on a tie."""
     scales = pick(rng, [[1, 2**-11, 1], [2**-2, 1, 1], [0.3, 0.4, 256 / 255]])
     offset, shape = -(dtype == "int8"), (3, 1001)
-    first, second, last = ((shape, dtype, s / -np.iinfo(dtype).min, offset) for s in scales)
+    first, second, last = (
+        (shape, dtype, s / 2 ** (np.iinfo(dtype).bits - 1), offset) for s in scales
+    )
     options = {"pot_scale_int16": True} if operator != "mul" else {}
     inputs, output = [b.input(*first), b.input(*second)], b.tensor(*last)
     b.layer(operator, inputs, output, fused_activation_function="relu_n1_to_1", **options)
@@ -124,8 +132,10 @@ def broadcast(b, rng, operator, dtype):
 def _binary(b, rng, operator, dtype, x, y):
     shape, reach = np.broadcast_shapes(b.shape(x), b.shape(y)), 64 if operator == "mul" else 16
     output = b.tensor(shape, *parameters(rng, dtype, 4, reach))
-    options = {"pot_scale_int16": bool(rng.random() < 0.5)} if operator != "mul" else {}
-    b.layer(operator, [x, y], output, fused_activation_function=pick(rng, ACTIVATIONS), **options)
+    options = {"pot_scale_int16": bool(rng.random() < 0.5)} if operator in ("add", "sub") else {}
+    if operator in ("add", "sub", "mul"):
+        options["fused_activation_function"] = pick(rng, ACTIVATIONS)
+    b.layer(operator, [x, y], output, **options)
 
 
 def pool(b, rng, operator, dtype):
@@ -169,7 +179,8 @@ def softmax(b, rng, operator, dtype):
     shape = pick(rng, [(4000, 2), (2, 1000, 10), (60, 400)])
     x = b.input(shape, *parameters(rng, dtype, 4, 32))
     form = pick(rng, [("int8", 2**-8, -128)] * 3 + [("int16", 2**-16, -32768)])
-    output = b.tensor(shape, *(form if dtype == "int8" else ("int16", 2**-15, 0)))
+    forms = {"int8": form, "uint8": (dtype, 2**-8, 0), "int16": (dtype, 2**-15, 0)}
+    output = b.tensor(shape, *forms[dtype])
     b.layer(operator, [x], output, beta=pick(rng, [1.0, 1.0, 0.7]))
 
 
@@ -180,11 +191,14 @@ def unary(b, rng, operator, dtype):
     x, form = b.input(codes.shape, *parameters(rng, dtype, *reach)), parameters(rng, dtype)
     if operator in ("logistic", "tanh"):
         form = ("int8", 2**-7, 0) if operator == "tanh" else ("int8", 2**-8, -128)
-        form = form if dtype == "int8" else (dtype, 2**-15, 0)
+        form = {"uint8": (dtype, form[1], form[2] + 128), "int16": (dtype, 2**-15, 0)}.get(
+            dtype, form
+        )
     elif operator == "dequantize":
         form = ("float32",)
     elif operator == "quantize":
-        form = parameters(rng, pick(rng, ["int8", "int16"] + ["int8", "uint8"] * (dtype == "int8")))
+        targets = {"int8": ["int8", "int16", "int8", "uint8"], "uint8": ["int8", "uint8"]}
+        form = parameters(rng, pick(rng, targets.get(dtype, ["int8", "int16"])))
     options = {"alpha": pick(rng, [0.01, 0.1, 0.25, 0.3, 1.5])} if operator == "leaky_relu" else {}
     b.layer(operator, [x], b.tensor(codes.shape, *form), **options)
     return [codes]
@@ -221,7 +235,7 @@ def moving(b, rng, operator, dtype):
         widths = rng.integers(0, 3, (4, 2))
         more, probe = [b.constant(widths)], np.pad(probe, widths)
         if operator == "padv2":
-            more.append(b.constant([-5], dtype))
+            more.append(b.constant([5 if dtype == "uint8" else -5], dtype))
             b.graph.tensors[-1].quantization = b.graph.tensors[x].quantization
     elif operator in ("concatenation", "pack"):
         options["axis"] = axis = int(rng.integers(-4, 4))
@@ -282,9 +296,10 @@ KINDS = {
 }
 
 
-def case(kind, dtype, seed):
+def case(kind, dtype, seed, kinds=KINDS):
     """A model's bytes, and its inputs."""
-    (maker, operator), b = KINDS[kind], Builder()
+    (maker, operator, *_), b = kinds[kind], Builder()
     rng = np.random.default_rng([zlib.crc32(f"{kind} {dtype}".encode()), seed])
     inputs = maker(b, rng, operator, dtype)
+    b.tensor([1], "int8", 1.0)  # so that a layer of floats is not taken for a float model
     return b.build(), inputs or [rng.choice(all_codes(dtype), b.shape(i)) for i in b.graph.inputs]

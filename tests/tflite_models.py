@@ -20,6 +20,15 @@ OPTIONS = {
     "max_pool_2d": "Pool2D",
     "mean": "Reducer",
     "padv2": "PadV2",
+    "sum": "Reducer",
+    "reduce_max": "Reducer",
+    "reduce_min": "Reducer",
+    "reduce_all": "Reducer",
+    "reduce_any": "Reducer",
+    "batch_matmul": "BatchMatMul",
+    "l2_normalization": "L2Norm",
+    "svdf": "SVDF",
+    "unidirectional_sequence_lstm": "UnidirectionalSequenceLSTM",
 }
 ENUMERATIONS = {
     "padding": schema.Padding,
@@ -132,7 +141,12 @@ class Builder:
             stored, axis, options["depth_multiplier"] = (1, *taps, filters), 3, filters // shape[-1]
         top = 7 if kind == "int4" else 127
         scales = np.float32(rng.uniform(0.5, 1, filters if per_channel else 1) / top)
-        weights = self.constant(rng.integers(-top, top + 1, stored), kind, scales, axis=axis)
+        codes = rng.integers(-top, top + 1, stored)
+        if dtype == "uint8":
+            scales, bias, offset = scales[:1], bias and "int32", int(rng.integers(90, 170))
+            weights = self.constant(codes + 128, dtype, scales, rng.integers(110, 146))
+        else:
+            weights = self.constant(codes, kind, scales, axis=axis)
         terms = np.prod(stored) // filters
         biases = rng.integers(-1, 2, filters) * rng.integers(
             np.iinfo(dtype).max * top, size=filters
@@ -237,6 +251,9 @@ class Live:
             else:
                 self.interpreter.set_tensor(index, array)
         self.interpreter.invoke()
+        return [self.tensor(index) for index in self.kept]
+
+    def tensor(self, index):
         if self.micro:
-            return [self.interpreter.GetTensor(i, 0)["tensor_data"].copy() for i in self.kept]
-        return [self.interpreter.get_tensor(i) for i in self.kept]
+            return self.interpreter.GetTensor(index, 0)["tensor_data"].copy()
+        return self.interpreter.get_tensor(index)

@@ -15,11 +15,13 @@ from qtool.graph.records import XNNPACK, Rule
 from qtool.graph.shapes import require_shape
 from qtool.graph.step import HostStep, Step
 from qtool.ops.base import round_to_integer
-from qtool.ops.gemm import Variant, fixed_point, scaled_by
+from qtool.ops.gemm import Variant, fixed_point, scaled_by, scaled_from_48_bits
+from qtool.ops.libm import expf
 from qtool.ops.truncation import TRUNCATIONS
 from qtool.types.dtype import NDArray
 
 Multiplier = tuple[int, int]  # m and n, for m * 2^(-31 - n)
+Multipliers = Multiplier | tuple[NDArray, NDArray] | NDArray  # or one for each value
 Numbers = dict[str, ArrayLike]
 PIECE = 1 << 15  # so many values stay in cache when they are widened to 64 bits
 
@@ -88,8 +90,8 @@ def away(values: NDArray) -> NDArray:
 
 
 def exp(x: NDArray) -> NDArray:
-    """Float32 is rounded from float64, so that it is the same on every CPU."""
-    return np.asarray(np.exp(x.astype(np.float64)), x.dtype)
+    """Return the exponential as the C library gives it in the array's type."""
+    return expf(x) if x.dtype == np.float32 else np.asarray(np.exp(x))
 
 
 def multiplier_of(real: float | np.floating[Any]) -> Multiplier:
@@ -99,12 +101,12 @@ def multiplier_of(real: float | np.floating[Any]) -> Multiplier:
     return fixed_point(float(real))
 
 
-def named(multiplier: Multiplier, prefix: str = "") -> Numbers:
+def named(multiplier: Multipliers, prefix: str = "") -> Numbers:
     """Return a multiplier as two of a step's `numbers`."""
     return {f"{prefix}multiplier": multiplier[0], f"{prefix}shift": multiplier[1]}
 
 
-def rescaled(values: NDArray, multiplier: Multiplier, rounding: str | None) -> NDArray:
+def rescaled(values: NDArray, multiplier: Multipliers, rounding: str | None) -> NDArray:
     """Return integers times a multiplier, rounded as that output stage rounds."""
     m, n = np.array(multiplier, np.int64)
     if rounding in TRUNCATIONS:  # a mistake that --expect tries
@@ -112,9 +114,14 @@ def rescaled(values: NDArray, multiplier: Multiplier, rounding: str | None) -> N
     return scaled_by(cast(Variant, rounding), values, m, n, 0)
 
 
-def ratio_of(layer: Layer, slope: float = 1.0) -> Multiplier:
+def rescaled_from_48_bits(sums: NDArray, multiplier: Multipliers) -> NDArray:
+    m, n = np.array(multiplier, np.int64)
+    return scaled_from_48_bits(sums, m, n)
+
+
+def ratio_of(layer: Layer, slope: float = 1.0, precision: type = np.float64) -> Multiplier:
     """Return the multiplier from the input's scale to the output's, times `slope`."""
-    return multiplier_of(float(layer.x.scale) * slope / float(layer.output.scale))
+    return multiplier_of(precision(layer.x.scale) * precision(slope) / layer.output.scale)
 
 
 def ratio_in_256ths(layer: Layer, slope: float = 1.0) -> Multiplier:

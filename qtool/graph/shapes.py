@@ -15,6 +15,14 @@ def image_shape(value: Value) -> Shape:
     return value.shape
 
 
+def channels_of(layer: Layer) -> int:
+    return layer.output.shape[-1]
+
+
+def size_of(layer: Layer) -> int:
+    return layer.output.size
+
+
 def integers(value: Value) -> NDArray:
     """Return the values of a constant that holds axes, lengths or indices."""
     if not value.dtype.is_integer:

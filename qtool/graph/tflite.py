@@ -15,8 +15,8 @@ from qtool.graph.model import Graph, Layer, Node, State, Value
 from qtool.graph.operators import OPERATORS, explained
 from qtool.graph.shapes import image_shape, integers
 from qtool.ops.convolution import Axis
-from qtool.types.dtype import NDArray
-from qtool.types.table import INT8
+from qtool.types.dtype import NDArray, Shape
+from qtool.types.table import INT8, UINT8
 
 Options = dict[str, Any]
 MOST_PADDING = 1 << 14  # padding takes memory, and a damaged dilation can ask for any amount
@@ -61,7 +61,8 @@ def _layer(node: Node) -> Layer:
             raise InputError(f"qtool lacks the {kind} {node.operator}")
         with explained():
             translated = TRANSLATIONS.get(record, lambda layer: {})(layer)
-            return replace(layer, options={**node.options, **_activation(node), **translated})
+            layer = replace(layer, options={**node.options, **translated})
+            return replace(layer, options={**layer.options, **_activation(layer)})
     except InputError as error:
         return replace(layer, lacking=str(error))
 
@@ -145,8 +146,8 @@ class _Variables:
         self._first[name], self._current[name] = (before, initial), before
 
 
-def _activation(node: Node) -> Options:
-    name = node.options.get("fused_activation_function", "none")
+def _activation(layer: Layer) -> Options:
+    name = layer.options.get("fused_activation_function", "none")
     if name not in ACTIVATIONS:
         raise InputError(f"qtool lacks the fused activation {name}")
     return {} if name == "none" else {"activation": ACTIVATIONS[name]}
@@ -174,11 +175,20 @@ def _window(layer: Layer, image: Value, rows: int, columns: int) -> tuple[Axis, 
 
 
 def _accumulator(layer: Layer) -> Options:
+    if (layer.x.dtype is UINT8) != (layer.input("weights").dtype is UINT8):
+        raise InputError(f"no kernel takes {layer.x.dtype} with {layer.input('weights').dtype}")
     return {"accumulator": layer.options.get("quantized_bias_type")}
 
 
+def _taps(layer: Layer) -> Shape:
+    weights = layer.input("weights")
+    if weights.dtype is not UINT8 and weights.offsets.any():
+        raise InputError("its signed weights have an offset, which some kernels pass over")
+    return image_shape(weights)[1:3]
+
+
 def _convolution(layer: Layer) -> Options:
-    taps = image_shape(layer.input("weights"))[1:3]
+    taps = _taps(layer)
     return {"window": _window(layer, layer.x, *taps), **_accumulator(layer)}
 
 
@@ -189,7 +199,7 @@ def _depthwise(layer: Layer) -> Options:
 
 def _transposed(layer: Layer) -> Options:
     """Its padding is that of the convolution that leads from its output to its input."""
-    forward = _window(layer, layer.output, *image_shape(layer.input("weights"))[1:3])
+    forward = _window(layer, layer.output, *_taps(layer))
     window = tuple(
         Axis(given, axis.inputs, axis.taps, before=axis.taps - 1 - axis.before, spacing=axis.stride)
         for given, axis in zip(image_shape(layer.x)[1:3], forward, strict=True)
@@ -201,6 +211,12 @@ def _fully_connected(layer: Layer) -> Options:
     if layer.options.get("weights_format"):
         raise InputError("qtool lacks shuffled weights")
     return _accumulator(layer)
+
+
+def _recurrent(layer: Layer) -> Options:
+    """An LSTM's activation lies inside it, and the integer kernels of SVDF apply none."""
+    name = layer.options.get("fused_activation_function")
+    return {"inner_activation": name, "fused_activation_function": "none"}
 
 
 def _pool(layer: Layer) -> Options:
@@ -241,6 +257,8 @@ _BY_NAME: dict[str, Callable[[Layer], Options]] = {
     "fully_connected": _fully_connected,
     "average_pool_2d": _pool,
     "max_pool_2d": _pool,
+    "unidirectional_sequence_lstm": _recurrent,
+    "svdf": _recurrent,
     "slice": _slice,
     "strided_slice": _strided_slice,
 }

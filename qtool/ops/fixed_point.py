@@ -77,3 +77,47 @@ def tanh(x: NDArray, integer_bits: int, bits: int) -> NDArray:
 
 def bit_length(x: NDArray) -> NDArray:
     return np.asarray(np.frexp(x)[1], np.int64)
+
+
+def reciprocal(x: NDArray) -> tuple[NDArray, NDArray]:
+    """Return `r` in (1/2, 1] and `k`, for positive integers, so that `1 / x` is `r / 2^k`."""
+    bits = bit_length(x)
+    return one_over_one_plus((x << 32 >> bits) - 2**31, 32), bits - 1
+
+
+def inverse_square_root(x: NDArray) -> tuple[NDArray, NDArray]:
+    """Return `1 / sqrt(x)` of integers as a multiplier and a right shift. 0 counts as 1.
+
+    x is brought into [1/4, 1) by powers of four, for five steps of Newton's method.
+    """
+    fours = (29 - bit_length(np.maximum(x, 2))) // 2
+    half = shift_away((x << np.maximum(2 * fours, 0) >> np.maximum(-2 * fours, 0)) >> 1, 1)
+    guess = np.full_like(x, constant(1, 32, 3))
+    for _ in range(5):
+        cube = doubled(times(times(guess, guess, 32), guess, 32), 6, 32)
+        guess = doubled(times(guess, constant(1.5, 32, 3), 32) - times(half, cube, 32), 3, 32)
+    root, shift = times(guess, constant(math.sqrt(0.5), 32), 32), 11 - fours
+    multiplier = np.where(x > 1, root << np.maximum(-shift, 0), 2**31 - 1)
+    return multiplier, np.where(x > 1, np.maximum(shift, 0), 0)
+
+
+def logarithm(x: NDArray) -> NDArray:
+    """Return `log(x)` with 5 integer bits, for `x >= 1` with 12.
+
+    x is a power of `sqrt(2)` times an `r` near `2^(-1/4)`, whose logarithm is a fraction.
+    """
+    root, fourth_root = constant(math.sqrt(0.5), 32), 2**0.25
+    spare, other_spare = 31 - bit_length(x), 31 - bit_length(times(x, root, 32))
+    r = np.minimum(
+        doubled(times(x << spare, root, 32), 1, 32), np.minimum(x << other_spare, 2**31 - 1)
+    )
+    exponent = np.maximum((11 - spare << 25) + 2**23, (12 - other_spare << 25) - 2**23)
+    centre = constant(1 / fourth_root, 32)
+    p, q = (r + centre + 1) >> 1, 2 * (r - centre)
+    square = times(q, q, 32)
+    cube = times(times(q, square, 32), constant(11 / 240 * fourth_root, 32), 32)
+    factor = constant(2 / fourth_root - fourth_root, 32) + q
+    factor += times(square, constant(fourth_root / 20, 32), 32)
+    below = times(p, factor, 32) + times(q, constant(fourth_root / 4, 32), 32)
+    rest = times(shift_away(times(q, r, 32) + cube, 6), one_over_one_plus(below, 32), 32)
+    return doubled(times(exponent, constant(math.log(2), 32), 32) + rest, 1, 32)

@@ -79,9 +79,7 @@ class WideStage(Stage):
         a, m = accumulators + self.bias[column], self.multiplier[column]
         if self.variant == "float64":
             return round_to_integer(a * m, "half-away") + self.offset
-        a, n = np.clip(a, -(2**47), 2**47 - 1), self.shift[column].astype(np.int64)
-        short = np.minimum((m.astype(np.int64) + (1 << 15)) >> 16, 2**15 - 1)
-        return np.asarray(((a * short + (1 << (14 + n))) >> (15 + n)) + self.offset)
+        return scaled_from_48_bits(a, m, self.shift[column].astype(np.int64)) + self.offset
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,6 +168,12 @@ def scaled_by(variant: Variant, a: NDArray, m: NDArray, n: NDArray, z: int) -> N
             right = np.maximum(n, 0)
             return np.asarray(((_high_half(wide, m, n) + (1 << right >> 1)) >> right) + z)
     raise ValueError(f"there is no output stage {variant!r}")
+
+
+def scaled_from_48_bits(a: NDArray, m: NDArray, n: NDArray) -> NDArray:
+    """Apply TFLite's rule for int64 accumulators, which `WideStage` describes."""
+    short = np.minimum((m.astype(np.int64) + (1 << 15)) >> 16, 2**15 - 1)
+    return np.asarray((np.clip(a, -(2**47), 2**47 - 1) * short + (1 << (14 + n))) >> (15 + n))
 
 
 def _high_half(a: NDArray, m: NDArray, n: NDArray) -> NDArray:

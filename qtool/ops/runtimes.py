@@ -28,6 +28,8 @@ class Library(Flag):
     OPTIMISED = auto()
     XNNPACK = auto()
     ONNX = auto()  # ONNX Runtime's, for the CPU
+    MICRO_2026_09 = auto()  # TFLite Micro up to that month, where it differs from today's
+    REFERENCE_2_3 = auto()  # likewise, LiteRT's reference kernels up to that version
 
 
 TFLITE = (Library.MICRO, Library.REFERENCE)
@@ -81,9 +83,11 @@ RUNTIMES = {row.name: row for row in [
             ONNX_TYPES, blocks=True, negative_scales=True, requantize=rq.THROUGH_FLOAT,
             stages=("float-even",), stage_types=BYTES, onnx_cast=True,
             not_copied="its product's 16-bit saturation on CPUs without VNNI"),
-    Runtime("tflite", "LiteRT 2.4.1 reference kernels; TFLite Micro 90b983c2", AWAY, AWAY,
+    Runtime("tflite", "TFLite Micro of 2026-10-23; LiteRT 2.4.1 reference kernels", AWAY, AWAY,
             (*BYTES, INT16), requantize=rq.DOUBLE, stages=("double",), float64_multiplier=True,
             wide_stage="single", layers=TFLITE),
+    Runtime("tflite-2026.09", "TFLite Micro of 2026-09-30, in trace only",
+            layers=(Library.MICRO_2026_09, *TFLITE)),
     Runtime("tflite-single", "TFLite Micro 90b983c2, single rounding", AWAY, AWAY,
             (*BYTES, INT16), stages=("single",), float64_multiplier=True,
             wide_stage="single", layers=TFLITE),
@@ -95,6 +99,8 @@ RUNTIMES = {row.name: row for row in [
     Runtime("litert-ref", "LiteRT 2.4.1, reference fully-connected", AWAY, AWAY,
             (*BYTES, INT16), requantize=rq.DOUBLE, stages=("float64",), float64_multiplier=True,
             wide_stage="float64", layers=(Library.REFERENCE,)),
+    Runtime("litert-ref-2.3", "LiteRT 2.3.0 reference kernels, in trace only",
+            layers=(Library.REFERENCE_2_3, Library.REFERENCE)),
     Runtime("litert-opt", "LiteRT 2.4.1 on x86, fitted to its outputs", EVEN_RECIPROCAL, AWAY,
             (*BYTES, INT16), requantize=rq.DOUBLE_UP, distribute=True, stages=("double-up",),
             float64_multiplier=True, wide_stage="float64", layers=LITERT_OPT,

@@ -15,8 +15,14 @@ from qtool.graph.operators import (
     activations,
     arithmetic,
     conversions,
+    functions,
+    indexing,
     moving,
+    pairs,
     pooling,
+    recurrent,
+    reductions,
+    resizing,
     softmax,
     weighted,
 )
@@ -25,11 +31,11 @@ from qtool.graph.step import Step, Tail
 from qtool.ops import runtimes
 from qtool.ops.runtimes import Runtime
 
-OPERATORS: dict[str, Operator] = {
-    record.name: record
-    for module in (weighted, arithmetic, pooling, softmax, activations, conversions, moving)
-    for record in module.RECORDS
-}
+_MODULES = (
+    *(weighted, recurrent, arithmetic, pairs, pooling, reductions, resizing, softmax),
+    *(activations, functions, conversions, moving, indexing),
+)
+OPERATORS: dict[str, Operator] = {row.name: row for module in _MODULES for row in module.RECORDS}
 
 
 def runtime_for(name: str | None) -> Runtime:
@@ -43,7 +49,7 @@ def rules_of(operator: Operator, runtime: Runtime) -> Iterator[Rule]:
     for library in runtime.layers:
         for rule in operator.rules:
             if library in rule.libraries:
-                yield _rounding_once(rule) if runtime.stages[0] == "single" else rule
+                yield _rounding_once(rule) if "single" in runtime.stages else rule
 
 
 def choose(layer: Layer, runtime: Runtime) -> Rule | None:
@@ -65,7 +71,8 @@ def rule_of(layer: Layer, runtime: Runtime) -> Rule:
         raise InputError("qtool lacks it for tensors that hold no values")
     if rule := choose(layer, runtime):
         return rule
-    others = ", ".join(row.name for row in runtimes.RUNTIMES.values() if choose(layer, row))
+    rules = {row.name: choose(layer, row) for row in runtimes.RUNTIMES.values()}
+    others = ", ".join(name for name, rule in rules.items() if rule and rule.is_copied)
     types = ", ".join(value.type_name for value in layer.inputs.values())
     lacking = f"qtool has no rule of {runtime.name} for {layer.operator} on {types}"
     raise InputError(f"{lacking}; it has one of {others}" if others else lacking)

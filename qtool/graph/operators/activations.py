@@ -6,7 +6,6 @@ Option: `alpha` is a leaky relu's slope below zero.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 
@@ -14,7 +13,6 @@ import numpy as np
 
 from qtool.errors import InputError
 from qtool.graph.codes import (
-    Multiplier,
     activation_limits,
     away,
     clamped,
@@ -29,20 +27,34 @@ from qtool.graph.codes import (
     table_step,
 )
 from qtool.graph.model import Layer
-from qtool.graph.records import MICRO, OPTIMISED, REFERENCE, SIGNED, XNNPACK, Operator, Rule
+from qtool.graph.operators.functions import on_values
+from qtool.graph.records import (
+    BYTES,
+    CODES,
+    MICRO,
+    OLDER,
+    OPTIMISED,
+    REFERENCE,
+    REFERENCE_2_3,
+    SIGNED,
+    XNNPACK,
+    Operator,
+    Rule,
+    with_older,
+)
 from qtool.graph.shapes import require_type
 from qtool.graph.step import Step
+from qtool.graph.tables import rounded_from_float64, tabulated
 from qtool.ops import fixed_point as fixed
 from qtool.ops.gemm import shift_away
+from qtool.ops.runtimes import Library
 from qtool.types.dtype import NDArray
 from qtool.types.table import INT8, INT16
 
-Ratio = Callable[..., Multiplier]
 
-
-def relu(layer: Layer, rule: Rule, ends: tuple[float, float], ratio: Ratio = ratio_of) -> Step:
+def relu(layer: Layer, rule: Rule, ends: tuple[float, float], precision: type = np.float64) -> Step:
     """Rescale to the output's scale, and clamp to these real values."""
-    x, output, multiplier = layer.x, layer.output, ratio(layer)
+    x, output, multiplier = layer.x, layer.output, ratio_of(layer, 1, precision)
     require_type(layer, x)
     limits = activation_limits(replace(layer, options={"activation": ends}), rule)
 
@@ -61,9 +73,10 @@ def clamp_at_six(layer: Layer, rule: Rule) -> Step:
     return table_step(layer, lambda codes: np.clip(codes, x.offset, six), clamp=[x.offset, six])
 
 
-def leaky_relu(layer: Layer, rule: Rule, ratio: Ratio = ratio_of) -> Step:
+def leaky_relu(layer: Layer, rule: Rule, precision: type = np.float64) -> Step:
     require_type(layer, layer.x)
-    above, below = ratio(layer), ratio(layer, layer.options.get("alpha", 0.0))
+    ratio = ratio_in_256ths if rule.libraries is XNNPACK else partial(ratio_of, precision=precision)
+    above, below = ratio(layer, 1), ratio(layer, layer.options.get("alpha", 0.0))
 
     def function(codes: NDArray) -> NDArray:
         a = codes - layer.x.offset
@@ -99,18 +112,8 @@ def _short_multiplier(real: np.float32) -> tuple[int, int]:
     return min((m + 2**15) >> 16, 2**15 - 1), n
 
 
-def sigmoid_in_float(layer: Layer, rule: Rule, is_tanh: bool, offset_first: bool = False) -> Step:
-    """Compute the logistic function or tanh in float32."""
-    x, output = layer.x, layer.output
-    require_type(layer, x)
-
-    def function(codes: NDArray) -> NDArray:
-        real = (codes - x.offset).astype(np.float32) * x.scale
-        y = np.tanh(real.astype(np.float64)) if is_tanh else 1 / (1 + exp(-real))
-        steps = y.astype(np.float32) * (1 / output.scale)
-        return away(steps + output.offset) if offset_first else away(steps) + output.offset
-
-    return table_step(layer, function)
+def logistic(x: NDArray) -> NDArray:
+    return np.asarray(1 / (1 + exp(-x)))
 
 
 def sigmoid_in_32_bits(layer: Layer, rule: Rule, is_tanh: bool) -> Step:
@@ -151,12 +154,12 @@ def sigmoid_by_table(layer: Layer, rule: Rule, is_tanh: bool) -> Step:
 
     def function(codes: NDArray) -> NDArray:
         steps = (codes - layer.x.offset) * int(multiplier)
-        return interpolated((steps + (1 << shift >> 1)) >> shift, is_tanh)
+        return by_logistic_table((steps + (1 << shift >> 1)) >> shift, is_tanh)
 
     return table_step(layer, function, **named((int(multiplier), shift - 31)))
 
 
-def interpolated(x: NDArray, is_tanh: bool) -> NDArray:
+def by_logistic_table(x: NDArray, is_tanh: bool) -> NDArray:
     """Draw straight lines through a table of the logistic, as `tanh(x) = 2 logistic(2x) - 1`.
 
     `x` counts steps of `1 / (3 * 4096)`, and the result steps of `2^-15`.
@@ -188,32 +191,36 @@ def _slopes_fit_256ths(layer: Layer) -> bool:
 
 # fmt: off
 def _sigmoid(name: str, is_tanh: bool) -> Operator:
-    in_float = partial(sigmoid_in_float, is_tanh=is_tanh)
+    in_float = partial(tabulated, function=rounded_from_float64(np.tanh) if is_tanh else logistic)
     return Operator(name, ["x"], [
         Rule(MICRO, [INT8], partial(sigmoid_in_32_bits, is_tanh=is_tanh), name="fixed-point"),
-        Rule(REFERENCE, [INT8], in_float, name="float"),
+        Rule(REFERENCE, BYTES, in_float, name="float"),
         Rule(REFERENCE, [INT16], partial(sigmoid_by_table, is_tanh=is_tanh), name="table"),
         Rule(OPTIMISED, [INT16], partial(sigmoid_in_16_bits, is_tanh=is_tanh), name="fixed-point",
              takes=partial(_has_three_integer_bits, is_tanh=is_tanh)),
-        Rule(XNNPACK, [INT8], partial(in_float, offset_first=True), name="float-offset"),
+        Rule(XNNPACK, BYTES, partial(in_float, early=True), name="float-offset"),
     ])
+
+
+def _clamping(low: float, high: float, earlier: Library) -> list[Rule]:
+    on_codes = Rule(REFERENCE, CODES, partial(relu, ends=(low, high)), "double")
+    return [*with_older(on_codes, earlier), on_values(lambda x: np.clip(x, low, high))]
 
 
 RECORDS = [
     _sigmoid("logistic", is_tanh=False),
     _sigmoid("tanh", is_tanh=True),
-    Operator("hard_swish", ["x"], [Rule(REFERENCE, [INT8], hard_swish, name="fixed-point")]),
+    Operator("hard_swish", ["x"], [Rule(REFERENCE, BYTES, hard_swish, name="fixed-point")]),
     Operator("leaky_relu", ["x"], [
-        Rule(REFERENCE, SIGNED, leaky_relu, "double"),
-        Rule(XNNPACK, [INT8], partial(leaky_relu, ratio=ratio_in_256ths), "single", name="256ths",
+        *with_older(Rule(REFERENCE, CODES, leaky_relu, "double"), OLDER),
+        Rule(XNNPACK, BYTES, leaky_relu, "single", name="256ths",
              takes=_slopes_fit_256ths),
     ], ["rounding"]),
-    Operator("relu", ["x"], [
-        Rule(REFERENCE, SIGNED, partial(relu, ends=(0, math.inf)), "double"),
-    ], ["rounding"]),
+    Operator("relu", ["x"], _clamping(0, math.inf, OLDER), ["rounding"]),
     Operator("relu6", ["x"], [
-        Rule(MICRO, SIGNED, clamp_at_six, name="clamp"),
-        Rule(REFERENCE, SIGNED, partial(relu, ends=(0, 6)), "double"),
+        Rule(MICRO, SIGNED, clamp_at_six, name="clamp"), *_clamping(0, 6, REFERENCE_2_3),
     ], ["rounding"]),
+    Operator("relu_n1_to_1", ["x"], _clamping(-1, 1, REFERENCE_2_3), ["rounding"]),
+    Operator("relu_0_to_1", ["x"], _clamping(0, 1, REFERENCE_2_3), ["rounding"]),
 ]
 # fmt: on

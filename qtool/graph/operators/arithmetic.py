@@ -6,8 +6,7 @@ Option: `pot_scale_int16` asks for plain shifts, if all scales are powers of two
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from itertools import takewhile
 
 import numpy as np
@@ -16,38 +15,43 @@ from numpy.typing import ArrayLike
 from qtool.errors import InputError
 from qtool.graph.codes import (
     activation_limits,
-    all_codes,
     clamped,
     in_pieces,
-    looked_up,
     multiplier_of,
     named,
     power_of_two,
     rescaled,
 )
 from qtool.graph.model import Layer
+from qtool.graph.operators.pairs import PAIR, Formula, on_numbers, pairwise
 from qtool.graph.records import (
+    BYTES,
+    CODES,
     MICRO,
+    MICRO_2026_09,
     OPTIMISED,
     REFERENCE,
-    SIGNED,
+    REFERENCE_2_3,
     XNNPACK,
     Lanes,
     Operator,
     Rule,
+    older,
+    with_older,
 )
 from qtool.graph.shapes import require_shape, require_type
 from qtool.graph.step import HostStep, Step
+from qtool.ops import fixed_point as fixed
 from qtool.ops.gemm import shift_away
 from qtool.types.dtype import NDArray
 from qtool.types.table import INT8, INT16
 
-Formula = Callable[[NDArray, NDArray], NDArray]
 
-
-def at_common_scale(layer: Layer, rule: Rule, sign: int = 1, shift_first: bool = False) -> Step:
+def at_common_scale(
+    layer: Layer, rule: Rule, sign: int = 1, shift_first: bool = False, precision: type = np.float64
+) -> Step:
     """Add or subtract: both inputs get spare low bits, and twice the larger of their scales."""
-    first, second, scale = map(float, _scales(layer))
+    first, second, scale = map(precision, _scales(layer))
     common, spare = 2 * max(first, second), 15 if layer.x.dtype is INT16 else 20
     of_a, of_b = multiplier_of(first / common), multiplier_of(second / common)
     of_sum = multiplier_of(common / (2**spare * scale))
@@ -91,8 +95,8 @@ def by_one_shift(layer: Layer, rule: Rule, sign: int = 1) -> Step:
     return on_codes(layer, rule, formula, **numbers)
 
 
-def product(layer: Layer, rule: Rule) -> Step:
-    first, second, scale = map(float, _scales(layer))
+def product(layer: Layer, rule: Rule, precision: type = np.float64) -> Step:
+    first, second, scale = map(precision, _scales(layer))
     multiplier = multiplier_of(first * second / scale)
     return on_codes(
         layer, rule, lambda a, b: rescaled(a * b, multiplier, rule.rounding), **named(multiplier)
@@ -107,10 +111,74 @@ def product_in_float(layer: Layer, rule: Rule) -> Step:
     )
 
 
+def quotient(layer: Layer, rule: Rule, precision: type = np.float64) -> Step:
+    """Multiply by the divisor's reciprocal, with the dividend shifted as far left as it goes."""
+    first, second, scale = map(precision, _scales(layer))
+    m, n = multiplier_of(first / (second * scale))
+
+    def formula(a: NDArray, b: NDArray) -> NDArray:
+        a = np.where(b < 0, -a, a)
+        inverse, shift = fixed.reciprocal(np.maximum(np.abs(b), 1))
+        spare = 31 - fixed.bit_length(np.where(a < 0, ~a, a))
+        high, shifts = fixed.times(fixed.times(a << spare, inverse, 32), m, 32), n + shift + spare
+        # C defines no shift beyond 31. On x86, the count wraps around, and the rounding adds 1.
+        wrapped = (high >> (shifts & 31)) + (high >= 0)
+        return np.where(shifts > 31, wrapped, shift_away(high, shifts.clip(0, 31)))
+
+    return on_codes(layer, rule, formula, **named((m, n)))
+
+
+def squared_difference(layer: Layer, rule: Rule) -> Step:
+    first, second, scale = map(float, _scales(layer))
+    common, spare = 2 * max(first, second), 0 if layer.x.dtype is INT16 else 7
+    of_a, of_b = multiplier_of(first / common), multiplier_of(second / common)
+    of_square = multiplier_of(common**2 / (4**spare * scale))
+
+    def formula(a: NDArray, b: NDArray) -> NDArray:
+        terms = rescaled(a << spare, of_a, rule.rounding), rescaled(b << spare, of_b, rule.rounding)
+        return rescaled((terms[0] - terms[1]) ** 2, of_square, rule.rounding)
+
+    numbers = named(of_a, "input_") | named(of_b, "second_") | named(of_square)
+    return on_codes(layer, rule, formula, spare_bits=spare, **numbers)
+
+
+def prelu(layer: Layer, rule: Rule, precision: type = np.float64) -> Step:
+    """`y` is the slope below zero."""
+    first, second, scale = map(precision, _scales(layer))
+    above, below = multiplier_of(first / scale), multiplier_of(first * second / scale)
+
+    def formula(a: NDArray, b: NDArray) -> NDArray:
+        sides = rescaled(a, above, rule.rounding), rescaled(a * b, below, rule.rounding)
+        return np.where(a >= 0, *sides)
+
+    return on_codes(layer, rule, formula, **named(above), **named(below, "alpha_"))
+
+
+def sum_of_all(layer: Layer, rule: Rule) -> Step:
+    """All operands get the first one's scale, and its offset is taken off once too often."""
+    x, output, reads = layer.x, layer.output, tuple(layer.inputs.values())
+    require_type(layer, *reads)
+    for value in reads:
+        require_shape(layer, value.shape)
+    multiplier = multiplier_of(2 * float(x.scale) / (2**20 * float(output.scale)))
+    start, offset = -(len(reads) + 1) * x.offset, output.offset
+
+    def function(*arrays: NDArray) -> NDArray:
+        sums = np.stack(arrays).sum(0, np.int64) + start
+        return clamped(rescaled(sums << 19, multiplier, rule.rounding) + offset, output)
+
+    return HostStep(layer, reads, partial(in_pieces, function, output), numbers=named(multiplier))
+
+
+def _divided(a: NDArray, b: NDArray) -> NDArray:
+    """Integers are rounded toward zero, as in C."""
+    return np.asarray(a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b)
+
+
 def on_codes(layer: Layer, rule: Rule, formula: Formula, **numbers: ArrayLike) -> Step:
     """Make a step from a formula that leaves out the offsets and the clamp."""
     x, y, output = layer.x, layer.input("y"), layer.output
-    require_type(layer, x, y)
+    require_type(layer, x)
     limits, offsets = activation_limits(layer, rule), (x.offset, y.offset)
 
     def function(first: NDArray, second: NDArray) -> NDArray:
@@ -118,26 +186,6 @@ def on_codes(layer: Layer, rule: Rule, formula: Formula, **numbers: ArrayLike) -
         return clamped(steps + output.offset, output, limits)
 
     return pairwise(layer, function, **numbers, clamp=list(limits))
-
-
-def pairwise(layer: Layer, function: Formula, **numbers: ArrayLike) -> Step:
-    """Make a step from a function of two values. For many bytes, it is a table of all pairs."""
-    x, y, output = layer.x, layer.input("y"), layer.output
-    require_shape(layer, np.broadcast_shapes(x.shape, y.shape))
-    has_bytes = all(value.dtype.is_integer and value.dtype.bits == 8 for value in (x, y))
-
-    @cache
-    def table() -> NDArray:
-        return in_pieces(function, output, all_codes(x)[:, None], all_codes(y))
-
-    def compute(*arrays: NDArray) -> NDArray:
-        rank = len(output.shape) + 1
-        a, b = (np.expand_dims(v, tuple(range(1, 1 + rank - v.ndim))) for v in arrays)
-        if has_bytes and max(len(a), len(b)) * output.size >= 2**15:
-            return looked_up(table(), a, b)
-        return in_pieces(function, output, a, b)
-
-    return HostStep(layer, (x, y), compute, numbers=numbers)
 
 
 def _scales(layer: Layer) -> tuple[np.float32, np.float32, np.float32]:
@@ -175,24 +223,41 @@ def _sums(sign: int) -> list[Rule]:
     return [
         Rule(REFERENCE | OPTIMISED, [INT16], partial(by_shifts, sign=sign), name="shift",
              takes=_has_powers_of_two),
-        Rule(XNNPACK, [INT8], partial(by_one_shift, sign=sign), name="one-shift",
+        Rule(XNNPACK, BYTES, partial(by_one_shift, sign=sign), name="one-shift",
              takes=_fits_one_shift),
-        Rule(MICRO | REFERENCE, SIGNED, partial(at_common_scale, sign=sign), "double"),
+        Rule(MICRO | REFERENCE, CODES, partial(at_common_scale, sign=sign), "double"),
     ]
 
 
-PAIR, OF_RESULTS = ("x", "y"), ("rounding", "clamp")
+OF_RESULTS = ("rounding", "clamp")
 RECORDS = [
     Operator("add", PAIR, [
         *_sums(1),
-        Rule(OPTIMISED, SIGNED, partial(at_common_scale, shift_first=True), "double",
+        on_numbers(np.add),
+        Rule(OPTIMISED, CODES, partial(at_common_scale, shift_first=True), "double",
              name="shift-first", takes=_has_vector_kernel,
              lanes=Lanes(16, _shared_run, _sums(1)[-1])),
     ], OF_RESULTS),
-    Operator("sub", PAIR, _sums(-1), OF_RESULTS),
-    Operator("mul", PAIR, [
-        Rule(REFERENCE, SIGNED, product, "double"),
-        Rule(XNNPACK, [INT8], product_in_float, name="float-even", takes=_fits_float_product),
+    Operator("sub", PAIR, [
+        *_sums(-1), older(_sums(-1)[-1], MICRO_2026_09), on_numbers(np.subtract),
     ], OF_RESULTS),
+    Operator("mul", PAIR, [
+        *with_older(Rule(REFERENCE, CODES, product, "double"), REFERENCE_2_3),
+        Rule(XNNPACK, BYTES, product_in_float, name="float-even", takes=_fits_float_product),
+        on_numbers(np.multiply),
+    ], OF_RESULTS),
+    Operator("div", PAIR, [
+        *with_older(Rule(REFERENCE, CODES, quotient, name="fixed-point"), REFERENCE_2_3),
+        on_numbers(_divided),
+    ]),
+    Operator("squared_difference", PAIR, [
+        Rule(MICRO, [INT16], squared_difference, "double"),
+        Rule(REFERENCE, [INT8], squared_difference, "double"),
+        on_numbers(lambda a, b: np.square(a - b)),
+    ], ["rounding"]),
+    Operator("prelu", PAIR, [
+        *with_older(Rule(REFERENCE, CODES, prelu, "double"), REFERENCE_2_3),
+    ], ["rounding"]),
+    Operator("add_n", ["x"], [Rule(MICRO, [INT8], sum_of_all, "double")]),
 ]
 # fmt: on

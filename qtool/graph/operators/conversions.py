@@ -30,7 +30,7 @@ from qtool.graph.records import (
     Operator,
     Rule,
 )
-from qtool.graph.shapes import require_shape
+from qtool.graph.shapes import require_shape, size_of
 from qtool.graph.step import HostStep, Step
 from qtool.ops import runtimes
 from qtool.ops.base import Encoding
@@ -95,10 +95,6 @@ def _keeps_type_in_256ths(layer: Layer) -> bool:
     return layer.x.dtype is layer.output.dtype and fits_256ths(layer)
 
 
-def _everything(layer: Layer) -> int:
-    return layer.output.size
-
-
 REQUANTIZE = Rule(REFERENCE, (*CODES, INT32), requantize, "double")
 DEQUANTIZE = Rule(REFERENCE, CODES, dequantize)
 IN_FLOAT64 = Rule(OPTIMISED, [FLOAT32], partial(quantize, precision=np.float64))
@@ -108,18 +104,18 @@ TO_EVEN = partial(quantize, rounder=runtimes.EVEN_RECIPROCAL)
 RECORDS = [
     Operator("quantize", ["x"], [
         Rule(REFERENCE, [FLOAT32], quantize, name="away"),
-        Rule(OPTIMISED, [FLOAT32], TO_EVEN, name="even", lanes=Lanes(8, _everything, IN_FLOAT64)),
+        Rule(OPTIMISED, [FLOAT32], TO_EVEN, name="even", lanes=Lanes(8, size_of, IN_FLOAT64)),
         Rule(XNNPACK, [FLOAT32], TO_EVEN, name="even", takes=_makes_bytes),
         REQUANTIZE,
         Rule(OPTIMISED, BYTES, requantize, "double-up", takes=_makes_bytes,
-             lanes=Lanes(16, _everything, REQUANTIZE)),
+             lanes=Lanes(16, size_of, REQUANTIZE)),
         Rule(XNNPACK, BYTES, partial(requantize, ratio=ratio_in_256ths), "single", name="256ths",
              takes=_keeps_type_in_256ths),
     ]),
     Operator("dequantize", ["x"], [
         DEQUANTIZE,
         Rule(OPTIMISED, CODES, dequantize_distributed, name="distributed",
-             lanes=Lanes(8, _everything, DEQUANTIZE)),
+             lanes=Lanes(8, size_of, DEQUANTIZE)),
         Rule(XNNPACK, BYTES, dequantize),
     ]),
 ]

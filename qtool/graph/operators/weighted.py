@@ -15,34 +15,40 @@ from qtool.errors import InputError
 from qtool.graph.codes import Numbers, activation_limits, multiplier_of
 from qtool.graph.model import Layer
 from qtool.graph.records import (
+    BYTES,
+    CODES,
     MICRO,
+    MICRO_2026_09,
     OPTIMISED,
     REFERENCE,
+    REFERENCE_2_3,
     SIGNED,
     XNNPACK,
     Lanes,
     Operator,
     Rule,
+    not_copied,
+    older,
 )
-from qtool.graph.shapes import image_shape, require_shape, require_type
+from qtool.graph.shapes import channels_of, image_shape, require_shape, require_type, size_of
 from qtool.graph.step import Step, WeightedStep
 from qtool.ops.convolution import Axis, Convolution
-from qtool.ops.gemm import FAMILIES, WIDE_SHIFTS, Stage, Variant, WideStage, real_multiplier
+from qtool.ops.gemm import FAMILIES, WIDE_SHIFTS, Stage, Variant, WideStage
 from qtool.types.dtype import NDArray
-from qtool.types.table import INT4, INT8, INT16, INT32, INT64
+from qtool.types.table import INT2, INT4, INT8, INT16, INT32, INT64, UINT8
 
 
-def convolution(layer: Layer, rule: Rule) -> Step:
+def convolution(layer: Layer, rule: Rule, precision: type = np.float64) -> Step:
     """A filter sees as many channels as it is deep, so a depthwise one is a group of its own."""
-    return _windowed(layer, rule, _weights(layer, rank=4))
+    return _windowed(layer, rule, precision, _weights(layer, rank=4))
 
 
-def transposed(layer: Layer, rule: Rule) -> Step:
+def transposed(layer: Layer, rule: Rule, precision: type = np.float64) -> Step:
     """This is an ordinary convolution, with the weights turned round, on inputs that lie apart."""
     weights, channels = _weights(layer, rank=4), layer.x.shape[-1]
     if channels != weights.shape[3]:
         raise InputError(f"its input has {channels} channels, and its weights {weights.shape[3]}")
-    return _windowed(layer, rule, weights[:, ::-1, ::-1])
+    return _windowed(layer, rule, precision, weights[:, ::-1, ::-1])
 
 
 def transposed_in_int64(layer: Layer, rule: Rule) -> Step:
@@ -51,7 +57,7 @@ def transposed_in_int64(layer: Layer, rule: Rule) -> Step:
     return replace(transposed(other, rule), layer=layer)
 
 
-def fully_connected(layer: Layer, rule: Rule) -> Step:
+def fully_connected(layer: Layer, rule: Rule, precision: type = np.float64) -> Step:
     """Each row of its input is an image of one pixel."""
     x, weights = layer.x, _weights(layer, rank=2)
     filters, depth = weights.shape
@@ -59,56 +65,61 @@ def fully_connected(layer: Layer, rule: Rule) -> Step:
         raise InputError(f"its input is {list(x.shape)}, and its weights take rows of {depth}")
     if layer.output.shape[-1:] != (filters,) or layer.output.size != x.size // depth * filters:
         require_shape(layer, (x.size // depth, filters))
-    return _step(layer, rule, weights[:, None, None], 1, Axis(1, 1), Axis(1, 1))
+    stage = _stage(layer, rule, precision, filters)
+    return _step(layer, stage, weights[:, None, None], 1, Axis(1, 1), Axis(1, 1))
 
 
-def _windowed(layer: Layer, rule: Rule, weights: NDArray) -> Step:
+def _windowed(layer: Layer, rule: Rule, precision: type, weights: NDArray) -> Step:
     images, _, _, channels = image_shape(layer.x)
     (filters, _, _, depth), (down, across) = weights.shape, layer.options["window"]
     if channels % depth or filters % (channels // depth):
         raise InputError(f"{filters} filters of {depth} channels do not fit {channels} channels")
     require_shape(layer, (images, down.outputs, across.outputs, filters))
-    return _step(layer, rule, weights, channels // depth, down, across)
+    stage = _stage(layer, rule, precision, filters)
+    return _step(layer, stage, weights, channels // depth, down, across)
 
 
 def _weights(layer: Layer, rank: int) -> NDArray:
+    """Return the weights less their offset: int8, or int16 if they may need nine bits."""
     weights, axes = layer.input("weights"), layer.options.get("weight_axes", range(rank))
-    if weights.dtype not in (INT8, INT4):
+    if weights.dtype not in (*BYTES, INT4, INT2):
         raise InputError(f"qtool lacks it with {weights.dtype} weights")
     if len(weights.shape) != rank or weights.axis not in (None, axes[0]):
         raise InputError(f"its weights are {list(weights.shape)}, with scales on {weights.axis}")
-    if weights.offsets.any():
-        raise InputError("qtool lacks it with weights whose offset is not 0")
     if not (weights.scales.size and (weights.scales >= 0).all()):
         raise InputError("its weights lack scales, or have one below 0")
-    return weights.constant().values().astype(np.int8, copy=False).transpose(axes)
+    codes = weights.constant().values().transpose(axes)
+    if weights.dtype is UINT8 or weights.offsets.any():
+        return np.asarray(codes.T - weights.offsets.astype(np.int16)).T
+    return codes.astype(np.int8, copy=False)
 
 
 def _step(
-    layer: Layer, rule: Rule, weights: NDArray, groups: int, down: Axis, across: Axis
+    layer: Layer, stage: Stage, weights: NDArray, groups: int, down: Axis, across: Axis
 ) -> Step:
     x, weights = layer.x, np.ascontiguousarray(weights)
     require_type(layer, x)
-    stage = _stage(layer, rule, len(weights))
-    op = Convolution(
-        x.dtype, x.offset, x.offset, weights, groups, down, across, stage.source, stage
-    )
+    is_narrow = weights.dtype == np.int8 and x.dtype is INT8
+    source = INT8 if is_narrow else INT16  # its kernels take nine bits, and so uint8 too
+    op = Convolution(source, x.offset, x.offset, weights, groups, down, across, stage.source, stage)
     numbers: Numbers = {"bias": stage.bias, "multiplier": stage.multiplier}
     if stage.variant not in FAMILIES["float"]:
         numbers["shift"] = stage.shift
     return WeightedStep(layer, (x,), op, numbers=numbers | {"clamp": [stage.lowest, stage.highest]})
 
 
-def _stage(layer: Layer, rule: Rule, filters: int) -> Stage:
+def _stage(layer: Layer, rule: Rule, precision: type, filters: int) -> Stage:
+    """`precision` is the precision in which the input's and the weights' scales are multiplied."""
     x, bias, output = layer.x, layer.inputs.get("bias"), layer.output
     sums = INT32 if _sums_in_int32(layer) or rule.libraries is OPTIMISED else INT64
     if bias and (bias.dtype not in (sums, INT16) or bias.size != filters):
         raise InputError(f"its bias is {bias.size} of {bias.dtype}, and not {filters} of {sums}")
     biases = (bias.constant().values().ravel() if bias else np.zeros(filters)).astype(sums.storage)
     variant, scales = cast(Variant, rule.rounding), layer.input("weights").scales
-    real = real_multiplier(
-        np.asarray(x.scale), scales, np.asarray(output.scale), variant != "float-even"
-    )
+    if variant == "float-even":
+        real = x.scale * scales / output.scale
+    else:
+        real = (precision(x.scale) * scales).astype(np.float64) / output.scale
     real = np.broadcast_to(real, filters).copy()
     multiplier, shift = np.array([multiplier_of(m) for m in real.tolist()], np.int32).T.copy()
     limits = output.offset, *activation_limits(layer, rule)
@@ -132,6 +143,18 @@ def _sums_in_int32(layer: Layer) -> bool:
 def _has_usual_bias(layer: Layer) -> bool:
     """Whether an int16 layer has no int32 bias, which some kernels misread."""
     return not (layer.x.dtype is INT16 and "bias" in layer.inputs and _sums_in_int32(layer))
+
+
+def _has_unstated_bias(layer: Layer) -> bool:
+    return not _has_usual_bias(layer) and layer.options.get("accumulator") != INT32.name
+
+
+def _has_uint8(layer: Layer) -> bool:
+    return layer.x.dtype is UINT8
+
+
+def _has_one_scale(layer: Layer) -> bool:
+    return layer.input("weights").scales.size == 1
 
 
 def _suits_ruy(layer: Layer) -> bool:
@@ -167,40 +190,45 @@ def _reaches_every_output(layer: Layer) -> bool:
     return all(a.outputs <= (a.inputs - 1) * a.spacing + a.taps for a in layer.options["window"])
 
 
-def _channels(layer: Layer) -> int:
-    return layer.output.shape[-1]
-
-
 OF_SUMS = ("rounding", "clamp", "sum_bits", "bias", "late_bias", "first_scale")
 OF_PRODUCTS = (*OF_SUMS, "other_input", "other_weights", "weights")
 OF_WINDOWS = (*OF_PRODUCTS, "image", "padding", "padding_stays", "padding_before")
-CONVOLUTION = Rule(REFERENCE, SIGNED, convolution, "double")
-TRANSPOSED = Rule(REFERENCE, SIGNED, transposed, "double")
+CONVOLUTION = Rule(REFERENCE, CODES, convolution, "double")
+TRANSPOSED = Rule(REFERENCE, CODES, transposed, "double")
+DENSE = Rule(MICRO, SIGNED, fully_connected, "double")
+MISREAD = not_copied(REFERENCE_2_3, [INT16], "it reads an int32 bias as int64", _has_unstated_bias)
 
 # fmt: off
 RECORDS = [
     Operator("conv_2d", ("x", "weights", "bias"), [
         CONVOLUTION,
-        Rule(OPTIMISED, SIGNED, convolution, "double-up", takes=_suits_ruy_ungrouped),
-        Rule(XNNPACK, [INT8], convolution, "float-even", takes=_has_whole_bytes),
+        older(CONVOLUTION, REFERENCE_2_3, _has_uint8),
+        MISREAD,
+        Rule(OPTIMISED, CODES, convolution, "double-up", takes=_suits_ruy_ungrouped),
+        Rule(XNNPACK, BYTES, convolution, "float-even", takes=_has_whole_bytes),
     ], OF_WINDOWS),
     Operator("depthwise_conv_2d", ("x", "weights", "bias"), [
-        Rule(REFERENCE, SIGNED, convolution, "double", takes=_has_usual_bias),
-        Rule(OPTIMISED, [INT8], convolution, "double-up", lanes=Lanes(8, _channels, CONVOLUTION)),
-        Rule(XNNPACK, [INT8], convolution, "float-even", takes=_has_whole_bytes),
+        Rule(REFERENCE, CODES, convolution, "double", takes=_has_usual_bias),
+        older(CONVOLUTION, REFERENCE_2_3, _has_uint8),
+        Rule(OPTIMISED, [INT8], convolution, "double-up", lanes=Lanes(8, channels_of, CONVOLUTION)),
+        Rule(XNNPACK, BYTES, convolution, "float-even", takes=_has_whole_bytes),
     ], OF_WINDOWS),
     Operator("transpose_conv", ("_", "weights", "x", "bias"), [
         Rule(MICRO, SIGNED, transposed_in_int64, "double", takes=_has_usual_bias),
         TRANSPOSED,
+        older(TRANSPOSED, REFERENCE_2_3, _has_uint8),
+        MISREAD,
         Rule(OPTIMISED, SIGNED, transposed, "double-up", takes=_suits_ruy,
-             lanes=Lanes(8, _channels, TRANSPOSED)),
-        Rule(XNNPACK, [INT8], transposed, "float-even", takes=_reaches_every_output),
+             lanes=Lanes(8, channels_of, TRANSPOSED)),
+        Rule(OPTIMISED, [UINT8], transposed, "double-up", lanes=Lanes(16, size_of, TRANSPOSED)),
+        Rule(XNNPACK, BYTES, transposed, "float-even", takes=_reaches_every_output),
     ], OF_WINDOWS),
     Operator("fully_connected", ("x", "weights", "bias"), [
-        Rule(MICRO, SIGNED, fully_connected, "double"),
-        Rule(REFERENCE, SIGNED, fully_connected, "float64"),
-        Rule(OPTIMISED, SIGNED, fully_connected, "double-up", takes=_needs_no_int64),
-        Rule(XNNPACK, [INT8], fully_connected, "float-even", takes=_has_whole_rows),
+        DENSE,
+        older(DENSE, MICRO_2026_09, _has_one_scale),
+        Rule(REFERENCE, CODES, fully_connected, "float64"),
+        Rule(OPTIMISED, CODES, fully_connected, "double-up", takes=_needs_no_int64),
+        Rule(XNNPACK, BYTES, fully_connected, "float-even", takes=_has_whole_rows),
     ], OF_PRODUCTS),
 ]
 # fmt: on

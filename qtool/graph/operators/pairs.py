@@ -1,0 +1,92 @@
+"""Steps on two operands `x` and `y` that broadcast, and the operators that rescale neither."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, partial
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from qtool.errors import InputError
+from qtool.graph.codes import all_codes, in_pieces, looked_up, multiplier_of, rescaled
+from qtool.graph.model import Layer
+from qtool.graph.records import BYTES, NUMBERS, REFERENCE, Operator, Rule, exact
+from qtool.graph.shapes import require_shape
+from qtool.graph.step import HostStep, Step
+from qtool.types.dtype import NDArray
+from qtool.types.table import BOOL
+
+Formula = Callable[[NDArray, NDArray], NDArray]
+PAIR = ("x", "y")
+
+
+def pairwise(layer: Layer, function: Formula, **numbers: ArrayLike) -> Step:
+    """Make a step from a function of two values. For many bytes, it is a table of all pairs."""
+    x, y, output = layer.x, layer.input("y"), layer.output
+    require_shape(layer, np.broadcast_shapes(x.shape, y.shape))
+    has_bytes = x.dtype in BYTES and y.dtype in BYTES
+
+    @cache
+    def table() -> NDArray:
+        return in_pieces(function, output, all_codes(x)[:, None], all_codes(y))
+
+    def compute(*arrays: NDArray) -> NDArray:
+        a, b = aligned(output.shape, arrays)
+        if has_bytes and max(len(a), len(b)) * output.size >= 2**15:
+            return looked_up(table(), a, b)
+        return in_pieces(function, output, a, b)
+
+    return HostStep(layer, (x, y), compute, numbers=numbers)
+
+
+def aligned(shape: tuple[int, ...], arrays: tuple[NDArray, ...]) -> list[NDArray]:
+    """Give arrays the axes that they lack beside a tensor's shape, after the examples' axis."""
+    return [np.expand_dims(x, tuple(range(1, 2 + len(shape) - x.ndim))) for x in arrays]
+
+
+def as_stored(layer: Layer, rule: Rule, formula: Formula) -> Step:
+    """Apply a formula to the values as they are, in their own type, and then the activation."""
+    if layer.x.dtype is not layer.input("y").dtype:
+        raise InputError(f"qtool lacks it on {layer.x.dtype} and {layer.input('y').dtype}")
+    if "activation" not in layer.options:
+        return pairwise(layer, formula)
+    low, high = layer.options["activation"]
+    return pairwise(layer, lambda a, b: np.clip(formula(a, b), low, high))
+
+
+def on_numbers(formula: Formula) -> Rule:
+    """Return the rule for floats and for integers that are no codes."""
+    return Rule(REFERENCE, NUMBERS, partial(as_stored, formula=formula))
+
+
+def compare_codes(layer: Layer, rule: Rule, formula: Formula) -> Step:
+    """Each side gets 8 spare bits, and is multiplied by its scale."""
+    sides = [(value.offset, multiplier_of(value.scale)) for value in (layer.x, layer.input("y"))]
+
+    def real(codes: NDArray, offset: int, multiplier: tuple[int, int]) -> NDArray:
+        return rescaled(codes.astype(np.int64) - offset << 8, multiplier, rule.rounding)
+
+    return pairwise(layer, lambda a, b: formula(real(a, *sides[0]), real(b, *sides[1])))
+
+
+def _comparison(formula: np.ufunc) -> Operator:
+    on_codes = Rule(REFERENCE, BYTES, partial(compare_codes, formula=formula), "double")
+    on_others = Rule(REFERENCE, (*NUMBERS, BOOL), partial(as_stored, formula=formula))
+    return Operator(formula.__name__, PAIR, [on_codes, on_others])
+
+
+def _floor_of_quotient(a: NDArray, b: NDArray) -> NDArray:
+    return np.asarray(np.floor(a / b.astype(np.float64)) if a.dtype.kind == "f" else a // b)
+
+
+COMPARISONS = np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal
+RECORDS = [
+    exact("maximum", PAIR, partial(as_stored, formula=np.maximum)),
+    exact("minimum", PAIR, partial(as_stored, formula=np.minimum)),
+    exact("logical_and", PAIR, partial(as_stored, formula=np.logical_and), [BOOL]),
+    exact("logical_or", PAIR, partial(as_stored, formula=np.logical_or), [BOOL]),
+    Operator("floor_div", PAIR, [on_numbers(_floor_of_quotient)]),
+    Operator("floor_mod", PAIR, [on_numbers(np.mod)]),
+    *map(_comparison, COMPARISONS),
+]
