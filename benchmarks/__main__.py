@@ -25,6 +25,7 @@ SUITES = [
     "gpu",
     "gpu_jobs",
     "ggml",
+    "grids",
     "trace",
     "text",
 ]

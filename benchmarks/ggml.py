@@ -49,19 +49,20 @@ def beside_ggml(weights, importance):
             )
 
 
-def on_a_gpu(weights, importance):
+def on_a_gpu(weights, importance, names=("q4_k", "q6_k", "iq4_xs"), repeats=9):
     """From an array on the host to another, with the error measured."""
     try:
         device = open_device("cl:gpu")[0]
     except DeviceError:
         yield Row("ggml's types on a GPU", note="not measured: there is none")
         return
-    for name in ("q4_k", "q6_k", "iq4_xs"):
+    for name in names:
         quantize = partial(qtool.quantize, weights, dtype=name, importance=importance, stats=True)
         outputs = {side: quantize(device=side).data for side in ("cl:gpu", "cpu")}
         assert np.array_equal(*outputs.values())
         timings = race(
-            {side: partial(quantize, device=side, out=out) for side, out in outputs.items()}
+            {side: partial(quantize, device=side, out=out) for side, out in outputs.items()},
+            repeats,
         )
         times = timings["cpu"].median / timings["cl:gpu"].median
         yield Row(

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from qtool.api.observe import observe
     from qtool.api.tensor import Tensor
     from qtool.api.trace import trace
+    from qtool.api.verify import verify
 
 __version__ = "0.2.0"
 
@@ -32,8 +33,9 @@ __all__ = [
     "requantize_gemm",
     "save",
     "trace",
+    "verify",
 ]
-_OWN_MODULES = ("convert", "observe", "trace")  # the other names are in api/arrays.py
+_OWN_MODULES = ("convert", "observe", "trace", "verify")  # the other names are in api/arrays.py
 
 
 def __getattr__(name: str) -> object:

@@ -143,6 +143,29 @@ def build(
     return shapes
 
 
+def whole_model(path, keys=None):
+    """A llama of two layers with a tokenizer of bytes, and a text for it."""
+    kinds = gguf.TokenType
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.scores": [0.0] * len(tokens),
+        "tokenizer.ggml.token_type": [2, 3, 3, *[int(kinds.BYTE)] * 256],
+    }
+    shapes = {"token_embd": (259, 256), "output": (259, 256), "output_norm": (256,)}
+    for layer in range(2):
+        matrices = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
+        shapes |= {f"blk.{layer}.{name}": (256, 256) for name in matrices}
+        shapes |= {f"blk.{layer}.{name}": (256,) for name in ("attn_norm", "ffn_norm")}
+    tensors = {
+        f"{name}.weight": noise(name, *shape).astype("f2") if shape[1:] else 2 + noise(name, 256)
+        for name, shape in shapes.items()
+    }
+    write(path, tensors, model_keys("llama", 2) | tokenizer | (keys or {}))
+    Path("text.txt").write_text(" ".join(map(str, np.arange(100) ** 3)))
+
+
 def statistics(shapes):
     """Sums of squares and counts for each matrix. The second expert was never used."""
     found = {}

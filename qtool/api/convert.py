@@ -21,7 +21,7 @@ from qtool.models.choices import Request
 from qtool.plan.likely import input_types
 from qtool.plan.operations import OPERATIONS
 from qtool.plan.options import canonical
-from qtool.plan.parsing import as_list, choice, key_values, refuse_unused
+from qtool.plan.parsing import as_list, byte_count, choice, key_values, refuse_unused
 from qtool.report.run import RunReport, combined
 from qtool.report.terminal import as_json
 from qtool.run.files import READING, FilePath, Files, read_options
@@ -48,6 +48,7 @@ def convert(
     context: int | None = None,
     max_tokens: int | None = None,
     metadata: Mapping[str, str] | Iterable[str] = (),
+    split_size: int | str | None = None,
     force: bool = False,
     bare: bool = False,
     device: str | None = None,
@@ -93,7 +94,9 @@ def convert(
         keep_recipe = _side_file(side_files, save_recipe, "--save-recipe", used)
 
         how = Output("", [], source, tuple(files.inputs), force, bare)._replace(
-            metadata=key_values(metadata), word_bits=reading.word_bits
+            metadata=key_values(metadata),
+            word_bits=reading.word_bits,
+            split_bytes=None if split_size is None else byte_count(split_size, "--split-size"),
         )
         opened, notice = open_device(device)
         stream = Stream(opened, threads, reading.spool_folder)

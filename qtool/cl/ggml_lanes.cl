@@ -21,6 +21,7 @@ typedef int Mask;
 #define splat(x) ((float)(x))
 #define choose(mask, a, b) ((mask) ? (a) : (b))
 #define choose_codes choose
+#define with_bits_of(mask, a, b) bitselect(b, a, (int)(mask))
 #define any_lane(mask) (mask)
 #define greater qt_max
 #define lesser qt_min

@@ -37,7 +37,7 @@ OWN: dict[str, Groups] = {
     "inspect": {MAIN: "json"},
     "compare": {MAIN: "atol min-sqnr plot"},
     "observe": {MAIN: "text output diagonal model", "The text": "field context max-tokens"},
-    "verify": {MAIN: "text max-kl", "The text": "field context max-tokens"},
+    "verify": {MAIN: "text max-kl table plot", "The text": "field context max-tokens"},
     "vectors quantize": {
         MAIN: "output dtype scale offset",
         "Arithmetic": "axis narrow-range input-dtype input-scale input-offset",
@@ -50,7 +50,7 @@ OWN: dict[str, Groups] = {
 # Where a flag goes if its command has no place of its own for it.
 SHARED: Groups = {
     "Choosing tensors": "tensor skip",
-    "Files": "force bare metadata input-dtype shape word-bits follow-external",
+    "Files": "force bare metadata split-size input-dtype shape word-bits follow-external",
     "Checking": "expect min-sqnr stats dry-run",
     "Running and reporting": "device threads json report quiet debug help",
 }

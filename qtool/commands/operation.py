@@ -59,6 +59,8 @@ run_options = stack(
     common.bare_option,
     click.option("--metadata", multiple=True, metavar="KEY=VALUE",
                  help="Set a key of a GGUF or safetensors output; repeatable."),
+    click.option("--split-size", metavar="SIZE",
+                 help="Write a larger GGUF as llama.cpp's shards of at most this size: 48GB."),
     common.device_option,
     common.threads_option,
     click.option("--tensor", multiple=True, metavar="GLOB",

@@ -123,6 +123,8 @@ def check_output(output: Output) -> Output:
         raise InputError(f"--bare is for .npy output, and {target} is not that")
     if output.metadata and row not in (table.GGUF, table.SAFETENSORS, table.FOLDER):
         raise InputError(f"--metadata is for GGUF and safetensors, and {target} is neither")
+    if output.split_bytes is not None and row is not table.GGUF:
+        raise InputError(f"--split-size is for a GGUF, and {target} is none")
     for entry in output.entries:
         if len(entry.values.shape) > limits.RANK:
             limits.at_most(len(entry.values.shape), limits.RANK, "dimensions", repr(entry.name))
@@ -130,6 +132,11 @@ def check_output(output: Output) -> Output:
         check_writable(target, folder=row is table.FOLDER)
     _check_spares_inputs(output)
     return output._replace(placement=output.placement or row.module.check(output))
+
+
+def path_of(output: Output) -> str:
+    """Return the path that opens a checked output. That of a GGUF in shards is the first one's."""
+    return output.target if output.split_bytes is None else str(output.placement[0].path)
 
 
 def size_of(output: Output, written: bool) -> int | None:

@@ -8,10 +8,8 @@ The result is a recipe, so from there on the run is like any other.
 from __future__ import annotations
 
 import heapq
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +24,7 @@ from qtool.models.targets.table import target_for
 from qtool.plan.files import FilePlan
 from qtool.plan.job import Job
 from qtool.plan.options import QuantizeOptions
-from qtool.plan.parsing import refuse_unused
+from qtool.plan.parsing import byte_count, refuse_unused
 from qtool.plan.quantize import quantize_planner
 from qtool.plan.recipe import RecipeEntry
 from qtool.plan.select import in_modules
@@ -37,10 +35,6 @@ from qtool.types.grid import ceil_div
 from qtool.types.table import FLOAT32
 
 SAMPLED_VALUES, FEWEST_ROWS = 1 << 16, 16  # of each tensor
-UNITS = {"": 1}
-UNITS |= {prefix: 1000**power for power, prefix in enumerate("kmgt", 1)}
-UNITS |= {f"{prefix}i": 1024**power for power, prefix in enumerate("kmgt", 1)}
-_SIZE = re.compile(rf"(\d{{1,15}}(?:\.\d{{1,15}})?) ?({'|'.join(UNITS)})b?")
 
 
 class Step(NamedTuple):
@@ -54,10 +48,7 @@ class Step(NamedTuple):
 def byte_limit(request: Request, size: object, bits: float | None) -> int:
     """Return the most bytes that the output may have."""
     if bits is None:
-        found = _SIZE.fullmatch(str(size).strip().lower())
-        if not found:
-            raise InputError(f"--size is a number with a unit, like 8GB or 7.5GiB, not {size!r}")
-        return int(Fraction(found[1]) * UNITS[found[2]])
+        return byte_count(size, "--size")
     refuse_unused("and --bits say the same: give one of them", size=size)
     if not 0 < bits <= 64:
         raise InputError(f"--bits must be above 0 and at most 64, not {bits:g}")

@@ -37,15 +37,18 @@ QT_INLINE Codes nearest_vector(TABLE GgmlType *t, const Reals *x, const Reals *w
     half_errors(t, x + together / 2, w + together / 2, together / 2, step, second);
     i32 count = t->top + 1;
     TABLE u32 *halves = t->table + count * together / 4;
-    Codes least[4]; /* several, so that no minimum waits for the one before */
-    for (i32 k = 0; k < 4; k++) least[k] = to_codes(splat(0)) + 0x7fffffff;
-    for (i32 at = 0; at < count; at += 4) {
-        for (i32 k = 0, code = at; k < 4; k++, code++) {
-            Reals error = first[halves[2 * code]] + second[halves[2 * code + 1]];
-            least[k] = lesser_codes(((Codes)bits_of(error) & ~CODE_MASK) | code, least[k]);
+    /* Four minimums do not wait for each other. Each adds its own two bits to the code at the end.
+     */
+    Codes least[4], first_code = to_codes(splat(0));
+    for (i32 k = 0; k < 4; k++) least[k] = first_code + 0x7ffffffc;
+    for (TABLE u32 *end = halves + 2 * count; halves < end; halves += 8, first_code += 4) {
+        for (i32 k = 0; k < 4; k++) {
+            Codes error = (Codes)bits_of(first[halves[2 * k]] + second[halves[2 * k + 1]]);
+            least[k] = lesser_codes(with_bits_of(CODE_MASK, first_code, error), least[k]);
         }
     }
-    Codes found = lesser_codes(lesser_codes(least[0], least[1]), lesser_codes(least[2], least[3]));
+    Codes found = least[0];
+    for (i32 k = 1; k < 4; k++) found = lesser_codes(least[k] + k, found);
     return found & CODE_MASK;
 }
 

@@ -31,6 +31,8 @@ QT_INLINE Reals choose(Mask mask, Reals a, Reals b) {
     return (Reals)choose_codes(mask, (Codes)a, (Codes)b);
 }
 
+#define with_bits_of(mask, a, b) choose_codes((Mask){0} + (mask), a, b) /* `mask` is one number */
+
 /* `like`, with the mantissa of `x`. */
 QT_INLINE Reals with_mantissa(Reals x, float like) {
     return choose((Mask){0} + 0x7fffff, x, splat(like));

@@ -19,6 +19,11 @@ Numbers = float | Sequence[float] | NDArray | np.generic | Reader
 BlockSize = int | str | Sequence[int]
 Choice = TypeVar("Choice", bound=str)
 
+UNITS = {"": 1}
+UNITS |= {prefix: 1000**power for power, prefix in enumerate("kmgt", 1)}
+UNITS |= {f"{prefix}i": 1024**power for power, prefix in enumerate("kmgt", 1)}
+_SIZE = rf"(\d{{1,15}}(?:\.\d{{1,15}})?) ?({'|'.join(UNITS)})b?"
+
 
 def parse_numbers(text: str) -> NDArray | None:
     """Parse a number, a fraction such as 1/255, or a list of them, or return None."""
@@ -59,6 +64,15 @@ def choice(value: object, choices: Sequence[Choice], option: str) -> Choice:
         if str(value).strip().lower() == candidate:
             return candidate
     raise InputError(f"{option} cannot be {value!r}: choose from {', '.join(choices)}")
+
+
+def byte_count(size: object, flag: str) -> int:
+    """Parse a size in bytes. GB is 10^9, and GiB 2^30."""
+    found = re.fullmatch(_SIZE, str(size).strip().lower())
+    if not found:
+        raise InputError(f"{flag} is a number with a unit, like 8GB or 7.5GiB, not {size!r}")
+    whole, _, decimals = found[1].partition(".")
+    return int(int(whole + decimals) * UNITS[found[2]] // 10 ** len(decimals))
 
 
 def granularity(axis: int | None, block_size: BlockSize | None, along: int | None) -> Granularity:

@@ -135,7 +135,7 @@ class RunReport:
             "threads": stream.threads,
             "match": lookup(self.match).label,
             "dry_run": self.dry_run,
-            "output": output.target if is_written else None,
+            "output": formats.path_of(output) if is_written else None,
             "bytes_before": before,
             "bytes_after": sum(entry.nbytes for entry in output.entries),
             "file_bytes": formats.size_of(output, self.kept) if is_written else None,

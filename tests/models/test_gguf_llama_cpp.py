@@ -12,12 +12,11 @@ from gguf_models import (
     RECORD,
     build,
     digest,
+    keys_of,
     llama,
     llama_digests,
-    model_keys,
-    noise,
     qtool_digests,
-    write,
+    whole_model,
 )
 
 pytestmark = pytest.mark.consumers
@@ -78,29 +77,6 @@ def test_the_guides_flags(tool, run, theirs, mix, ours):
     assert digest("ours.gguf") == digest("theirs.gguf")
 
 
-def whole_model(path, keys=None):
-    """A llama of two layers with a tokenizer of bytes, and a text for it."""
-    kinds = gguf.TokenType
-    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    tokenizer = {
-        "tokenizer.ggml.model": "llama",
-        "tokenizer.ggml.tokens": tokens,
-        "tokenizer.ggml.scores": [0.0] * len(tokens),
-        "tokenizer.ggml.token_type": [2, 3, 3, *[int(kinds.BYTE)] * 256],
-    }
-    shapes = {"token_embd": (259, 256), "output": (259, 256), "output_norm": (256,)}
-    for layer in range(2):
-        matrices = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
-        shapes |= {f"blk.{layer}.{name}": (256, 256) for name in matrices}
-        shapes |= {f"blk.{layer}.{name}": (256,) for name in ("attn_norm", "ffn_norm")}
-    tensors = {
-        f"{name}.weight": noise(name, *shape).astype("f2") if shape[1:] else 2 + noise(name, 256)
-        for name, shape in shapes.items()
-    }
-    write(path, tensors, model_keys("llama", 2) | tokenizer | (keys or {}))
-    Path("text.txt").write_text(" ".join(map(str, np.arange(100) ** 3)))
-
-
 SAMPLE = ("-f", "text.txt", "-c", 64, "--chunks", 4, "-t", 1)
 
 
@@ -151,3 +127,24 @@ def test_files_that_llama_cpps_tools_wrote(tool, run):
     tool("quantize", "in.gguf", "ternary.gguf", "TQ2_0", 1)  # a type that qtool only reads
     run("dequantize ternary.gguf -o ours.gguf")
     assert divergence(predictions(tool, "ternary.gguf"), predictions(tool, "ours.gguf")) < 0.01
+
+
+def test_llama_cpp_runs_the_grid_types_and_loads_shards(tool, run):
+    whole_model("in.gguf", {"general.alignment": 64})
+    tool("imatrix", "-m", "in.gguf", *SAMPLE, "-o", "im.gguf")
+    original, losses = predictions(tool, "in.gguf"), []
+    for mix in ("IQ2_XXS", "IQ2_M", "IQ3_XXS", "IQ3_S"):  # they hold all five types
+        run("quantize in.gguf --imatrix im.gguf -o m.gguf --scheme", mix)
+        losses.append(divergence(original, predictions(tool, "m.gguf")))
+        assert keys_of("m.gguf")["general.file_type"] == gguf.LlamaFileType[f"MOSTLY_{mix}"]
+    assert losses == sorted(losses, reverse=True) and losses[-1] < 0.2
+    run("quantize in.gguf --imatrix im.gguf -o s.gguf --scheme IQ3_S --split-size 200kB")
+    assert divergence(original, predictions(tool, "s-00001-of-00003.gguf")) == losses[-1]
+
+
+def test_mxfp4_experts_become_q2_k_as_in_llama_quantize(tool, run):
+    build("in.gguf", **MODELS["8-experts"])
+    run("quantize in.gguf --scheme MXFP4_MOE -o experts.gguf")
+    tool("quantize", "--allow-requantize", "experts.gguf", "theirs.gguf", "Q2_K", 1)
+    run("quantize experts.gguf --scheme Q2_K -o ours.gguf")
+    assert digest("ours.gguf") == digest("theirs.gguf")

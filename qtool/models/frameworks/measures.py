@@ -34,6 +34,7 @@ class Predictions:
 
     positions: int = 0
     divergence: float = 0.0
+    squared_divergence: float = 0.0
     agreeing: int = 0
     targets: int = 0
     original_loss: float = 0.0
@@ -47,7 +48,9 @@ class Predictions:
             energy.add(_centred(a, possible), _centred(b, possible))
             log_p, log_q = a.log_softmax(-1), b.log_softmax(-1)
             # KL(p || q) = sum of p * (log p - log q), in nats
-            self.divergence += float((log_p.exp() * (log_p - log_q))[possible].sum())
+            divergences = (log_p.exp() * (log_p - log_q)).where(possible, 0).sum(-1)
+            self.divergence += float(divergences.sum())
+            self.squared_divergence += float(divergences.square().sum())
             self.agreeing += int((a.argmax(-1) == b.argmax(-1)).sum())
             self.positions += len(a)
             if targets is not None:
@@ -57,7 +60,10 @@ class Predictions:
                 self.targets += len(right)
 
     def as_dict(self) -> dict[str, Any]:
-        count, perplexity = self.positions, None
+        count, perplexity, standard_error = self.positions, None, None
+        if count > 1:
+            spread = max(0.0, self.squared_divergence - self.divergence**2 / count)
+            standard_error = math.sqrt(spread / (count - 1) / count)
         if self.targets:
             losses = torch.tensor([self.original_loss, self.converted_loss], dtype=torch.float64)
             both = (losses / self.targets).exp().tolist()
@@ -65,6 +71,7 @@ class Predictions:
         return {
             "positions": count,
             "kl": max(0.0, self.divergence / count) if count else None,
+            "kl_error": standard_error,
             "top1_agreement": self.agreeing / count if count else None,
             "perplexity": perplexity,
         }

@@ -41,8 +41,8 @@ def located(path: str) -> dict[str, Any]:
     """Return the arguments with which `from_pretrained` reads a folder or a GGUF file."""
     if not os.path.isfile(path):
         return {"pretrained_model_name_or_path": path, **LOCAL}
-    folder, name = os.path.split(os.path.abspath(path))
-    return {"pretrained_model_name_or_path": folder, "gguf_file": name, **LOCAL}
+    whole = os.path.abspath(path)  # transformers looks for a bare name in the working folder first
+    return {"pretrained_model_name_or_path": os.path.dirname(whole), "gguf_file": whole, **LOCAL}
 
 
 def reason(error: Exception) -> str:

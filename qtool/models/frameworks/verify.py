@@ -1,7 +1,8 @@
-"""`qtool verify`: runs a model and its conversion on the same inputs, and compares the outputs."""
+"""`qtool verify`: runs a model and its conversions on the same inputs, and compares the outputs."""
 
 from __future__ import annotations
 
+import gc
 import inspect
 import math
 from collections import defaultdict
@@ -26,28 +27,123 @@ from qtool.models.frameworks.text import SAMPLE, load_tokenizer
 NOISE_KL, NOISE_SQNR_DB = 2.0, 3.0
 FEW = 16  # beside other outputs, one of fewer values than this is too small to judge
 
+Outputs = dict[str, Any]
 
-def verify(original: str, converted: str, text: Text, max_kl: float | None) -> dict[str, Any]:
-    """The report. A fault of the original is an error, and one of the conversion is a failure."""
-    check = _Comparison(original, converted)
+
+class Original:
+    """The model that conversions are compared with, and the inputs on which all of them run.
+
+    Its faults are errors. `as_llama_cpp` scores only the second half of each window, as
+    llama-perplexity does. With `repeats`, a language model's layers run only once for each window.
+    """
+
+    def __init__(
+        self, path: str, folders: list[str], text: Text, as_llama_cpp: bool, repeats: bool
+    ) -> None:
+        self.path, self.text, self.warnings = path, text, list[str]()
+        self.model, self.missing, self.unused = load_model(path)
+        self.kind, self.values = kind_of(self.model), self.model.num_parameters()
+        if self.missing:
+            names = listed(sorted(self.missing), 3)
+            self.warnings.append(f"the original lacks weights too, which are now random: {names}")
+        with self._blamed():
+            self._samples = self._text_samples(folders)
+        if as_llama_cpp and self.kind == "causal":
+            self._samples = [_second_half(sample) for sample in self._samples]
+        self._towers: dict[str, tuple[Sample, Outputs]] = {}
+        for tower, forms in tower_samples(self.model).items():
+            if found := _first_that_runs(self.model, forms):
+                self._towers[f"{tower} "] = found
+            else:
+                self.warnings.append(f"the {tower} tower was loaded, but qtool has no input for it")
+        self._window = 0
+        if repeats and self.kind == "causal" and self.model.base_model is not self.model:
+            self._remember_hidden_states()
+
+    def described(self) -> dict[str, Any]:
+        return {
+            "transformers": transformers.__version__,
+            "model": type(self.model).__name__,
+            "kind": self.kind,
+            "text": self.text.label,
+            "text_files": [file.label for file in self.text.files],
+        }
+
+    def results(self) -> Iterator[tuple[str, Sample, Outputs]]:
+        """Yield a prefix for the outputs' names, a sample, and the original's outputs for it."""
+        for number, sample in enumerate(self._samples):
+            self._window = number
+            with self._blamed():
+                outputs = _outputs(self.model, sample)
+            yield "", sample, outputs
+        for prefix, (sample, outputs) in self._towers.items():
+            yield prefix, sample, outputs
+
+    def _remember_hidden_states(self) -> None:
+        """Logits would fill the memory, so what goes into the head is kept, and that runs again."""
+        layers, known = self.model.base_model.forward, {}
+
+        def forward(*arguments: Any, **keywords: Any) -> Any:
+            if self._window not in known:
+                known[self._window] = layers(*arguments, **keywords)
+            return known[self._window]
+
+        self.model.base_model.forward = forward
+
+    def _text_samples(self, folders: list[str]) -> list[Sample]:
+        model, text, tokenizer = self.model, self.text, None
+        takes_text = self.kind in (*LENGTHS, "image-text")
+        if takes_text or model.can_generate():
+            tokenizer = self._tokenizer([self.path, *folders])
+        if text.files and self.kind not in LENGTHS:
+            self.warnings.append(f"a {self.kind} model is given little or nothing of the text")
+        if not text.files:
+            text = text._replace(files=(TextFile("the sample", SAMPLE),))
+        if text.context == CONTEXT:
+            text = text._replace(context=LENGTHS.get(self.kind, 64))
+        windows: list[Any] = []
+        if takes_text or hasattr(model.config.get_text_config(), "vocab_size"):
+            windows, _ = read_windows(text, tokenizer, model.config)
+        return list(samples(model, self.path, windows, tokenizer))
+
+    def _tokenizer(self, paths: list[str]) -> Any:
+        try:
+            if (tokenizer := load_tokenizer(paths)) is not None:
+                return tokenizer
+            lack = "no folder has a tokenizer"
+        except InputError as error:
+            lack = str(error)
+        self.warnings.append(f"{lack}; the text's bytes serve as tokens")
+        return None
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:
+            name = type(self.model).__name__
+            raise InputError(
+                f"{self.path}: this {name} does not run on qtool's inputs: {reason(error)}"
+            ) from error
+
+
+def compare(original: Original, path: str, max_kl: float | None) -> dict[str, Any]:
+    """Return the report on one conversion, whose faults are failures and no errors."""
+    check = _Comparison(original, path)
     try:
         check.load()
-        check.run(text)
+        check.run()
         check.judge(max_kl)
     except CheckError as error:
         check.failures.append(str(error))
     sqnr = {name: energy.sqnr_db for name, energy in check.energies.items()}
     return {
-        "op": "verify",
         "passed": not check.failures,
-        "transformers": transformers.__version__,
-        "model": type(check.original.model).__name__,
-        "kind": kind_of(check.original.model),
-        "text": text.label,
         "loads": check.loads,
         "missing": check.missing,
         "unused": check.unused,
-        "max_kl": max_kl,
         **check.predictions.as_dict(),
         "sqnr_db": {name: None if db == math.inf else db for name, db in sqnr.items()},
         "warnings": check.warnings,
@@ -58,9 +154,8 @@ def verify(original: str, converted: str, text: Text, max_kl: float | None) -> d
 class _Comparison:
     """Its steps raise CheckError for a fault after which nothing more can be measured."""
 
-    def __init__(self, original: str, converted: str) -> None:
-        self.folders = original, converted
-        self.original = load_model(original)
+    def __init__(self, original: Original, path: str) -> None:
+        self.original, self.path = original, path
         self.converted: Loaded
         self.loads = False
         self.missing: list[str] = []
@@ -71,51 +166,28 @@ class _Comparison:
         self.energies: defaultdict[str, Energy] = defaultdict(Energy)
 
     def load(self) -> None:
+        gc.collect()  # the conversion before this one may still hold its memory
         try:
-            self.converted, self.loads = load_model(self.folders[1]), True
+            self.converted, self.loads = load_model(self.path), True
         except InputError as error:
             raise CheckError(str(error)) from error
         self.missing = sorted(self.converted.missing - self.original.missing)
         self.unused = sorted(self.converted.unused - self.original.unused)
-        if self.original.missing:
-            names = listed(sorted(self.original.missing), 3)
-            self.warnings.append(f"the original lacks weights too, which are now random: {names}")
         if self.missing:
             self.failures.append(f"weights are missing: {listed(self.missing, 3)}")
         if self.unused:
             self.warnings.append(f"transformers does not use {listed(self.unused, 3)}")
 
-    def run(self, text: Text) -> None:
-        model, tokenizer = self.original.model, None
-        kind = kind_of(model)
-        if kind in LENGTHS or kind == "image-text" or model.can_generate():
-            tokenizer = self._tokenizer()
-        if text.files and kind not in LENGTHS:
-            self.warnings.append(f"a {kind} model is given little or nothing of the text")
-        if not text.files:
-            text = text._replace(files=(TextFile("the sample", SAMPLE),))
-        if text.context == CONTEXT:
-            text = text._replace(context=LENGTHS.get(kind, 64))
-        with self._blaming_the_original():
-            windows: list[Any] = []
-            if kind in (*LENGTHS, "image-text") or hasattr(
-                model.config.get_text_config(), "vocab_size"
-            ):
-                windows, _ = read_windows(text, tokenizer, model.config)
-            for sample in samples(model, self.folders[0], windows, tokenizer):
-                self._compare(sample, _outputs(model, sample))
-        for tower, forms in tower_samples(model).items():
-            if found := _first_that_runs(model, forms):
-                self._compare(*found, prefix=f"{tower} ")
-            else:
-                self.warnings.append(f"the {tower} tower was loaded, but qtool has no input for it")
+    def run(self) -> None:
+        for prefix, sample, wanted in self.original.results():
+            self._compare(sample, wanted, prefix)
         self._check_weights()
 
     def judge(self, max_kl: float | None) -> None:
         """`max_kl` takes the place of both tests for noise in the logits."""
         kl = self.predictions.as_dict()["kl"]
         if max_kl is not None and kl is None:
-            raise InputError(f"{self.folders[0]} predicts no classes or tokens: leave out --max-kl")
+            raise InputError("the model predicts no classes or tokens: leave out --max-kl")
         if max_kl is not None and kl > max_kl:
             self.failures.append(f"the KL divergence of {kl:.4g} is above --max-kl {max_kl:g}")
         if max_kl is None and kl is not None and kl > NOISE_KL:
@@ -124,39 +196,15 @@ class _Comparison:
             if energy.sqnr_db < NOISE_SQNR_DB and (max_kl is None or name != "logits"):
                 self.failures.append(f"the output {name!r} is noise: SQNR {energy.sqnr_db:.1f} dB")
 
-    def _tokenizer(self) -> Any:
-        try:
-            if (tokenizer := load_tokenizer(self.folders)) is not None:
-                return tokenizer
-            lack = "neither folder has a tokenizer"
-        except InputError as error:
-            lack = str(error)
-        self.warnings.append(f"{lack}; the text's bytes serve as tokens")
-        return None
-
-    @contextmanager
-    def _blaming_the_original(self) -> Iterator[None]:
-        try:
-            yield
-        except (CheckError, InputError):
-            raise
-        except Exception as error:
-            name = type(self.original.model).__name__
-            raise InputError(
-                f"{self.folders[0]}: this {name} does not run on qtool's inputs: {reason(error)}"
-            ) from error
-
-    def _compare(self, sample: Sample, wanted: dict[str, Any], prefix: str = "") -> None:
+    def _compare(self, sample: Sample, wanted: Outputs, prefix: str) -> None:
         try:
             found = _outputs(self.converted.model, sample)
         except Exception as error:
-            raise CheckError(
-                f"{self.folders[1]} loads, but does not run: {reason(error)}"
-            ) from error
+            raise CheckError(f"{self.path} loads, but does not run: {reason(error)}") from error
         for name, a in wanted.items():
             b = found.get(name)
             if a.isnan().any() or a.isposinf().any():
-                raise InputError(f"{self.folders[0]}: the original's own {name} are not finite")
+                raise InputError(f"{self.original.path}: the original's own {name} are not finite")
             if b is None or b.shape != a.shape:
                 raise CheckError(
                     f"it is another model: it gives no {name} of shape {list(a.shape)}"
@@ -181,20 +229,28 @@ class _Comparison:
             self.failures.append(f"weights hold NaN or infinity: {listed(broken, 3)}")
 
 
+def _second_half(sample: Sample) -> Sample:
+    """A window of two tokens has only one prediction, which stays."""
+    length = sample.inputs["input_ids"].numel()
+    first = min(length // 2, length - 2)
+    targets = None if sample.targets is None else sample.targets[first:]
+    return sample._replace(positions=slice(first, -1), targets=targets)
+
+
 def _finite(tensor: Any) -> bool:
     wide = tensor.is_floating_point() and tensor.itemsize > 1
     return not wide or bool(tensor.isfinite().all())
 
 
-def _first_that_runs(model: Any, forms: list[Sample]) -> tuple[Sample, dict[str, Any]] | None:
+def _first_that_runs(model: Any, forms: list[Sample]) -> tuple[Sample, Outputs] | None:
     for sample in forms:
         with suppress(Exception):  # a tower refuses the forms of other families in any way
             return sample, _outputs(model, sample)
     return None
 
 
-def _outputs(model: Any, sample: Sample) -> dict[str, Any]:
-    """The logits; or, of a model that has none, all of its results that can be judged."""
+def _outputs(model: Any, sample: Sample) -> Outputs:
+    """Return the logits; or, of a model that has none, all of its results that can be judged."""
     inputs = {
         name: value.to(model.dtype) if value.is_floating_point() else value
         for name, value in sample.inputs.items()

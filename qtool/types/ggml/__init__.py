@@ -131,7 +131,7 @@ IQ2_XS = GgmlType(
         scale=0, sub_block=16, together=8))
 IQ2_S = GgmlType(
     "iq2_s", 22, levels=Vectors("iq2_s", (8, 25, 43)), sub_levels=[k / 8 for k in _ODD],
-    fallback=IQ4_NL, search=Search(Kind.GRID, sweep=Sweep(12, 2, 12)),
+    fallback=IQ4_NL, search=Search(Kind.GRID, sweep=Sweep(14, 2.5, 8)),
     packing=BlockPacking(
         256, 82,
         Packed("codes", byte=2, bits=8),
