@@ -8,7 +8,7 @@ import click
 
 from qtool.cli import cli
 from qtool.commands.help import SHARED
-from qtool.graph.operators import OPERATORS, rules_of
+from qtool.graph.operators import OPERATORS, onnxruntime, rules_of
 from qtool.ops.runtimes import RUNTIMES
 from qtool.report.runtimes import facts
 from qtool.types.table import INT8, INT16
@@ -67,7 +67,7 @@ def rule_table():
         return " / ".join(tried)
 
     alike = {}  # operators whose rules have the same names share a row
-    for operator in OPERATORS.values():
+    for operator in (row for row in OPERATORS.values() if row not in onnxruntime.RECORDS):
         cells = [cell(name, operator) for name in names]
         shown = [text if text != before else "=" for before, text in pairwise([None, *cells])]
         alike.setdefault(tuple(shown), []).append(f"`{operator.name}`")

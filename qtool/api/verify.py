@@ -6,10 +6,10 @@ import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing, nullcontext, redirect_stderr
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from qtool import formats
 from qtool.api.outputs import Progress
@@ -17,12 +17,17 @@ from qtool.arrays import copy
 from qtool.errors import CheckError, InputError, Notice, file_errors
 from qtool.formats.base import Output
 from qtool.formats.gguf import GgufInput
+from qtool.formats.graph_file import GraphInput
 from qtool.models import frameworks
 from qtool.models.calibration.text import Text, read_text
+from qtool.plan.parsing import refuse_unused
 from qtool.report.plot import check_plot
 from qtool.report.verify_card import card_table, plot_divergence
 from qtool.run.files import FilePath, Files, read_options
 from qtool.storage.side_file import check_side_file, write_side_file
+
+if TYPE_CHECKING:
+    from qtool.api.trace import Given
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin")
 
@@ -68,6 +73,7 @@ def verify(
     context: int | None = None,
     max_tokens: int | None = None,
     max_kl: float | None = None,
+    input: Given | Sequence[Given] = (),
     table: FilePath | None = None,
     plot: FilePath | None = None,
     progress: Progress = lambda target, total: nullcontext(lambda done: None),
@@ -77,6 +83,15 @@ def verify(
     table, plot = (None if path is None else os.fspath(path) for path in (table, plot))
     if not paths:
         raise InputError("verify needs a conversion to compare with the original")
+    samples: list[Any] = list(input) if isinstance(input, list | tuple) else [input]
+    if samples:
+        unused = {"text": text or None, "field": field or None, "context": context, "table": table}
+        refuse_unused("is for language models", **unused, max_tokens=max_tokens, max_kl=max_kl)
+        if len(paths) > 1:
+            raise InputError("with --input, verify takes one float model and one quantized model")
+        from qtool.api.verify_graphs import verify_graphs
+
+        return verify_graphs(original, paths[0], samples, plot, progress)
     if max_kl is not None and not max_kl >= 0:
         raise InputError(f"--max-kl must be 0 or more, not {max_kl:g}")
     with file_errors(), closing(Files(read_options())) as files:
@@ -108,6 +123,8 @@ def _stored(path: str, files: Files) -> _Stored:
     if os.path.isdir(path):
         return _Stored(path, None)
     opened = files.open(path) if os.path.isfile(path) else None
+    if isinstance(opened, GraphInput):
+        raise InputError(f"{path} runs on samples of its input: give --input, such as a .npy file")
     if not isinstance(opened, GgufInput):
         raise InputError(f"{path} is no folder or GGUF file: verify runs whole models")
     return _Stored(path, opened)

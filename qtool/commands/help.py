@@ -37,7 +37,7 @@ OWN: dict[str, Groups] = {
     "inspect": {MAIN: "json"},
     "compare": {MAIN: "atol min-sqnr plot"},
     "observe": {MAIN: "text output diagonal model", "The text": "field context max-tokens"},
-    "verify": {MAIN: "text max-kl table plot", "The text": "field context max-tokens"},
+    "verify": {MAIN: "text input max-kl table plot", "The text": "field context max-tokens"},
     "vectors quantize": {
         MAIN: "output dtype scale offset",
         "Arithmetic": "axis narrow-range input-dtype input-scale input-offset",

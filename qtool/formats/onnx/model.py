@@ -30,6 +30,8 @@ from qtool.types.grid import Grid
 NUMBERS = {dtype.name: number for number, dtype in DTYPES.items()}
 CONVERSIONS = {QUANTIZE: "quantize", DEQUANTIZE: "dequantize"}
 NO_SCALES, NO_OFFSETS = np.zeros(0, np.float32), np.zeros(0, np.int64)
+# Before this opset, the standard counted a last window that lies wholly in the padding.
+LATER_SHAPES = {"MaxPool": 22, "AveragePool": 22}
 GRAPHS = (AttributeProto.GRAPH, AttributeProto.GRAPHS)
 
 
@@ -225,7 +227,8 @@ class _Builder:
             if value.data is not None and not value.scales.size and value.size <= LARGE:
                 known[name] = numpy_helper.from_array(_array(value))
         try:
-            schema = onnx.defs.get_schema(proto.op_type, self._opsets[proto.domain], proto.domain)
+            opset = max(self._opsets[proto.domain], LATER_SHAPES.get(proto.op_type, 0))
+            schema = onnx.defs.get_schema(proto.op_type, opset, proto.domain)
             found = onnx.shape_inference.infer_node_outputs(
                 schema, proto, types, known, None, [*self._model.opset_import]
             )

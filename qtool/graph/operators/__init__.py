@@ -18,6 +18,7 @@ from qtool.graph.operators import (
     functions,
     indexing,
     moving,
+    onnxruntime,
     pairs,
     pooling,
     recurrent,
@@ -36,6 +37,9 @@ _MODULES = (
     *(activations, functions, conversions, moving, indexing),
 )
 OPERATORS: dict[str, Operator] = {row.name: row for module in _MODULES for row in module.RECORDS}
+OPERATORS |= {row.name: row for row in onnxruntime.RECORDS}
+for _name, _rules in onnxruntime.RULES.items():
+    OPERATORS[_name] = replace(OPERATORS[_name], rules=[*_rules, *OPERATORS[_name].rules])
 
 
 def runtime_for(name: str | None) -> Runtime:
