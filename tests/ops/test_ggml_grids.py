@@ -28,12 +28,12 @@ def any_bytes(dtype, rng, blocks=40):
     return rng.integers(256, size=(blocks, dtype.packing.length), dtype=np.uint8)
 
 
-def decoded(dtype, data, device="cpu-ref"):
+def decoded(dtype, data, device):
     return qtool.dequantize(data, input_dtype=dtype, device=device).data
 
 
 @pytest.mark.parametrize("dtype", EVERY_GGML_TYPE, ids=str)
-def test_any_bytes_are_read_as_the_gguf_package_reads_them(dtype, rng):
+def test_any_bytes_are_read_as_the_gguf_package_reads_them(dtype, rng, device):
     data = any_bytes(dtype, rng)
     by_hand = {  # the package lacks these
         "q1_0": lambda: np.unpackbits(data[:, 2:], axis=1, bitorder="little") * 2.0 - 1,
@@ -47,11 +47,13 @@ def test_any_bytes_are_read_as_the_gguf_package_reads_them(dtype, rng):
             wanted = by_hand[dtype.name]().reshape(len(data), -1).astype("f4") * scale
         else:
             wanted = gguf.quants.dequantize(data, gguf.GGMLQuantizationType(dtype.number))
-    assert_same(decoded(dtype, data), wanted)
+    assert_same(decoded(dtype, data, device), wanted)
 
 
 @pytest.mark.consumers
-@pytest.mark.parametrize("dtype", {*EVERY_GGML_TYPE} - {ggml.Q8_1, ggml.Q2_0}, ids=str)
+@pytest.mark.parametrize(
+    "dtype", [t for t in EVERY_GGML_TYPE if t not in (ggml.Q8_1, ggml.Q2_0)], ids=str
+)
 def test_any_bytes_are_read_as_ggml_reads_them(dtype, rng, llama_cpp):
     data = any_bytes(dtype, rng, 2000)
     assert_same(decoded(dtype, data, "cpu").ravel(), ggml_dequantize(llama_cpp, dtype.name, data))
