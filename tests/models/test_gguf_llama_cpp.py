@@ -15,8 +15,12 @@ from gguf_models import (
     keys_of,
     llama,
     llama_digests,
+    noise,
     qtool_digests,
+    tensors_of,
+    types_of,
     whole_model,
+    write,
 )
 
 pytestmark = pytest.mark.consumers
@@ -148,3 +152,38 @@ def test_mxfp4_experts_become_q2_k_as_in_llama_quantize(tool, run):
     tool("quantize", "--allow-requantize", "experts.gguf", "theirs.gguf", "Q2_K", 1)
     run("quantize experts.gguf --scheme Q2_K -o ours.gguf")
     assert digest("ours.gguf") == digest("theirs.gguf")
+
+
+def test_llama_cpp_runs_a_converted_gemma_3_projector(tool, run):
+    whole_model("in.gguf")
+    shapes = {
+        "v.patch_embd.weight": (64, 3, 4, 4),
+        "v.position_embd.weight": (64, 64),
+        "mm.input_projection.weight": (64, 256),
+        "mm.soft_emb_norm.weight": (64,),
+    }
+    for part in ("attn_q", "attn_k", "attn_v", "attn_out", "ffn_up", "ffn_down", "ln1", "ln2"):
+        shapes[f"v.blk.0.{part}.weight"] = (64,) if part.startswith("ln") else (64, 64)
+    sizes = {"embedding_length": 64, "feed_forward_length": 64, "projection_dim": 256}
+    sizes |= {"image_size": 32, "patch_size": 4, "block_count": 1, "attention.head_count": 2}
+    sizes |= {"attention.layer_norm_epsilon": 1e-6, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    keys = {f"clip.vision.{name}": value for name, value in sizes.items()}
+    keys |= {"clip.projector_type": "gemma3", "clip.has_vision_encoder": (True, 7)}
+    write("p.gguf", {name: noise(name, *shape) for name, shape in shapes.items()}, keys, "clip")
+    Path("picture.ppm").write_bytes(b"P6 4 4 255\n" + bytes(range(48)))
+    run("quantize p.gguf --scheme Q8_0")
+    assert types_of("p-Q8_0.gguf")["v.blk.0.ffn_up.weight"] == "Q8_0"
+    inputs = "--mmproj", "p-Q8_0.gguf", "--image", "picture.ppm", "-p", "a"
+    tool("mtmd-cli", "-m", "in.gguf", *inputs, "--chat-template", "gemma", "-n", 1, "-t", 1)
+
+
+def test_llama_quantize_takes_the_matrix_that_observe_writes(tool, run):
+    whole_model("in.gguf", {"tokenizer.ggml.add_bos_token": (False, 7)})
+    run("observe in.gguf --text text.txt --context 62 --max-tokens 248 -o ours.gguf")
+    tool("imatrix", "-m", "in.gguf", "-f", "text.txt", "-c", 62, "--chunks", 4, "-o", "im.gguf")
+    ours, theirs = tensors_of("ours.gguf"), tensors_of("im.gguf")
+    for name, tensor in theirs.items():
+        assert ours[name].data.ravel() == pytest.approx(tensor.data.ravel(), rel=0.01)
+    tool("quantize", "--imatrix", "ours.gguf", "in.gguf", "theirs.gguf", "Q2_K_S", 1)
+    run("quantize in.gguf --imatrix ours.gguf --scheme Q2_K_S")
+    assert digest("in-Q2_K_S.gguf") == digest("theirs.gguf")

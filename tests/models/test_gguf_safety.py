@@ -34,6 +34,7 @@ def test_a_projector_keeps_all_but_its_transformers_linear_layers(run):
     linear = ["a.blk.0.ffn_up.weight", "v.blk.0.attn_q.weight", "v.blk.1.attn_out.weight"]
     others = ["mm.input_projection.weight", "v.patch_embd.weight", "a.blk.0.conv_pw1.weight"]
     assert converted(run, [*linear, *others, "mm.0.weight"], "clip") == linear
+    assert "only as floats" in refusal(run, MIX, "--tensor mm.input_projection.weight")
 
 
 def test_another_programs_model_keeps_its_tables_and_its_ends(run):
@@ -43,11 +44,13 @@ def test_another_programs_model_keeps_its_tables_and_its_ends(run):
 
 
 @pytest.mark.parametrize(
-    "kind, name", [("adapter", "blk.0.attn_q.weight.lora_a"), ("imatrix", "a.weight.in_sum2")]
+    "kind, name",
+    [("adapter", "blk.0.attn_q.weight.lora_a"), ("imatrix", "blk.0.attn_q.weight.in_sum2")],
 )
 def test_a_file_that_only_goes_with_a_model_is_refused(run, kind, name):
     write("in.gguf", {name: noise(name, 2, 32)}, {"general.type": kind}, "")
-    refusal(run, MIX)
+    assert ("llama-export-lora" if kind == "adapter" else "as --imatrix") in refusal(run, MIX)
+    run("cast in.gguf --dtype f32 -o tensors.npz")
 
 
 @pytest.mark.parametrize("name", ["q4_0", "q4_k", "q6_k", "iq4_xs", "iq3_s"])
@@ -110,6 +113,14 @@ def test_what_llama_cpp_cannot_run_is_refused_and_the_hints_work(run):
     both = "cast in.gguf --dtype f16 --tensor output.weight --tensor output_norm.weight"
     assert "only as float32" in refusal(run, both)
     run(both, "--skip output_norm.weight")
+
+
+def test_the_size_in_the_report_counts_experts_that_are_copied(run, report):
+    build("f16.gguf", 1, ["attn_q", "ffn_up_exps"], experts=64)
+    run("quantize f16.gguf --scheme MXFP4_MOE -o in.gguf")
+    found = report("quantize in.gguf --scheme Q4_0 --skip '*exps*' -o out.gguf")
+    assert found["file_bytes"] == Path("out.gguf").stat().st_size
+    assert found["bytes_after"] == sum(t.n_bytes for t in tensors_of("out.gguf").values())
 
 
 def test_a_misspelt_mix_fails_where_its_table_is_built():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 
+from qtool.errors import InputError
 from qtool.formats.base import Input
 from qtool.formats.gguf import GgufInput
 from qtool.formats.gguf.keys import ARCHITECTURE, whole_number
@@ -59,7 +60,7 @@ class LlamaCppModel:
     def converts(self, name: str) -> bool:
         """Whether llama-quantize would convert this tensor. Outside a model, any name will do."""
         if self.kind in names.NO_MODELS:
-            return False
+            raise InputError(f"{self.source.label} is {names.NO_MODELS[self.kind]}")
         named = name.endswith("weight") or not (self.architecture or self._has_weights)
         return named and len(trimmed(self.shapes[name])) > 1 and not self._left_alone.search(name)
 

@@ -80,7 +80,12 @@ LEFT_ALONE_ELSEWHERE = [
     r"^(head|proj_out)\.",
 ]
 # The values of `general.type` in files that go with a model, and hold no weights to convert.
-NO_MODELS = ("adapter", "imatrix")
+NO_MODELS = {
+    "adapter": "a LoRA adapter: merge it into its model with llama-export-lora, and convert that",
+    "imatrix": "an importance matrix: convert the model, and give this file as --imatrix",
+}
+# llama.cpp is known to crash if one of these has a block type.
+NEED_FLOATS = ("mm.input_projection.weight",)
 
 # Matrices of one architecture that have the role SENSITIVE.
 SENSITIVE_IN = {

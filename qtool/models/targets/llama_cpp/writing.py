@@ -17,6 +17,7 @@ from qtool.formats.gguf import GgufInput
 from qtool.formats.statistics import StatisticsFile
 from qtool.models.targets.llama_cpp.mixes import FILE_TYPES, fitting_type
 from qtool.models.targets.llama_cpp.model import LlamaCppModel, file_order, trimmed
+from qtool.models.targets.llama_cpp.names import NEED_FLOATS
 from qtool.plan.layout import Layout
 from qtool.types.dtype import DType, NDArray
 from qtool.types.ggml import GgmlType
@@ -163,6 +164,8 @@ def _refuse_what_llama_cpp_cannot_run(changed: list[Entry[Header]]) -> None:
                 f"llama.cpp does not run {name!r} as {values.dtype}: give --dtype f16, bf16 or "
                 "f32, or write a .safetensors file"
             )
+        if name in NEED_FLOATS and values.dtype.self_scaled:
+            raise InputError(f"llama.cpp runs {name!r} only as floats: leave it out with --skip")
         if len(trimmed(values.shape)) < 2 and values.dtype is not FLOAT32:
             raise InputError(
                 f"llama.cpp runs norms and biases only as float32: leave {name!r} out with --skip"
