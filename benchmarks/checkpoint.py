@@ -15,6 +15,7 @@ from benchmarks.harness import Goal, Row, Timing
 from benchmarks.processes import QTOOL, compile_package, fresh_race, measured, peak_mib
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINMAX = ("--calibrate", "minmax")  # as llm-compressor does without data
 INT4 = ("--dtype", "int4", "--block-size", "32", "--layout", "compressed-tensors", "-q")
 # llm-compressor pins its own dependencies, so it may live in another environment.
 PEER_PYTHON = os.environ.get("QTOOL_BENCHMARK_LLMCOMPRESSOR", sys.executable)
@@ -80,7 +81,10 @@ def scheme_row(model, scheme, repeats=5):
         folder = Path(name)
         ours, theirs, log = folder / "ours", folder / "theirs", folder / "seconds"
         jobs = {
-            "qtool": (ours, (QTOOL, "quantize", model, "-o", ours, "--scheme", scheme, "-q")),
+            "qtool": (
+                ours,
+                (QTOOL, "quantize", model, "-o", ours, "--scheme", scheme, *MINMAX, "-q"),
+            ),
             "llm-compressor": (
                 theirs,
                 (PEER_PYTHON, "-c", SCHEME_PEER, model, theirs, scheme, log),
@@ -103,10 +107,10 @@ def int4_rows(model):
     with tempfile.TemporaryDirectory(prefix="qtool-benchmark-") as name:
         folder = Path(name)
         inputs = {
-            "minmax": (model,),
+            "minmax": (model, *MINMAX),
             "mse": (model, "--calibrate", "mse"),
-            "larger": (larger_tensors(model, folder / "larger-input"),),
-            "more": (more_tensors(model, folder / "more-input"),),
+            "larger": (larger_tensors(model, folder / "larger-input"), *MINMAX),
+            "more": (more_tensors(model, folder / "more-input"), *MINMAX),
         }
         os.sync()
         jobs = {

@@ -45,7 +45,7 @@ def rows():
         yield per_tensor(
             folder,
             experts,
-            ("--scheme", "W4A16", "-q"),
+            ("--scheme", "W4A16", "--calibrate", "minmax", "-q"),
             check_experts,
             "experts of 32 x 128 to W4A16",
             "",

@@ -71,6 +71,7 @@ def rows():
             nbytes = write(source, make, layers, settings)
             started = time.perf_counter()
             command = (QTOOL, "quantize", source, "--scheme", "W4A16", "-q", "-o", target)
+            command += ("--calibrate", "minmax")
             peak = peak_mib(measured(*command))
             timings = {"one run": Timing([time.perf_counter() - started])}
             check(source, target, f"model.layers.{layers - 1}.mlp.down_proj.weight")

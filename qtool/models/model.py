@@ -124,8 +124,9 @@ class Model:
         if self.ties_head and f".{module}".endswith(tuple(f".{h}" for h in self.family.tied_heads)):
             return Role.HEAD
         # Tables go by many names, so an unknown family's matrices count only within its layers.
-        if role is Role.LINEAR and self._doubts_names and names.may_be_table(name):
-            return Role.EMBEDDING
+        in_doubt = role is Role.LINEAR and self._doubts_names
+        if in_doubt and (names.is_table(name) or names.place(module).layer is None):
+            return Role.UNKNOWN
         if role is Role.LINEAR and names.in_tower(renamed(module, self.family)):
             return Role.TOWER
         return role

@@ -21,6 +21,7 @@ class Role(StrEnum):
     ROUTER = "router"
     EMBEDDING = "embedding"
     EXPERTS = "experts"  # all of a layer's experts in one tensor
+    UNKNOWN = "unknown"  # a matrix that may be a linear layer or a table
     OTHER = "other"
 
 
@@ -127,11 +128,6 @@ def is_table(name: str) -> bool:
     """Tell whether a name, in a model of any kind, says that rows are looked up in its matrix."""
     words = [word for word in name.removesuffix(WEIGHT).split(".") if not word.isdecimal()]
     return bool(words and _TABLE.fullmatch(words[-1]))
-
-
-def may_be_table(name: str) -> bool:
-    """Tell whether a matrix is named like a table, or lies outside the layers, as tables do."""
-    return is_table(name) or place(name.removesuffix(WEIGHT)).layer is None
 
 
 def is_adapter(names: Collection[str]) -> bool:

@@ -18,11 +18,11 @@ from qtool import formats
 from qtool.arrays import Entry, Memory, Reader, Writer
 from qtool.errors import InputError
 from qtool.models.calibration.lookup import ModelStatistics
-from qtool.models.choices import Choice, Options, Request, Target, Unit
+from qtool.models.choices import Choice, Options, Request, Unit
 from qtool.models.model import CONFIG
 from qtool.models.targets.table import target_for
 from qtool.plan.files import FilePlan
-from qtool.plan.job import Job
+from qtool.plan.job import Planner, copy_job
 from qtool.plan.options import QuantizeOptions
 from qtool.plan.parsing import byte_count, refuse_unused
 from qtool.plan.quantize import quantize_planner
@@ -76,7 +76,8 @@ class Budget:
         globs = [*request.skips, *(glob for entry in request.recipe for glob in entry.globs)]
         fixed = {name for glob in globs for name in in_modules(target.source, glob)}
         self.units = [unit for unit in target.units() if fixed.isdisjoint(unit.names)]
-        self.ladders = [_ladder(target, unit) for unit in self.units]
+        self._planners: dict[str, Planner] = {}  # by their options
+        self.ladders = [self._ladder(unit) for unit in self.units]
         self.least = self._size_with([ladder[0] for ladder in self.ladders])
         if self.least > limit:
             megabytes = ceil_div(self.least, 10**4) / 100
@@ -94,7 +95,7 @@ class Budget:
                 "run qtool observe again, to a .safetensors file and without --diagonal"
             )
         ladders = [
-            _with_kl(ladder, unit, self.target, statistics, stream)
+            self._with_kl(ladder, unit, statistics, stream)
             for ladder, unit in zip(self.ladders, self.units, strict=True)
         ]
         spare = self.limit - self.least
@@ -106,6 +107,34 @@ class Budget:
             if not spare:
                 raise InputError(f"this model needs at least --size {self.limit + excess}")
             spare = max(0, spare - 2 * excess)
+
+    def _planner(self, options: Options) -> Planner:
+        if repr(options) not in self._planners:
+            asked = Choice.of("--size", **options).over(self.request.flags)
+            self._planners[repr(options)] = self.target.quantizer(self.target.with_defaults(asked))
+        return self._planners[repr(options)]
+
+    def _ladder(self, unit: Unit) -> list[Step]:
+        """Return the unit's steps, the smallest first, with no KL divergence yet."""
+        entries, steps = [self.target.source.entries[name] for name in unit.names], []
+        for options in unit.options:
+            plan = copy_job if options is None else self._planner(options).plan
+            steps.append(Step(sum(plan(entry).result.nbytes for entry in entries), 0, options))
+        return sorted(steps, key=lambda step: step.nbytes)
+
+    def _with_kl(
+        self, ladder: list[Step], unit: Unit, statistics: ModelStatistics, stream: Stream
+    ) -> list[Step]:
+        rounded = {n: self._planner(s.options) for n, s in enumerate(ladder) if s.options}
+        sums = [0.0] * len(ladder)
+        for name in unit.names if rounded else ():
+            sample = _sample(self.target.source.entries[name], statistics)
+            if sample is None:
+                # Nothing is known of the harm, so the unit gets the most bits before all others.
+                return [step._replace(kl=-1e9 * step.nbytes) for step in ladder if step.options]
+            for number, planner in rounded.items():
+                sums[number] += sample.kl(planner.options, stream)
+        return [step._replace(kl=kl) for step, kl in zip(ladder, sums, strict=True)]
 
     def _size_with(self, steps: Sequence[Step]) -> int:
         recipe = [*self.request.recipe, *_entries(self.units, steps)]
@@ -147,39 +176,6 @@ def _values(request: Request) -> int:
     return sum(entry.values.size for entry in request.source.entries.values())
 
 
-def _choice(target: Target, options: Options) -> Choice:
-    flags = target.request.flags.without(["scheme"])
-    return target.with_defaults(Choice.of("--size", **options).over(flags))
-
-
-def _ladder(target: Target, unit: Unit) -> list[Step]:
-    """Return the unit's steps, the smallest first, with no KL divergence yet."""
-    entries, steps = [target.source.entries[name] for name in unit.names], []
-    for options in unit.options:
-        if options is None:
-            steps.append(Step(sum(entry.nbytes for entry in entries), 0, None))
-        else:
-            planner = target.quantizer(_choice(target, options))
-            steps.append(Step(sum(planner.plan(e).result.nbytes for e in entries), 0, options))
-    return sorted(steps, key=lambda step: step.nbytes)
-
-
-def _with_kl(
-    ladder: list[Step], unit: Unit, target: Target, statistics: ModelStatistics, stream: Stream
-) -> list[Step]:
-    rounded = [step for step in ladder if step.options is not None]
-    options = [_choice(target, step.options or {}).options for step in rounded]
-    sums = np.zeros(len(rounded))
-    for name in unit.names if rounded else ():
-        sample = _sample(target.source.entries[name], statistics)
-        if sample is None:
-            # Nothing is known of the harm, so the unit gets the most bits that it can.
-            return [step._replace(kl=-1e9 * step.nbytes) for step in rounded]
-        sums += [sample.kl(own, stream) for own in options]
-    measured = [step._replace(kl=float(kl)) for step, kl in zip(rounded, sums, strict=True)]
-    return sorted([*measured, *(s for s in ladder if s.options is None)], key=lambda s: s.nbytes)
-
-
 class _Sample(NamedTuple):
     """Some rows of a tensor, drawn as often as they count, and what each value's error costs."""
 
@@ -191,7 +187,7 @@ class _Sample(NamedTuple):
         importance = Memory.of(np.float32(weights / weights.max(1, keepdims=True)), FLOAT32)
         trial = replace(options, statistics=None, importance=importance, calibrate="mse")
         trial = replace(trial, fake=True, fake_dtype=None, stats=False, min_sqnr=None)
-        job: Job = quantize_planner(trial).plan(Entry[Reader]("", Memory.of(self.values, FLOAT32)))
+        job = quantize_planner(trial).plan(Entry[Reader]("", Memory.of(self.values, FLOAT32)))
         rounded = Memory(FLOAT32, self.values.shape)
         run_job(stream, job, Entry[Writer]("", rounded))
         return float(np.sum(self.costs * np.square(rounded.values() - self.values)))

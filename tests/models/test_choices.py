@@ -1,16 +1,30 @@
 """The obvious command gives the best result: defaults, what rules inherit, and what is refused."""
 
 import json
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 from conftest import assert_same
-from gguf_models import build, digest, noise, types_of, write
+from gguf_models import build, digest, noise, types_of
 from test_scheme_bytes import write_model as write_family
-from test_schemes import DENSE, W4A16, Q, format_of, layers, write_model, write_recipe, written
+from test_schemes import (
+    DENSE,
+    SPARSE,
+    W4A16,
+    Q,
+    format_of,
+    layers,
+    write_model,
+    write_recipe,
+    written,
+)
 
 import qtool
+from qtool.models.model import Model
+from qtool.models.names import Role
+from qtool.run.files import Files, read_options
 
 OUTSIDE = {"model.embed_tokens.weight": (64, 128), "model.norm.weight": (128,)}
 
@@ -183,12 +197,6 @@ def test_another_kind_of_model_keeps_its_tables(report):
     assert list(by_name(report("quantize model --scheme W4A16"), "to")) == [
         "blocks.0.attn.to_q.weight"
     ]
-    names = [*TABLES, "blocks.0.attn.to_q", "text_embedding.linear"]
-    write(
-        "in.gguf", {f"{name}.weight": noise(name, 2, 256) for name in names}, architecture="hyvid"
-    )
-    report("quantize in.gguf --scheme Q8_0")
-    assert list(types_of("in-Q8_0.gguf").values()) == ["F32"] * len(TABLES) + ["Q8_0"] * 2
 
 
 def test_the_hints_for_a_checkpoint_lead_somewhere(run):
@@ -211,3 +219,25 @@ def test_what_no_consumer_loads_is_refused(run):
     hint = run("quantize mixtral", flags, status=2).stderr
     assert "would load nowhere" in hint and "--scheme FP8_DYNAMIC" in hint
     assert "warning" not in run("quantize mixtral --scheme FP8_DYNAMIC").stderr
+
+
+def test_a_rule_converts_a_matrix_that_might_have_been_a_table(run):
+    write_model(["proj_out", "blocks.0.attn.to_q"], "novel")
+    write_recipe(("proj_out", 'dtype = "int8"'))
+    run("quantize model -o out --scheme W4A16 --recipe recipe.toml")
+    assert format_of("proj_out") == "int8"
+
+
+def test_a_model_describes_its_tensors_in_either_container(folder):
+    write_model([*layers(SPARSE, "encoder.layer"), "lm_head"], "mixtral")
+    build("in.gguf", 3, ["attn_v", "ffn_gate_inp", "ffn_up_exps"], experts=2)
+    with closing(Files(read_options())) as files:
+        checkpoint, gguf = (Model(files.open(path)).tensors for path in ("model", "in.gguf"))
+    up = checkpoint["encoder.layer.2.mlp.experts.1.w3.weight"]
+    assert (up.role, up.layer, up.expert, up.transposed) == (Role.LINEAR, 2, 1, False)
+    assert up.fused == (up.name.replace("w3", "w1"), up.name)
+    for name, role in (("self_attn.v_proj", Role.LINEAR), ("mlp.experts.0.w3", Role.EXPERTS)):
+        [other] = checkpoint[f"encoder.layer.2.{name}.weight"].gguf_names
+        assert (gguf[other].role, gguf[other].layer) == (role, 2)
+    assert gguf["output.weight"].role is checkpoint["lm_head.weight"].role is Role.HEAD
+    assert gguf["blk.0.ffn_gate_inp.weight"].role is Role.ROUTER

@@ -129,6 +129,18 @@ def test_a_checkpoint_keeps_to_what_its_consumers_load(run, report):
     assert digest("again/model.safetensors") == digest("out/model.safetensors")
 
 
+def test_gptq_is_the_default_with_products_and_a_rule_keeps_it(report):
+    write_statistics(write_model(DENSE))
+    write_recipe(("o_proj", "block-size = 32"))
+    command = "quantize model --scheme W4A16 --activations seen.safetensors --recipe recipe.toml"
+    for flags in ("", "--calibrate gptq"):
+        assert all("gptq" in t["on_host"] for t in report(command, flags, "--dry-run")["tensors"])
+
+
+def test_a_size_is_checked_before_the_model_is_run(gguf, run):
+    assert "the smallest is" in run("quantize m-f32.gguf --size 1KB", status=2).stderr
+
+
 def test_fixed_scales_give_the_largest_code_to_the_largest_value(run):
     tensors = write_model(layers(DENSE))
     write_statistics(tensors)

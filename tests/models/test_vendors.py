@@ -215,6 +215,13 @@ def test_awq_s_activation_scales_go_into_the_next_layer(
     assert not plain
 
 
+def test_awq_moves_to_a_scheme_of_its_own_form_without_loss(run, rng):
+    values = write(rng, awq)
+    run("quantize theirs -o ours --scheme W4A16_ASYM")
+    for name, want in values.items():
+        assert_same(qtool.dequantize(qtool.load(f"ours:{name}")), want)
+
+
 def test_old_awq_configs(run, rng):
     tensors, _, want = awq(rng, UP, (40, 96))
     write_folder("theirs", tensors, {"dtype": "float32"})

@@ -10,7 +10,6 @@ from qtool.arrays import Entry, Reader
 from qtool.errors import InputError
 from qtool.formats.gguf import GgufInput
 from qtool.models.choices import FLAG, Choice, Request, Unit
-from qtool.models.names import is_table
 from qtool.models.targets.llama_cpp.mixes import ALIASES, FILE_TYPES, MIXES, fitting_type
 from qtool.models.targets.llama_cpp.model import LlamaCppModel
 from qtool.models.targets.llama_cpp.writing import Intent, LlamaCpp
@@ -42,15 +41,9 @@ class GgufTarget(PlainTarget):
                 "give one of them. A --recipe gives some tensors another type"
             )
 
-    def converts(self, name: str) -> bool:
-        """Tell whether a tensor may change its type if the user does not name it."""
-        # Other programs, such as those for video models, look rows up in floats only.
-        is_foreign = self.model.architecture and not self.model.is_for_llama_cpp
-        return self.model.converts(name) and not (is_foreign and is_table(name))
-
     def quantizer(self, choice: Choice) -> Planner:
         if types := self._types(choice):
-            return MixPlanner(self, choice.options, *types)
+            return MixPlanner(self.model, choice.options, *types)
         return self._on_matrices(super().quantizer(choice))
 
     def converter(self) -> Planner:
@@ -69,14 +62,14 @@ class GgufTarget(PlainTarget):
 
     def units(self) -> list[Unit]:
         units = []
-        for name in filter(self.converts, self.source.entries):
+        for name in filter(self.model.converts, self.source.entries):
             width = self.model.shapes[name][-1]
             fitting = [row for row in FILE_TYPES if row.self_scaled and width % row.group == 0]
             units.append(Unit((name,), [*({"dtype": row.name} for row in fitting), None]))
         return units
 
     def _on_matrices(self, planner: Planner) -> Planner:
-        return MatrixPlanner(self, planner) if self.model.architecture else planner
+        return MatrixPlanner(self.model, planner) if self.model.architecture else planner
 
     def _types(self, choice: Choice) -> tuple[DType, Intent] | None:
         """Return the main type and each tensor's type, unless the choice is none of llama.cpp's."""
@@ -89,7 +82,7 @@ class GgufTarget(PlainTarget):
             return None
         if not dtype.self_scaled and choice.reasons["dtype"] == FLAG:
             raise InputError(f"{dtype} needs no scales: use qtool cast --dtype {dtype}")
-        names = filter(self.converts, self.model.shapes)
+        names = filter(self.model.converts, self.model.shapes)
         return dtype, Intent(FILE_TYPES[dtype], dict.fromkeys(names, dtype))
 
     def _mix(self, name: str, has_importance: bool) -> tuple[DType, Intent]:
@@ -110,8 +103,8 @@ class GgufTarget(PlainTarget):
 class MatrixPlanner(Planner):
     """Keeps another planner to the tensors that llama-quantize converts, so norms stay float32."""
 
-    def __init__(self, target: GgufTarget, inner: Planner) -> None:
-        self.target, self.inner = target, inner
+    def __init__(self, model: LlamaCppModel, inner: Planner) -> None:
+        self.model, self.inner = model, inner
         self.options, self.scales = inner.options, inner.scales
 
     def by_default(self, entry: Entry[Reader]) -> bool:
@@ -129,7 +122,7 @@ class MatrixPlanner(Planner):
     def _is_safe(self, entry: Entry[Reader]) -> bool:
         # A cast that changes nothing is how a quantized model moves to another container.
         unchanged = isinstance(self.inner, CastPlanner) and self.inner.dtype is entry.values.dtype
-        return unchanged or self.target.converts(entry.name)
+        return unchanged or self.model.converts(entry.name)
 
 
 class MixPlanner(Planner):
@@ -138,15 +131,15 @@ class MixPlanner(Planner):
     scales = True
 
     def __init__(
-        self, target: GgufTarget, options: QuantizeOptions, dtype: DType, intent: Intent
+        self, model: LlamaCppModel, options: QuantizeOptions, dtype: DType, intent: Intent
     ) -> None:
-        self.target, self.options, self.dtype, self.types = target, options, dtype, intent.types
+        self.model, self.options, self.dtype, self.types = model, options, dtype, intent.types
         self._planners: dict[DType, GgmlPlanner] = {}
         self._own = self._planner(dtype if dtype.self_scaled else Q8_0)  # it checks the options
 
     def accepts(self, entry: Entry[Reader]) -> bool:
         readable = entry.values.dtype.is_wide_float or entry.quantized
-        return readable and self.target.converts(entry.name)
+        return readable and self.model.converts(entry.name)
 
     def matching(self, runtime: str) -> Planner:
         return self._own.matching(runtime)
