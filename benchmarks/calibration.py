@@ -1,212 +1,212 @@
-"""Each way to calibrate, beside llm-compressor and llama-quantize, by KL divergence.
+"""Each way to calibrate, beside AutoRound and llama-quantize, by KL divergence and by time.
 
-    python -m benchmarks.calibration                       every table
-    python -m benchmarks.calibration int4 135m [ROW...]    a checkpoint; ROW is a key of INT4_ROWS
-    python -m benchmarks.calibration gguf gpt2 [MIX...]    a GGUF file
-    python -m benchmarks.calibration time 135m             wall and CPU seconds, measured afresh
-    python -m benchmarks.calibration layer                 time and memory for an 8B model's layers
+    python -m benchmarks.calibration int4 MODEL [ROW...]     a checkpoint; ROW is a key of ROWS
+    python -m benchmarks.calibration gguf MODEL MIX [ROW...]  a GGUF; ROW is a key of GGUF_ROWS
+    python -m benchmarks.calibration time MODEL               gptq from saved statistics
+    python -m benchmarks.calibration block                    one block of Llama 3.1 8B's shapes
 
-See divergence.py for the text and the variables. Delete a file of the cache to measure it again.
+All methods calibrate on the same windows, which the model writes: QTOOL_BENCHMARK_TOKENS of them
+(262144). QTOOL_RELEASED is the command of qtool 0.2.0. See divergence.py for the other variables.
+Delete a file of the cache to measure it again.
 """
 
 import json
 import os
-import resource
+import shlex
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
 
-from benchmarks.checkpoint import INT4, PEER_PYTHON
 from benchmarks.divergence import (
     LLAMA_CPP,
+    TEXTS,
     THREADS,
     cached,
-    calibration_text,
     checkpoint,
     divergences,
     gguf,
     gguf_divergence,
-    llama,
-    mean_and_error,
     output_of,
 )
-from benchmarks.processes import QTOOL, compile_package, measured, peak_mib
 
-SEEN = "seen.safetensors"
-OURS = {
-    "minmax": "",
-    "mse": "--calibrate mse",
-    "signed": "--calibrate mse --signed-scales",
-    "weighted": f"--calibrate mse --activations {SEEN}",
-    "gptq": f"--calibrate gptq --activations {SEEN}",
-}
-# llm-compressor's observer, its order of columns, of which it has only these two, and its damping.
-THEIRS = {
-    "peer-mse": ("mse", "weight", 0.01),
-    "peer-imatrix": ("imatrix_mse", "weight", 0.01),
-    "peer-imatrix-less-damped": ("imatrix_mse", "weight", 0.002),
-    "peer-imatrix-more-damped": ("imatrix_mse", "weight", 0.05),
-    "peer-imatrix-unordered": ("imatrix_mse", "none", 0.01),
-}
-INT4_ROWS = [*OURS, *THEIRS]
-# After a slash comes the type of the embedding. It is the head too, and llama-imatrix skips it.
-MIXES = {
-    "135m": ["Q4_0"],
-    "gpt2": ["Q4_0", "Q4_K_M"]
-    + [f"{mix}/f16" for mix in ("Q2_K", "Q3_K_M", "IQ4_XS", "Q4_0", "Q4_K_M", "Q6_K", "Q8_0")],
-}
-RECIPE = """
-rule = [{{tensor = "token_embd.weight", dtype = "{}"}}, {{tensor = "*", calibrate = "gptq"}}]
-"""
+QTOOL = (sys.executable, "-m", "qtool")
+TOKENS = int(os.environ.get("QTOOL_BENCHMARK_TOKENS", 262_144))
+INT4 = ("--dtype", "int4", "--block-size", 32, "--fake")
+NVFP4 = ("--dtype", "nvfp4", "--fake")
+BEST = ("--calibrate", "best", "--max-tokens", TOKENS)
 
 
 def timed(*command):
-    """Wall seconds and CPU seconds of a whole process."""
-
-    def clocks():
-        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return np.array([time.perf_counter(), usage.ru_utime + usage.ru_stime])
-
-    started = clocks()
+    """The wall seconds of a whole process."""
+    started = time.perf_counter()
     output_of(*command)
-    return clocks() - started
+    return time.perf_counter() - started
 
 
-def observe(model, output):
-    return timed(QTOOL, "observe", checkpoint(model), "--text", calibration_text(), "-o", output)
+def own_tokens(model):
+    """The windows that qtool has the model write. Their seed is fixed."""
+
+    def write(path):
+        from qtool.models.calibration.text import Text
+        from qtool.models.frameworks.runner import Runner
+
+        runner = Runner(str(checkpoint(model)), Text(max_tokens=TOKENS))
+        with runner.running():
+            np.save(path, runner.write_text(lambda done: None).numpy())
+
+    return cached(f"{model}-{TOKENS}.npy", write)
 
 
-def seen(model):
-    return cached(f"seen-{model}.safetensors", lambda path: observe(model, path))
+def own_text(model):
+    """The same windows as records of text, for programs that take no tokens."""
+
+    def write(path):
+        from transformers import AutoTokenizer
+
+        texts = AutoTokenizer.from_pretrained(checkpoint(model)).batch_decode(
+            np.load(own_tokens(model))
+        )
+        path.write_text("\n".join(map(json.dumps, texts)), "utf-8")
+
+    return cached(f"{model}-{TOKENS}.jsonl", write)
 
 
-def to_int4(model, row, output, statistics=None):
-    if row in THEIRS:
-        script = Path(__file__).with_name("llm_compressor_gptq.py")
-        # -P keeps this folder's modules from hiding the peer's.
-        command = (PEER_PYTHON, "-P", script, checkpoint(model), calibration_text())
-        return timed(*command, output, *THEIRS[row])
-    flags = [(statistics or seen(model)) if word == SEEN else word for word in OURS[row].split()]
-    return timed(QTOOL, "quantize", checkpoint(model), "-o", output, *INT4, *flags)
+def observed(model, suffix=".safetensors"):
+    def observe(path):
+        seconds = timed(*QTOOL, "observe", checkpoint(model), "--max-tokens", TOKENS, "-o", path)
+        print(f"{model}: observe took {seconds:.1f} s", flush=True)
+
+    return cached(f"{model}-{TOKENS}-statistics{suffix}", observe)
 
 
-def int4_divergences(model, row):
-    def convert(path):
-        wall, cpu = to_int4(model, row, path)
-        print(f"{model}, {row}: {wall:.1f} s, {cpu:.1f} s of CPU", file=sys.stderr, flush=True)
+def ours(*flags, statistics=False):
+    def convert(model, output):
+        more = ("--activations", observed(model)) if statistics else ()
+        return timed(*QTOOL, "quantize", checkpoint(model), "-o", output, *flags, *more)
 
-    def measure(path):
-        np.save(path, divergences(model, cached(f"{model}-{row}", convert)))
+    return convert
 
-    return np.load(cached(f"{model}-{row}.npy", measure))
+
+def released(model, output):
+    """qtool 0.2.0's observe and gptq."""
+    program, folder = shlex.split(os.environ["QTOOL_RELEASED"]), checkpoint(model)
+    seen, codes = output.with_name("seen.safetensors"), output.with_name("codes")
+    seconds = timed(*program, "observe", folder, "--text", own_text(model), "-o", seen)
+    flags = ("--scheme", "W4A16", "--block-size", 32, "--calibrate", "gptq", "--activations", seen)
+    seconds += timed(*program, "quantize", folder, "-o", codes, *flags)
+    output_of(*program, "dequantize", codes, "-o", output)
+    return seconds
+
+
+def autoround(model, output):
+    tokens = own_tokens(model)
+    return timed(sys.executable, "-m", "benchmarks.autoround", checkpoint(model), tokens, output)
+
+
+ROWS = {
+    "minmax": ours(*INT4, "--calibrate", "minmax"),
+    "mse": ours(*INT4),
+    "gptq": ours(*INT4, statistics=True),
+    "best": ours(*INT4, *BEST),
+    "autoround": autoround,
+    "released": released,
+    "nvfp4-mse": ours(*NVFP4),
+    "nvfp4-gptq": ours(*NVFP4, statistics=True),
+    "nvfp4-best": ours(*NVFP4, *BEST),
+}
+GGUF_ROWS = ("llama-quantize", "gptq", "best")
 
 
 def int4_table(model, *rows):
-    """The last column pairs the rows window by window, since a window's tokens are related."""
-    found = {row: int4_divergences(model, row) for row in rows or INT4_ROWS}
-    best = min(found.values(), key=np.mean)
-    print(f"\n| {model}, int4 | KL | above the best row |\n|---|---|---|")
-    for row, values in found.items():
-        figures = mean_and_error(values), mean_and_error((values - best).mean(axis=1))
-        print(f"| {row} |", *(f"{mean:.4f} ± {error:.4f} |" for mean, error in figures))
+    print(f"\n| {model}, {TOKENS:,} tokens | KL |", *(f"{kind} |" for kind in TEXTS), "s |")
+    for row in rows or ["minmax", "mse", "gptq", "best", "autoround"]:
+
+        def measure(path, row=row):
+            seconds = ROWS[row](model, path.with_name("model"))
+            [found] = divergences(model, path.with_name("model"))
+            path.write_text(json.dumps([found.tolist(), seconds]), "utf-8")
+
+        found, seconds = json.loads(cached(f"{model}-{TOKENS}-{row}.json", measure).read_bytes())
+        figures = (f"{figure:.4f} |" for figure in (np.mean(found), *np.mean(found, axis=1)))
+        print(f"| {row} |", *figures, f"{seconds:.1f} |", flush=True)
 
 
-def imatrix(model):
-    arguments = ("-m", gguf(model), "-f", calibration_text(), "--no-ppl")
-    return cached(
-        f"{model}-imatrix.gguf", lambda out: llama("llama-imatrix", *arguments, "-o", out)
-    )
+def gguf_table(model, mix, *rows):
+    """llama-quantize gets qtool's matrix, which also has an entry for the embedding."""
+
+    def convert(row, output):
+        if row == "llama-quantize":
+            matrix = ("--imatrix", observed(model, ".gguf"))
+            return timed(LLAMA_CPP / "bin" / row, *matrix, gguf(model), output, mix, THREADS)
+        flags = (*BEST, "--model", checkpoint(model))
+        flags = flags if row == "best" else ("--activations", observed(model))
+        return timed(*QTOOL, "quantize", gguf(model), "-o", output, "--scheme", mix, *flags)
+
+    print(f"\n| {model}, {mix}, {TOKENS:,} tokens | MB | KL |")
+    for row in rows or GGUF_ROWS:
+
+        def measure(path, row=row):
+            file = path.with_suffix(".gguf")
+            convert(row, file)
+            figures = [file.stat().st_size / 1e6, *gguf_divergence(model, file)]
+            path.write_text(json.dumps(figures), "utf-8")
+
+        figures = json.loads(cached(f"{model}-{TOKENS}-{mix}-{row}.json", measure).read_bytes())
+        print(f"| {row} |", "{:.1f} | {:.4f} ± {:.4f} |".format(*figures), flush=True)
 
 
-def gguf_figures(model, row, tool):
-    """The KL divergence, its standard error and the file's size."""
-    mix, _, embedding = row.partition("/")
-    name = f"{model}-{row.replace('/', '-')}-{tool}"
-
-    def convert(path):
-        if tool == "peer":
-            program = LLAMA_CPP / "bin/llama-quantize"
-            flags = ("--imatrix", imatrix(model))
-            flags += ("--token-embedding-type", embedding) if embedding else ()
-            output_of(program, *flags, gguf(model), path, mix, THREADS)
-        else:
-            flags = ("--scheme", mix, "--activations", seen(model), "--calibrate", tool)
-            if embedding:
-                path.with_suffix(".toml").write_text(RECIPE.format(embedding))
-                flags += ("--recipe", path.with_suffix(".toml"))
-            output_of(QTOOL, "quantize", gguf(model), "-o", path, *flags)
-
-    def measure(path):
-        file = cached(f"{name}.gguf", convert)
-        path.write_text(json.dumps([*gguf_divergence(model, file), os.path.getsize(file)]))
-
-    return json.loads(cached(f"{name}.json", measure).read_text())
+def time_table(model):
+    """The best of three whole processes."""
+    flags = ("--scheme", "W4A16", "--block-size", 32, "--activations", observed(model), "--force")
+    with tempfile.TemporaryDirectory(prefix="qtool-benchmark-") as folder:
+        command = (*QTOOL, "quantize", checkpoint(model), "-o", Path(folder, "out"), *flags)
+        for more in (), ("--no-stats",):
+            seconds = min(timed(*command, *more) for _ in range(3))
+            print(f"{model}: gptq", *more, f"took {seconds:.2f} s on {os.cpu_count()} CPUs")
 
 
-def gguf_table(model, *mixes):
-    print(f"\n| {model} | MB | llama-quantize | MB | qtool, gptq | ratio |\n{'|---' * 6}|")
-    for mix in mixes or MIXES[model]:
-        both = [gguf_figures(model, mix, tool) for tool in ("peer", "gptq")]
-        cells = (f"{size / 1e6:.2f} | {mean:.5f} ± {error:.5f} |" for mean, error, size in both)
-        print(f"| {mix} |", *cells, f"{both[1][0] / both[0][0]:.2f} |", flush=True)
+def block_table():
+    """`best` on one block of random weights and a small vocabulary. It needs a GPU."""
+    import resource
 
+    import torch
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-def time_table(model, *peers):
-    """Whole processes, once each."""
-    compile_package()
+    import qtool
+
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
+    words = [f"w{number}" for number in range(4096)]
+    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     with tempfile.TemporaryDirectory(prefix="qtool-benchmark-") as name:
-        folder = Path(name)
-        seconds = {"observe": observe(model, folder / SEEN)}
-        seconds["gptq"] = to_int4(model, "gptq", folder / "gptq", folder / SEEN)
-        seconds["observe and gptq"] = seconds["observe"] + seconds["gptq"]
-        seconds |= {row: to_int4(model, row, folder / row) for row in peers or ["peer-imatrix"]}
-    print(f"\n| {model} | wall, s | CPU, s |\n|---|---|---|")
-    for row, (wall, cpu) in seconds.items():
-        print(f"| {row} | {wall:.1f} | {cpu:.1f} |")
-
-
-def write_layer(folder, outputs, inputs):
-    """Random weights, and the statistics of inputs that have 256 causes in common."""
-    rng = np.random.default_rng(0)
-    weights = rng.standard_normal((outputs, inputs), np.float32).astype(np.float16)
-    save_file({"layer.weight": weights}, folder / "layer.safetensors")
-    causes = rng.standard_normal((256, inputs), np.float32)
-    products = causes.T @ causes / 256 + np.eye(inputs, dtype=np.float32)
-    statistics = {
-        "x.tokens": np.int64([1 << 18]),
-        "x.squares": products.diagonal()[None].copy(),
-        "x.products": products[np.tri(inputs, dtype=bool)][None],
-    }
-    described = {"version": 1, "weights": {"layer.weight": {"input": "x"}}}
-    save_file(statistics, folder / SEEN, {"qtool.activations": json.dumps(described)})
-
-
-def layer_table():
-    """Whole processes, once each."""
-    compile_package()
-    print("\n| outputs x inputs | s | with --no-stats | peak MiB |\n|---|---|---|---|")
-    for shape in (4096, 14336), (14336, 4096), (4096, 4096), (1024, 4096):
-        with tempfile.TemporaryDirectory(prefix="qtool-benchmark-") as name:
-            folder = Path(name)
-            write_layer(folder, *shape)
-            command = (QTOOL, "quantize", folder / "layer.safetensors", "-q", "--dtype", "int4")
-            command += ("--block-size", 32, "--calibrate", "gptq", "--activations", folder / SEEN)
-            started = time.perf_counter()
-            peak = peak_mib(measured(*command, "--stats", "-o", folder / "a.safetensors"))
-            seconds = time.perf_counter() - started
-            bare = timed(*command, "--no-stats", "-o", folder / "b.safetensors")[0]
-        print("| {} x {} |".format(*shape), f"{seconds:.1f} | {bare:.1f} | {peak:.0f} |")
+        model, text, output = (Path(name, part) for part in ("model", "text.txt", "out"))
+        config = LlamaConfig(vocab_size=len(words), num_hidden_layers=1, **sizes)
+        with torch.device("cuda"):
+            LlamaForCausalLM(config).bfloat16().save_pretrained(model)
+        PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(model)
+        text.write_text(" ".join(np.random.default_rng(0).choice(words, TOKENS)), "utf-8")
+        torch.cuda.reset_peak_memory_stats()
+        started = time.perf_counter()
+        options = {"scheme": "W4A16", "calibrate": "best", "text": text, "max_tokens": TOKENS}
+        report = qtool.convert("quantize", model, output, **options)
+        seconds = time.perf_counter() - started
+    host = sum(tensor["seconds"]["compute"] for tensor in report["tensors"])
+    print(f"one block, {TOKENS:,} tokens: {seconds:.1f} s, of which {host:.1f} on the host")
+    peaks = torch.cuda.max_memory_allocated(), 1024 * resource.getrusage(0).ru_maxrss
+    for place, peak in zip(("device", "host"), peaks, strict=True):
+        forecast = report["model_run"][f"{place}_bytes"]
+        print(f"{place}: peak {peak / 2**30:.1f} GiB, forecast {forecast / 2**30:.1f} GiB")
 
 
 def main():
-    tables = {"int4": int4_table, "gguf": gguf_table, "time": time_table, "layer": layer_table}
-    every = "int4 135m", "int4 360m", "gguf 135m", "gguf gpt2", "time 135m", "layer"
-    for table, *arguments in [sys.argv[1:]] if sys.argv[1:] else map(str.split, every):
-        tables[table](*arguments)
+    tables = {"int4": int4_table, "gguf": gguf_table, "time": time_table, "block": block_table}
+    if len(sys.argv) < 2 or sys.argv[1] not in tables:
+        sys.exit(__doc__)
+    tables[sys.argv[1]](*sys.argv[2:])
 
 
 if __name__ == "__main__":

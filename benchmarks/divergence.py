@@ -1,18 +1,18 @@
-"""The KL divergence of converted models from their original, on text that every machine has.
+"""The KL divergence of converted models from their original, on four kinds of text.
 
     python -m benchmarks.divergence MODEL PATH...
 
 MODEL is a key of MODELS, and each PATH a checkpoint folder or a GGUF file. What is slow to make
 is kept in the folder QTOOL_BENCHMARK_CACHE. LLAMA_CPP is the prefix of llama.cpp's programs, and
-LLAMA_CPP_SOURCE the folder of its convert_hf_to_gguf.py.
+LLAMA_CPP_SOURCE the folder of its convert_hf_to_gguf.py. No method sees these texts.
 """
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
+from importlib import metadata
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -21,13 +21,14 @@ import numpy as np
 MODELS = {
     "135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
-    "gpt2": "openai-community/gpt2",
+    "pythia": "EleutherAI/pythia-160m",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
 CACHE = Path(os.environ.get("QTOOL_BENCHMARK_CACHE") or Path(tempfile.gettempdir(), "qtool-kl"))
 LLAMA_CPP = Path(os.environ.get("LLAMA_CPP") or Path(__file__).parents[1] / ".llama-cpp").resolve()
 THREADS = os.environ.get("OMP_NUM_THREADS") or os.cpu_count()
-WINDOW, HELD_OUT_WINDOWS = 512, 16
-CALIBRATION_CHARACTERS, MANUAL_CHARACTERS = 46_000, 28_000
+WINDOW = 512
+WINDOWS = int(os.environ.get("QTOOL_BENCHMARK_WINDOWS", 8))  # of each kind of text
 
 
 def cached(name, make):
@@ -48,85 +49,91 @@ def output_of(*command):
     return done.stdout
 
 
-def _manual(half, characters):
-    """The openings of every other topic of Python's manual. No paragraph is in both halves."""
-    known, chosen = set(), []
-    for number, name in enumerate(sorted(topics, key=lambda name: (len(topics[name]), name))):
-        paragraphs = dict.fromkeys(" ".join(p.split()) for p in topics[name].split("\n\n"))
-        new = [p for p in paragraphs if p not in known and not re.search(r"[-=*]{4}", p)]
-        known.update(new)
-        if number % 2 == half:
-            chosen.append("\n".join(new))
-    limit = next(n for n in range(9999) if sum(len(t[:n]) for t in chosen) >= characters)
-    return "\n\n".join(topic[:limit] for topic in chosen if topic)
+def _manual():
+    """The openings of the topics of Python's manual."""
+    return "\n\n".join(" ".join(topics[name].split())[:600] for name in sorted(topics))
 
 
-def calibration_text():
-    text = _manual(0, CALIBRATION_CHARACTERS)
-    return cached("calibration.txt", lambda path: path.write_text(text, "utf-8"))
+def _source():
+    names = "argparse.py bisect.py csv.py fractions.py json/decoder.py queue.py shlex.py wave.py"
+    files = (Path(os.__file__).parent / name for name in names.split())
+    return "\n".join(file.read_text("utf-8")[-3500:] for file in files)
 
 
-def held_out_text():
-    licence = Path(os.__file__).with_name("LICENSE.txt").read_text("utf-8")
-    text = _manual(1, MANUAL_CHARACTERS) + "\n\n" + " ".join(licence.split())
-    return cached("held-out.txt", lambda path: path.write_text(text, "utf-8"))
+def _licences():
+    texts = [Path(os.__file__).with_name("LICENSE.txt").read_text("utf-8")]
+    files = metadata.files("transformers")
+    texts += [file.read_text("utf-8") for file in files if file.name == "LICENSE"]
+    return " ".join(" ".join(texts).split())
+
+
+def _readmes():
+    names = "rich tqdm safetensors accelerate huggingface_hub transformers pandas click numpy"
+    lines = (metadata.metadata(name).json["description"].splitlines() for name in names.split())
+    prose = ([line for line in own if len(line) > 60 and "http" not in line] for own in lines)
+    return "\n\n".join("\n".join(own)[:4000] for own in prose)
+
+
+TEXTS = {"manual": _manual, "source": _source, "licences": _licences, "READMEs": _readmes}
+
+
+def held_out(kind):
+    return cached(f"{kind}.txt", lambda path: path.write_text(TEXTS[kind](), "utf-8"))
 
 
 def checkpoint(model):
-    from huggingface_hub import snapshot_download
+    def download(path):
+        from huggingface_hub import snapshot_download
 
-    files = ["*config.json", "tokenizer.json", "vocab.json", "merges.txt", "model.safetensors"]
-    return Path(snapshot_download(MODELS[model], allow_patterns=files))
+        files = ["*config.json", "tokenizer.json", "special_tokens_map.json", "model.safetensors"]
+        snapshot_download(MODELS[model], allow_patterns=files, local_dir=path)
+
+    return cached(model, download)
 
 
-def _log_probabilities(folder, model):
-    """Those of each held-out window, with the folder as transformers loads it, in float32."""
+def _windows(model):
+    """The first windows of each text, as tokens of the shape [texts * WINDOWS, WINDOW]."""
     import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(checkpoint(model))
-    tokens = tokenizer(held_out_text().read_text("utf-8"), return_tensors="pt", verbose=False)
-    windows = tokens.input_ids[0, : HELD_OUT_WINDOWS * WINDOW].reshape(HELD_OUT_WINDOWS, 1, WINDOW)
-    loaded = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    texts = [held_out(kind).read_text("utf-8") for kind in TEXTS]
+    tokens = tokenizer(texts, verbose=False).input_ids
+    return torch.tensor([own[: WINDOWS * WINDOW] for own in tokens]).view(-1, WINDOW), tokenizer
+
+
+def divergences(model, *folders):
+    """For each folder, the mean KL(original || converted) in nats, as [texts, WINDOWS].
+
+    transformers runs all in float32.
+    """
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    device, found = "cuda" if torch.cuda.is_available() else "cpu", []
+    original, *converted = (
+        AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
+        for folder in (checkpoint(model), *folders)
+    )
     with torch.no_grad():
-        for window in windows:
-            yield loaded(window, use_cache=False).logits[0].log_softmax(-1).numpy()
-
-
-def divergences(model, folder):
-    """KL(original || converted) in nats at each position, of the shape [windows, WINDOW]."""
-
-    def save_original(path):
-        path.mkdir()
-        for number, window in enumerate(_log_probabilities(checkpoint(model), model)):
-            np.save(path / f"{number}.npy", window)
-
-    original, found = cached(f"{model}-log-probabilities", save_original), []
-    for number, log_q in enumerate(_log_probabilities(folder, model)):
-        log_p = np.load(original / f"{number}.npy", mmap_mode="r")
-        found.append(np.vecdot(np.exp(log_p), log_p - log_q))
-    return np.array(found, np.float64)
-
-
-def mean_and_error(values):
-    return values.mean(), values.std(ddof=1) / np.sqrt(values.size)
+        for window in _windows(model)[0].to(device).split(1):
+            log_p = original(window, use_cache=False).logits[0].log_softmax(-1)
+            for each in converted:
+                log_q = each(window, use_cache=False).logits[0].log_softmax(-1)
+                found.append(torch.linalg.vecdot(log_p.exp(), log_p - log_q).mean().item())
+    return np.array(found).reshape(len(TEXTS), WINDOWS, len(folders)).transpose(2, 0, 1)
 
 
 def gguf(model):
     """The original in 16 bits, from llama.cpp's converter."""
 
     def convert(path):
-        folder = shutil.copytree(checkpoint(model), path.with_name(model))
-        if model == "gpt2":  # the converter refuses its attention masks
-            from safetensors.numpy import load_file, save_file
-
-            tensors = load_file(folder / "model.safetensors")
-            kept = {name: t for name, t in tensors.items() if not name.endswith(".attn.bias")}
-            save_file(kept, folder / "model.safetensors", {"format": "pt"})
         converter = Path(os.environ["LLAMA_CPP_SOURCE"], "convert_hf_to_gguf.py")
-        output_of(sys.executable, converter, folder, "--outtype", "f16", "--outfile", path)
+        output_of(
+            sys.executable, converter, checkpoint(model), "--outtype", "auto", "--outfile", path
+        )
 
-    return cached(f"{model}-f16.gguf", convert)
+    return cached(f"{model}.gguf", convert)
 
 
 def llama(program, *arguments):
@@ -137,8 +144,10 @@ def gguf_divergence(model, file):
     """The mean and its standard error. llama-perplexity scores the second half of each window."""
 
     def save_original(path):
-        text = ("-f", held_out_text(), "--chunks", HELD_OUT_WINDOWS)
-        llama("llama-perplexity", "-m", gguf(model), *text, "--kl-divergence-base", path)
+        windows, tokenizer = _windows(model)
+        text = path.with_suffix(".txt")
+        text.write_text(tokenizer.decode(windows.flatten()), "utf-8")
+        llama("llama-perplexity", "-m", gguf(model), "-f", text, "--kl-divergence-base", path)
 
     original = cached(f"{model}-logits.bin", save_original)
     log = llama("llama-perplexity", "-m", file, "--kl-divergence-base", original, "--kl-divergence")
@@ -149,10 +158,10 @@ def main():
     model, *paths = sys.argv[1:]
     for path in map(Path, paths):
         if path.is_dir():
-            mean, error = mean_and_error(divergences(model, path))
+            [found] = divergences(model, path)
+            print(f"{path}: KL {found.mean():.4f}; by text", found.mean(axis=1).round(4))
         else:
-            mean, error = gguf_divergence(model, path)
-        print(f"{path}: KL {mean:.5f} ± {error:.5f}", flush=True)
+            print("{}: KL {:.4f} ± {:.4f}".format(path, *gguf_divergence(model, path)))
 
 
 if __name__ == "__main__":
