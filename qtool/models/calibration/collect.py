@@ -46,7 +46,8 @@ def collect(
     runner, as_imatrix = Runner(run.path, run.text, run.dtype), output.endswith(".gguf")
     diagonal = diagonal or as_imatrix
     with_gradients = runner.predicts and not diagonal
-    layers = [layer for layer in runner.layers.values() if layer.is_multiplied or with_gradients]
+    every = list(runner.layers.values())
+    layers = [layer for layer in every if layer.is_multiplied or with_gradients]
     weights = list(_weights(run.source, layers))
     if not weights:
         raise InputError(f"{run.source.label} holds none of the matrices of {run.path}")
@@ -61,7 +62,7 @@ def collect(
     target = formats.check_output(target)
     report = {
         "op": "observe",
-        **forecast.forecast(runner, two_streams=False, products=not diagonal),
+        **forecast.forecast(runner, every, two_streams=False, products=not diagonal),
         "text": run.text.label,
         "inputs": len(layers),
         "weights": len(weights),
@@ -105,7 +106,7 @@ def _observed(
         runner.make_batches(None)
     else:
         runner.make_batches(runner.write_text(lambda done: advance(forecast.WRITING * done)))
-    gradients = Gradients(runner) if with_gradients else None
+    gradients = Gradients(runner, list(runner.layers.values())) if with_gradients else None
     if gradients:
         gradients.collect(lambda done: advance(forecast.GRADIENTS * done))
     return Observer(runner, gradients, diagonal).statistics(advance)

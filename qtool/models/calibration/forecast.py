@@ -3,31 +3,36 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from qtool.errors import InputError
 from qtool.models.frameworks.gradients import band_heights
+from qtool.models.frameworks.layers import Layer
 from qtool.models.frameworks.runner import Runner
 
 # How long each pass over the tokens takes, beside the others.
 WRITING, GRADIENTS, OBSERVING, STREAMS = 2, 3, 1, 5
+FRAMEWORK_BYTES = 1 << 30
 HIDDEN_COPIES = 4  # of each token's hidden state, which a paused run holds
 
 
-def gradient_bytes(runner: Runner) -> int:
+def gradient_bytes(runner: Runner, layers: Sequence[Layer]) -> int:
     """Return the size of G's bands and of the tokens' weights."""
-    heights = band_heights(list(runner.layers.values()))
+    heights = band_heights(layers if runner.predicts else [])
     bands = sum(layer.shape[0] * layer.shape[1] * height for layer, height in heights.items())
     return 4 * (bands + runner.tokens * len(heights) // runner.ranks.count)
 
 
-def forecast(runner: Runner, two_streams: bool, products: bool) -> dict[str, Any]:
+def forecast(
+    runner: Runner, wanted: Sequence[Layer], two_streams: bool, products: bool
+) -> dict[str, Any]:
     """Return the facts of a run. Its `device_bytes` and `host_bytes` are estimates of the peaks."""
     placement, layers = runner.placement, list(runner.layers.values())
     widths = Counter(layer.shape[2] for layer in layers)
     hidden, widest, size = widths.most_common(1)[0][0], max(widths), placement.dtype.itemsize
     if two_streams:
-        per_token, sums = 2 * size * (HIDDEN_COPIES * hidden + 2 * widest), 12 * widest**2
+        per_token, sums = 2 * size * (HIDDEN_COPIES * hidden + widest), 12 * widest**2
     else:
         by_block = Counter[Any]()
         for layer in layers:
@@ -46,12 +51,13 @@ def forecast(runner: Runner, two_streams: bool, products: bool) -> dict[str, Any
         )
 
     weights = placement.outside_bytes + sum(placement.block_bytes)
-    gradients = gradient_bytes(runner) if products and runner.predicts else 0
+    gradients = gradient_bytes(runner, wanted) if products else 0
     if not placement.on_cpu:
         resident = weights + gradients if placement.whole_model_fits else fixed
         logits = 3 * size * max(layer.shape[1] for layer in layers) * runner.batch_tokens
         on_device = max(on_device, resident + logits, resident + runner.cache_bytes)
-    on_host = weights + gradients + 8 * widest**2
+    largest = max(layer.shape[1] * layer.shape[2] for layer in wanted)
+    on_host = FRAMEWORK_BYTES + weights + gradients + 8 * widest**2 + 24 * largest
     return {
         "model": runner.label,
         "device": placement.device.type,

@@ -16,6 +16,7 @@ from qtool.models.calibration.order import convert_in_order, parts_of
 from qtool.models.calibration.partial import Partial
 from qtool.models.frameworks import saved
 from qtool.models.frameworks.gradients import Gradients
+from qtool.models.frameworks.layers import Layer
 from qtool.models.frameworks.runner import Runner
 from qtool.models.frameworks.stored_names import Finder
 from qtool.models.frameworks.streams import Stage, Streams
@@ -43,12 +44,13 @@ def convert_live(
             f"{run.source.label} as N x K matrices: leave out --calibrate {jobs[0].method.name}"
             + (", or give --model the checkpoint that it was made from" if run.model else "")
         )
+    layers = sorted({stage.layer for stage in parts}, key=lambda layer: layer.turn)
     results = sum(job.whole.result.nbytes for job in reached)
     facts = {
-        **forecast.forecast(runner, two_streams=True, products=True),
+        **forecast.forecast(runner, layers, two_streams=True, products=True),
         "text": run.text.label,
         "output": str(partial.root),
-        "bytes": results + (forecast.gradient_bytes(runner) if runner.predicts else 0),
+        "bytes": results + forecast.gradient_bytes(runner, layers),
         "resumed": sum(partial.path_of(job).exists() for job in reached),
     }
     run.tell(facts)
@@ -58,8 +60,8 @@ def convert_live(
         total = sum(_size(stage) for stage in parts)
         with run.counting(planned.output.target, work * runner.tokens) as advance, runner.running():
             _make_batches(runner, partial, advance)
-            gradients = _gradients(runner, partial, advance) if runner.predicts else None
-            streams = Streams(runner, gradients, {stage.layer for stage in parts})
+            gradients = _gradients(runner, layers, partial, advance) if runner.predicts else None
+            streams = Streams(runner, gradients, layers)
 
             def finish(stage: Stage) -> None:
                 advance(forecast.STREAMS * runner.tokens * _size(stage) // total)
@@ -97,9 +99,11 @@ def _make_batches(runner: Runner, partial: Partial, advance: Advance) -> None:
     runner.make_batches(written)
 
 
-def _gradients(runner: Runner, partial: Partial, advance: Advance) -> Gradients:
+def _gradients(
+    runner: Runner, layers: Sequence[Layer], partial: Partial, advance: Advance
+) -> Gradients:
     """Collect them, unless an earlier try with the same batches has."""
-    gradients, ranks, device = Gradients(runner), runner.ranks, runner.placement.device
+    gradients, ranks, device = Gradients(runner, layers), runner.ranks, runner.placement.device
     batching = f"{device.type}-{runner.batch_tokens}-{ranks.own}-of-{ranks.count}"
     path = partial.folder / f"gradients-{batching}.pt"
     if all(ranks.collect(path.exists())):

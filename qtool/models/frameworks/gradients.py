@@ -21,7 +21,7 @@ from qtool.models.frameworks.sums import InputSums, on_host
 from qtool.models.frameworks.watcher import Use, Watcher
 from qtool.types.dtype import NDArray
 
-WIDEST_BAND = 768  # rows
+WIDEST_BAND = 1536  # rows
 MOST_BYTES = 8 << 30  # bands are made narrower until those of all layers take no more than this
 LOGIT_ROWS = 512  # positions that are worked on at once, since a vocabulary can be large
 
@@ -45,8 +45,9 @@ class Gradients:
     through g itself, so the products of g take the place of H, or are added to a tied head's.
     """
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner, layers = runner, list(runner.layers.values())
+    def __init__(self, runner: Runner, layers: Sequence[Layer]) -> None:
+        """`layers` are those whose gradients are wanted."""
+        self._runner = runner
         self._heights, device = band_heights(layers), runner.placement.device
         home = device if runner.placement.whole_model_fits else "cpu"
         self._positions = torch.zeros((), dtype=torch.int64)
@@ -63,13 +64,15 @@ class Gradients:
         }
 
     def collect(self, advance: Callable[[int], None]) -> None:
-        runner = self._runner
+        runner, layers = self._runner, {layer.weight: layer for layer in self._sums}
         with runner.placement.keeping_blocks(), torch.enable_grad():
             for batch in runner.batches:
-                logits = runner.forward(batch, _Hooks(batch, runner.layers, self._add)).logits
-                logits.backward(self._loss_gradient(logits.detach(), batch.number))
+                logits = runner.forward(batch, _Hooks(batch, layers, self._add)).logits
+                gradient = self._loss_gradient(logits.detach(), batch.number)
+                if logits.requires_grad:  # not if the batch has reached none of the layers
+                    logits.backward(gradient)
                 advance(batch.tokens * runner.ranks.count)
-                del logits
+                del logits, gradient
         runner.ranks.add([self._positions, *self._sums.values()])
         for layer, sums in self._sums.items():
             self._sums[layer] = sums.cpu()

@@ -55,6 +55,8 @@ class Placement:
         finally:
             self._capacity = FEWEST_BLOCKS
             self._evict(keep=0)
+            if self.device.type == "cuda":  # a growing KV cache leaves pieces of every size behind
+                torch.cuda.empty_cache()
 
     def bring(self, block: Any | None) -> None:
         if block is not None and block not in self._placed:

@@ -143,6 +143,10 @@ class Runner:
                 matmul = torch.backends.cuda.matmul
                 stack.callback(setattr, matmul, "allow_tf32", matmul.allow_tf32)
                 matmul.allow_tf32 = True
+                # cuDNN plans attention anew for each length, which takes most of a text's time.
+                cuda = torch.backends.cuda
+                stack.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
+                cuda.enable_cudnn_sdp(False)
             try:
                 with torch.no_grad():
                     yield

@@ -29,6 +29,7 @@ from qtool.ops.products import MatrixStatistics, find_rows, keys_of, with_gradie
 from qtool.types.dtype import NDArray
 
 HALF_TRUSTED = 8  # with so many tokens for each input, half of the correction is made
+TEMPERING = 0.6  # the power of the tokens' weights: at 1, D rests on too few of the tokens
 DRIFT_VALUES = 1 << 26  # of a layer's output, at a time
 
 
@@ -40,11 +41,11 @@ class Stage(NamedTuple):
 
 
 class Streams:
-    """`wanted` are the layers that will be converted. The others keep their weights."""
+    """`layers` are those that will be converted. The others keep their weights."""
 
-    def __init__(self, runner: Runner, gradients: Gradients | None, wanted: Collection[Layer]):
+    def __init__(self, runner: Runner, gradients: Gradients | None, layers: Sequence[Layer]):
         self.runner, self._gradients = runner, gradients
-        self.stages = _in_order([layer for layer in runner.layers.values() if layer in wanted])
+        self.stages = _in_order(layers)
         self.waiting = set(self.stages)  # those that are not converted yet
         self.converted: dict[Layer, Any] = {}  # each has the shape of its parameter
         self._pairs = [(_Stream(self, b, False), _Stream(self, b, True)) for b in runner.batches]
@@ -122,6 +123,7 @@ class Streams:
                 continue
             inputs = converted.inputs
             weights = converted.batch.weights_of(*stage, 0, len(inputs))
+            weights = None if weights is None else weights**TEMPERING
             sums.add(inputs, weights)
             if original.stop != stage or original.inputs.shape != inputs.shape:
                 continue
