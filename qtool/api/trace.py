@@ -16,7 +16,7 @@ from qtool import formats
 from qtool.api.convert import Progress
 from qtool.api.tensor import Tensor, as_entry
 from qtool.arrays import Entry, Header, Memory, Reader, Writer, in_memory
-from qtool.checks.layers import LayerCheck
+from qtool.checks.dumps.check import LayerCheck
 from qtool.devices import open_device
 from qtool.errors import InputError, Notice, about, file_errors
 from qtool.formats.base import Output, listed
@@ -82,6 +82,7 @@ def trace_files(
     follow_external: bool = False,
     word_bits: int | None = None,
     expect: str | None = None,
+    dumps: str | Iterable[str] = (),
     dry_run: bool = False,
     progress: Progress = lambda target, total: nullcontext(lambda done: None),
 ) -> dict[str, Any]:
@@ -90,16 +91,21 @@ def trace_files(
     reading = read_options(output, follow_external=follow_external, word_bits=word_bits)
     writes = expect is None or output is not None
     if not writes:
-        refuse_unused("says what to write: give -o", keep=kept or None, tensor=tensor or None)
+        refuse_unused("says what to write: give -o", keep=kept or None)
+    if expect is None:
+        refuse_unused("says how the dumps are stored: give --expect", dumps=dumps or None)
     with file_errors(), closing(Files(reading)) as files:
         graph = open_model(files, model)
         with about(os.fspath(model)):
             prepared = prepare_all(graph, runtime, as_list(tensor)) if writes else Prepared(graph)
         traced = Trace(prepared, open_feeds(files, graph, inputs, input_dtype), kept)
-        check = None if expect is None else LayerCheck(files, expect, graph, traced.feeds, runtime)
+        check = None
+        if expect is not None:  # with an output, --tensor says what to write
+            chosen = [] if writes else as_list(tensor)
+            check = LayerCheck(files, expect, graph, traced.feeds, runtime, as_list(dumps), chosen)
         output = output or (_default_output(files) if writes else "")
         formats.check_word_bits(word_bits, files.inputs, output)
-        entries = _selected(traced, tensor)
+        entries = _selected(traced, tensor) if writes else []
         if writes and not formats.is_container(output, None):
             entries = [_lone_entry(traced, entries, output, is_chosen=bool(tensor or kept))]
         target = Output(output, entries, None, tuple(files.inputs), force, bare)
@@ -122,9 +128,8 @@ def trace_files(
         for source in files.inputs if not writes else ():
             source.finish()
     report = trace_report(traced, runtime, stream, target, notice) | found
-    if check and check.unmatched:
-        unmatched = listed(check.unmatched, show=str)
-        report["warnings"].append(f"these are no layer's output, and were not checked: {unmatched}")
+    if check:
+        report["warnings"] += check.warnings
     return report | {
         "model": os.fspath(model),
         "dry_run": dry_run,

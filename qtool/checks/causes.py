@@ -3,60 +3,111 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from qtool.arrays import Reader
+from qtool.checks import fitted
 from qtool.checks.difference import unequal
-from qtool.checks.mistakes import Change, Mistake, mistakes_for
+from qtool.checks.mistakes import (
+    SWEPT,
+    Change,
+    Mistake,
+    mistake_words,
+    mistakes_for,
+    other_signedness,
+    with_stuck_bit,
+)
 from qtool.checks.pattern import Pattern
 from qtool.checks.spans import gather, read_span
-from qtool.checks.subject import (
-    Number,
-    Subject,
-    Trial,
-    other_signedness,
-    wrapped,
-)
+from qtool.checks.stretches import OVERWRITTEN, Picture, memory_fault
+from qtool.checks.subject import STEP, Number, Subject, Trial, wrapped
 from qtool.run.stream import cut
 from qtool.types.dtype import NDArray
 
 SAMPLE = 4096  # values around the first difference, on which each mistake is tried first
 EVIDENCE = 3  # differing values that a number must explain, if it was fitted to them
+SCANT = 8  # below so many differing values, several mistakes may give them by luck
+LARGEST_PICTURE = 1 << 24  # values
 # The changes that need only the right result: it was computed well, and stored in another way.
 STORING = frozenset(["recode", "swapped", "reversed", "axes"])
+AFTERWARDS = STORING | {"limits", "stuck"}
 
 
 class Diagnosis(NamedTuple):
     report: dict[str, Any]  # `causes`, `histogram`, `where` and so on
-    only_stored: bool = False  # whether the dump is the right result in another form
+    only_stored: bool = False  # whether the result was right, and only its dump is not
+    mistakes: Sequence[Mistake] = ()  # those that give the dump
 
 
-def diagnose(subject: Subject, dump: Reader) -> Diagnosis:
-    """Say why `dump` differs from the subject's result. Both have equally many values."""
-    causes: dict[str, str] = {}
-    only_stored = False
+def diagnose(
+    subject: Subject, dump: Reader, likely: Sequence[Mistake] = (), thorough: bool = True
+) -> Diagnosis:
+    """Say why `dump` differs from the subject's result. Both have equally many values.
+
+    The `likely` mistakes are tried first. Unless the search is `thorough`, no others are.
+    """
+    found: list[tuple[Mistake, str]] = []
     with np.errstate(all="ignore"):
-        pattern = Pattern(subject.result, dump, subject.channel_axis)
+        pattern = Pattern(subject.result, dump, subject.channel_axis, subject.known)
+        is_scant = pattern.differing < SCANT
         if pattern.constant is None:  # many mistakes give a constant, and so does no run at all
             search = _MistakeSearch(subject, dump, pattern.first)
-            for mistake in mistakes_for(subject.result):
-                if mistake.kind not in causes and (text := search.attempt(mistake)):
-                    causes[mistake.kind] = text
-                    only_stored |= bool(mistake.change.keys() & STORING)
+            found = search.all_of(likely)
+            if thorough and not found:
+                found = search.all_of(mistakes_for(subject.result))
+                if is_scant or not found:
+                    found += search.all_of(_fitted(subject, dump, pattern, search.part))
+        causes = {mistake.kind: text for mistake, text in reversed(found)}
+        causes = dict(reversed(causes.items())) or _memory_fault(subject, dump, pattern)
+    is_fit = all(m.kind in ("clamp", "stuck-bit", "input-channels", "seam") for m, _ in found)
+    unsure = (is_scant and len(causes) > 1) or (found and is_fit and pattern.differing < EVIDENCE)
     if not causes and (text := pattern.channels()):
         causes["channels"] = text
     listed = [{"kind": kind, "text": text} for kind, text in causes.items()]
-    return Diagnosis({"causes": listed, **pattern.report()}, only_stored)
+    report = {"causes": [] if unsure else listed, "possible": listed if unsure else []}
+    only_stored = OVERWRITTEN in causes or any(m.change.keys() & STORING for m, _ in found)
+    return Diagnosis(report | pattern.report(), only_stored, [m for m, _ in found if not unsure])
+
+
+def _fitted(subject: Subject, dump: Reader, pattern: Pattern, part: range) -> Iterator[Mistake]:
+    """Yield the faults whose numbers come from the dump, and then those that are swept."""
+    right, found = read_span(subject.result, part), read_span(dump, part)
+    if not subject.result.dtype.is_integer or not np.isfinite(pattern.dump_range).all():
+        return iter(())
+    on_codes = chain(fitted.clamps(pattern), fitted.stuck_bits(pattern, subject.result.dtype))
+    return chain(on_codes, subject.fitted(part, found, right != found), SWEPT)
+
+
+def _memory_fault(subject: Subject, dump: Reader, pattern: Pattern) -> dict[str, str]:
+    """Return the one kind of fault that accounts for every part that differs, with its text."""
+    result, dtype = subject.result, subject.result.dtype
+    if subject.pictures is None:
+        if result.size > LARGEST_PICTURE or not dtype.in_numpy or pattern.constant is not None:
+            return {}
+        right, found = (read_span(side, range(result.size)) for side in (result, dump))
+        if unequal(found.astype(right.dtype), found).any():
+            return {}
+        fault = memory_fault(Picture(right, found.astype(right.dtype)))
+        return dict([fault]) if fault else {}
+    faults: dict[str, str] = {}
+    for part in cut(range(result.size), subject.step):
+        if unequal(read_span(result, part), read_span(dump, part)).any():
+            fault = next(filter(None, map(memory_fault, subject.pictures(part))), None)
+            if fault is None or (faults and fault[0] not in faults):
+                return {}
+            faults.setdefault(*fault)
+    return faults if pattern.constant is None or OVERWRITTEN in faults else {}
 
 
 class _MistakeSearch:
     def __init__(self, subject: Subject, dump: Reader, first: int) -> None:
         self.subject, self.dump, result = subject, dump, subject.result
         start = first - first % subject.step
-        part = range(start, min(start + subject.step, result.size))
+        part = self.part = range(start, min(start + subject.step, result.size))
         self.sample = part[max(0, min(first - start, len(part) - SAMPLE)) :][:SAMPLE]
         self.trial, self.wanted = subject.trial(part), read_span(dump, self.sample)
         self.numbers, self.changes = dict(subject.numbers), set(subject.changes)
@@ -66,18 +117,19 @@ class _MistakeSearch:
         if "output_offset" in subject.numbers:
             self.numbers["added_offset"] = subject.numbers["output_offset"]
 
-    def attempt(self, mistake: Mistake) -> str | None:
-        """The mistake's text, if it reproduces the whole dump."""
-        if not mistake.change.keys() <= self.changes | STORING:
+    def all_of(self, mistakes: Iterable[Mistake]) -> list[tuple[Mistake, str]]:
+        """Return the first mistake of each kind that reproduces the dump, with its text."""
+        found: dict[str, tuple[Mistake, str]] = {}
+        for mistake in mistakes:
+            if mistake.kind not in found and (text := self._attempt(mistake)):
+                found[mistake.kind] = mistake, text
+        return list(found.values())
+
+    def _attempt(self, mistake: Mistake) -> str | None:
+        if not mistake.change.keys() <= self.changes | AFTERWARDS:
             return None
-        dtype, source = self.subject.result.dtype, self.subject.source
-        words: dict[str, object] = {
-            "dtype": dtype,
-            "other": other_signedness(dtype),
-            "half": 1 << dtype.bits - 1,
-            "other_input": source and other_signedness(source),
-        }
         if mistake.sought is None:
+            words = mistake_words(self.subject.result.dtype, self.subject.source)
             return mistake.text.format(**words) if self._reproduces(mistake.change) else None
         if number := self.numbers.get(mistake.sought):
             for found in self._candidates(mistake.change, mistake.sought, number):
@@ -109,30 +161,52 @@ class _MistakeSearch:
         return _same(self._values(self.trial, change, self.sample), self.wanted)
 
     def _reproduces(self, change: Change) -> bool:
-        return self._fits_sample(change) and all(
-            _same(self._values(self.subject.trial(part), change, part), read_span(self.dump, part))
-            for part in cut(range(self.dump.size), self.subject.step)
-        )
+        if not self._fits_sample(change):
+            return False
+        for part in cut(range(self.dump.size), self.subject.step):
+            trial = self.trial if part == self.part else self.subject.trial(part)
+            for span in cut(part, max(STEP, len(part) // 8)):
+                if not _same(self._values(trial, change, span), read_span(self.dump, span)):
+                    return False
+        return True
 
     def _values(self, trial: Trial, change: Change, span: range) -> NDArray | None:
-        """What the dump would hold in `span` under this change; None if the change cannot apply."""
-        result = self.subject.result
+        """Return what the dump would hold in `span` under a change; None if that cannot apply."""
+        result, known = self.subject.result, self.subject.known
+        values: NDArray | None
         if "added_offset" in change:  # to codes that were clamped already
             moved = change["added_offset"] - self.numbers["added_offset"].right
             values = read_span(result, span).astype(np.int64) + moved
-            return np.asarray(np.clip(values, result.dtype.lowest, result.dtype.highest))
-        return _stored(result, change, span) if change.keys() & STORING else trial(change, span)
+            values = np.clip(values, result.dtype.lowest, result.dtype.highest)
+        else:
+            values = (
+                _stored(result, change, span) if change.keys() & AFTERWARDS else trial(change, span)
+            )
+        if values is None or known is None:
+            return values
+        dumped = known[np.arange(span.start, span.stop) % known.size]
+        return np.where(dumped, values, read_span(result, span))
 
 
 def _stored(result: Reader, change: Change, span: range) -> NDArray | None:
     dtype, index = result.dtype, np.arange(span.start, span.stop)
     if count := change.get("reversed"):
+        if result.size % count:
+            return None
         return gather(result, index ^ count - 1)
     if order := change.get("axes"):
+        if len(order) != len(result.shape):
+            return None
         places = np.unravel_index(index, [result.shape[axis] for axis in order])
         back = [places[axis] for axis in np.argsort(order)]
         return gather(result, np.asarray(np.ravel_multi_index(back, result.shape)))
     values = read_span(result, span)
+    if "limits" in change:
+        return np.asarray(np.clip(values.astype(np.int64), *change["limits"]))
+    if "stuck" in change:
+        bit, level, period, lane = change["stuck"]
+        stuck = wrapped(with_stuck_bit(values.astype(np.int64), bit, level), dtype)
+        return np.where(index % period == lane, stuck, values)
     if change.get("swapped"):
         return dtype.decode(dtype.encode(values).byteswap(), len(span)) if dtype.bits > 8 else None
     if not dtype.is_integer or dtype.bits == 64:

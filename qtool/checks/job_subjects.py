@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 import numpy as np
 
 from qtool.arrays import Entry, Reader, Writer
-from qtool.checks.mistakes import Change
+from qtool.checks.mistakes import Change, other_signedness
 from qtool.checks.spans import gather, read_span, within
 from qtool.checks.subject import (
     STAGE_CHANGES,
@@ -19,7 +19,6 @@ from qtool.checks.subject import (
     Sums,
     Trial,
     finished,
-    other_signedness,
     staged,
     truncated,
     wrapped,
@@ -168,7 +167,7 @@ def _quantize(
         if "rounding" in change:
             real = x * (1 / scale) if rule.reciprocal else x / scale
             codes = truncated(np.nan_to_num(real), np.asarray(offset), change["rounding"])
-        return None if codes is None else finished(codes, encoding.dtype, limits, 0, change)
+        return None if codes is None else finished(codes, encoding.dtype, limits, None, change)
 
     changes, numbers = {"rounding", "clamp", "first_scale"}, {}
     if (offset := _one_offset(encoding, given)) is None:

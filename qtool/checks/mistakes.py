@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import permutations
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from qtool.arrays import Header
+from qtool.ops.truncation import WRONG_MULTIPLIERS, WrongMultiplier
+from qtool.types.dtype import DType, NDArray
+from qtool.types.table import TYPES
 
 Change = Mapping[str, Any]
 
@@ -30,8 +34,37 @@ USUAL_ORDERS: dict[tuple[int, ...], str] = {
     (0, 2, 3, 1): " (NHWC for NCHW)",
 }
 
+
+def _blue_first(x: NDArray) -> NDArray:
+    """Reverse the last axis of length 3. The first axis counts the examples."""
+    colours = [axis for axis in range(1, x.ndim) if x.shape[axis] == 3]
+    return np.flip(x, colours[-1]) if colours else x
+
+
+def _from_zero(x: NDArray, saturates: bool) -> NDArray:
+    """Return int8 codes as they are if nothing is taken off pixels from 0 to 255."""
+    pixels = x.astype(np.int64) + 128
+    return (pixels.clip(max=127) if saturates else pixels).astype(x.dtype) if x.dtype == "i1" else x
+
+
+def with_stuck_bit(values: NDArray, bit: int, level: int) -> NDArray:
+    """Return the values with this bit at this level, if they are integers that have it."""
+    if values.dtype.kind not in "iu" or bit >= 8 * values.itemsize:
+        return values
+    mask = np.left_shift(np.ones((), values.dtype), bit, dtype=values.dtype)
+    return np.asarray(values | mask if level else values & ~mask)
+
+
 # Of each kind, the first row that reproduces a dump is reported.
 # fmt: off
+PIXELS = [
+    Mistake("layout", "the input's channels are reversed: BGR for RGB", {"pixels": _blue_first}),
+    Mistake("signedness", "the input's pixels run from 0 to 255: 128 was not taken off",
+            {"pixels": partial(_from_zero, saturates=False)}),
+    Mistake("signedness", "the input's pixels saturate at 127: 128 was not taken off",
+            {"pixels": partial(_from_zero, saturates=True)}),
+]
+
 COMPUTED = [
     Mistake("output-offset", OUTPUT_OFFSET, {}, "output_offset"),
     Mistake("output-offset", OUTPUT_OFFSET, {"clamp": "moved"}, "output_offset"),
@@ -103,11 +136,52 @@ STORED = [
     Mistake("output-offset", OUTPUT_OFFSET, {}, "added_offset"),
     Mistake("byte-order", "the bytes of each value are swapped", {"swapped": True}),
 ]
+
+# These are many, so they are tried only where none of the others gives the dump.
+SWEPT = [
+    *(Mistake("multiplier", text, {"multiplier": text}) for text in WRONG_MULTIPLIERS),
+    *(Mistake("multiplier", str(WrongMultiplier(more_shift=more)), {"output_scale": 2.0**more})
+      for more in (1, -1, 2, -2, 3, -3, 4, -4)),
+    *(Mistake("stuck-bit", f"bit {bit} of the {what} is stuck at {level}",
+              {key: partial(with_stuck_bit, bit=bit, level=level)})
+      for what, key, bits in (("accumulator", "stuck_sum", 31), ("input", "input", 8),
+                              ("weights", "weights", 8))
+      for bit in range(bits) for level in (0, 1)),
+]
+
+# Where nothing can be fitted, since a layer's own output is unknown, these stand for the fits.
+USUAL_FITS = [
+    *(Mistake("multiplier", str(wrong), {"multiplier": str(wrong)}) for wrong in (
+        WrongMultiplier(16), WrongMultiplier(16, True), WrongMultiplier(16, variant="single"),
+        WrongMultiplier(8), WrongMultiplier(more_shift=1), WrongMultiplier(more_shift=-1))),
+    Mistake("clamp", "the result is clamped at -127", {"clamp": "narrow"}),
+    Mistake("clamp", "the result is clamped at the code 0, not at its offset", {"clamp": "zero"}),
+    *(Mistake("input-channels", f"the input's channels after the last whole {block} are left out",
+              {"last_channels": block}) for block in (4, 8, 16, 32)),
+]
 # fmt: on
 
 
+def other_signedness(dtype: DType) -> DType:
+    """Return uint8 for int8, and so on. A type that is no integer stays."""
+    if not dtype.is_integer:
+        return dtype
+    return TYPES[dtype.name[1:] if dtype.is_unsigned else f"u{dtype}"]
+
+
+def mistake_words(dtype: DType, source: DType | None) -> dict[str, object]:
+    """Return what a mistake's text may name, for a result and an input of these types."""
+    return {
+        "dtype": dtype,
+        "other": other_signedness(dtype),
+        "half": 1 << dtype.bits - 1,
+        "other_input": source and other_signedness(source),
+    }
+
+
 def mistakes_for(result: Header) -> Iterator[Mistake]:
-    """The tables, and the orders in which a result of this shape and type could be stored."""
+    """Yield the tables, and the orders in which a result of this shape and type could be stored."""
+    yield from PIXELS
     yield from STORED
     yield from COMPUTED
     for bits in (8, 16, 32, 64, 128, 256):
@@ -116,7 +190,7 @@ def mistakes_for(result: Header) -> Iterator[Mistake]:
             text = f"the {count} values of each {bits}-bit word are in reverse order"
             yield Mistake("byte-order", text, {"reversed": count})
     rank = len(result.shape)
-    orders: list[tuple[int, ...]] = [(0, 3, 1, 2)] * (rank == 4)
+    orders: list[tuple[int, ...]] = [(0, 3, 1, 2)] if rank == 4 else []
     orders += permutations(range(rank)) if rank <= 5 else []
     for order in orders:
         long = [axis for axis in order if result.shape[axis] > 1]

@@ -11,12 +11,14 @@ from qtool.arrays import Reader
 from qtool.checks.difference import unequal
 from qtool.checks.spans import read_span
 from qtool.checks.subject import STEP
+from qtool.formats.base import listed
 from qtool.run.stream import cut
 from qtool.types.dtype import NDArray
 
 LONGEST = 1 << 16  # indices of an axis that are told apart
 LISTED = 8  # indices in a report
 BINS = 12
+EXAMPLES = 1 << 16  # differences that are kept, for faults to be fitted to
 # Differences share channels only if luck would do that less often than this: where they are a
 # quarter of those channels' values, and where they are few, and may stem from a few inputs.
 CHANCE, SPARSE_CHANCE = 1e-2, 1e-9
@@ -25,7 +27,12 @@ CHANCE, SPARSE_CHANCE = 1e-2, 1e-9
 class Pattern:
     """Gathers the differences, each the dump less the result, in one pass over both."""
 
-    def __init__(self, result: Reader, dump: Reader, channel_axis: int) -> None:
+    def __init__(
+        self, result: Reader, dump: Reader, channel_axis: int, known: NDArray | None = None
+    ) -> None:
+        """`known` says which values of each example were dumped. The others equal the result."""
+        self.size, self.last, self.dump_range = result.size, -1, (math.inf, -math.inf)
+        self._examples: list[tuple[NDArray, NDArray, NDArray]] = []
         self.shape, self.first, self.differing = result.shape or (1,), -1, 0
         self.axis = channel_axis % len(self.shape)
         self._bins: dict[tuple[int, int], tuple[float, float, int]] = {}
@@ -39,7 +46,17 @@ class Pattern:
             right, found = read_span(result, part), read_span(dump, part)
             same = same and not unequal(found, start.repeat(len(part))).any()
             self._add(part, right, found)
+            if known is not None:
+                found = found[known[np.arange(part.start, part.stop) % known.size]]
+            if found.size:
+                low, high = self.dump_range
+                self.dump_range = min(low, found.min().item()), max(high, found.max().item())
         self.constant = start.item() if same and result.size >= 4 else None
+
+    @property
+    def examples(self) -> list[NDArray]:
+        """The first differences: their flat indices, the result's values, and the dump's."""
+        return [np.concatenate(arrays) for arrays in zip(*self._examples, strict=True)]
 
     def report(self) -> dict[str, Any]:
         where = [
@@ -56,7 +73,7 @@ class Pattern:
             )
         ]
         on_border = self._on_border and min(self.shape[1:3]) > 2 and self.differing > LISTED
-        found = {"histogram": self._histogram(), "where": where}
+        found = {"histogram": self._histogram(), "where": where, "stretch": [self.first, self.last]}
         return found | {"on_border": on_border, "constant": self.constant}
 
     def channels(self) -> str | None:
@@ -76,10 +93,9 @@ class Pattern:
         if count > 2 and found[-1] - found[0] == count - 1:
             names = f"{found[0]} to {found[-1]}"
         else:
-            names = ", ".join(map(str, found[:LISTED])) + f" and {count - LISTED} more" * (
-                count > LISTED
-            )
-        return f"every difference lies in channel{'s' * (count > 1)} {names} (of {len(hit)})"
+            names = listed(map(str, found), LISTED, str)
+        noun = "channels" if count > 1 else "channel"
+        return f"every difference lies in {noun} {names} (of {len(hit)})"
 
     def _add(self, part: range, right: NDArray, found: NDArray) -> None:
         inner = math.prod(self.shape[self.axis + 1 :])
@@ -91,6 +107,9 @@ class Pattern:
         if not where.size:
             return
         self.first = self.first if self.differing else part.start + int(where[0])
+        self.last = part.start + int(where[-1])
+        if self.differing < EXAMPLES:
+            self._examples.append((part.start + where, right[where], found[where]))
         self.differing += where.size
         places = np.unravel_index(part.start + where, self.shape)
         for axis, place in enumerate(places):

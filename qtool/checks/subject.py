@@ -5,7 +5,7 @@ The changed formulas run in NumPy, on a part of the tensor at a time.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -13,16 +13,18 @@ from typing import NamedTuple
 import numpy as np
 
 from qtool.arrays import Reader
-from qtool.checks.mistakes import Change
+from qtool.checks.mistakes import Change, Mistake, other_signedness
+from qtool.checks.stretches import Picture
 from qtool.ops.gemm import FAMILIES, Stage, WideStage
-from qtool.ops.truncation import TRUNCATIONS
+from qtool.ops.truncation import TRUNCATIONS, WRONG_MULTIPLIERS
 from qtool.types.dtype import DType, NDArray
-from qtool.types.table import TYPES
 
 STEP = 1 << 16  # values in a part, where the subject may choose
 # The values of a span within one part under a change; None if the change has no meaning here.
 Trial = Callable[[Change, range], NDArray | None]
-STAGE_CHANGES = frozenset(["rounding", "clamp", "sum_bits", "bias", "late_bias", "first_scale"])
+STAGE_CHANGES = frozenset(
+    ["rounding", "clamp", "sum_bits", "stuck_sum", "bias", "late_bias", "first_scale", "multiplier"]
+)
 
 
 class Number(NamedTuple):
@@ -40,13 +42,11 @@ class Subject(NamedTuple):
     step: int = STEP  # the length of a part
     source: DType | None = None  # the type of its input
     channel_axis: int = -1
-
-
-def other_signedness(dtype: DType) -> DType:
-    """uint8 for int8, and so on. A type that is no integer stays."""
-    if not dtype.is_integer:
-        return dtype
-    return TYPES[dtype.name[1:] if dtype.is_unsigned else f"u{dtype}"]
+    known: NDArray | None = None  # which values of each part were dumped, if not all
+    # Gives the faults that it fits to a part, from the dump's values and where they differ.
+    fitted: Callable[[range, NDArray, NDArray], Iterable[Mistake]] = lambda *evidence: ()
+    # Gives the ways in which a part may lie in memory. Without it, the whole result lies in order.
+    pictures: Callable[[range], Iterable[Picture]] | None = None
 
 
 def wrapped(values: NDArray, dtype: DType) -> NDArray:
@@ -55,18 +55,25 @@ def wrapped(values: NDArray, dtype: DType) -> NDArray:
 
 
 def finished(
-    values: NDArray, dtype: DType, limits: tuple[float, float], moved: int, change: Change
+    values: NDArray, dtype: DType, limits: tuple[float, float], offset: int | None, change: Change
 ) -> NDArray:
-    """Codes from values before their clamp. `moved` is how far the change moves the offset."""
+    """Return codes from values before their clamp. `offset` is the right one, if there is one."""
+    moved = 0 if offset is None else change.get("output_offset", offset) - offset
     (low, high), other = limits, other_signedness(dtype)
-    bounds = {
+    clamp = change.get("clamp")
+    named: dict[object, tuple[float, float]] = {
         None: (low, high),
         "moved": (low + moved, high if high == dtype.highest else high + moved),
         "none": (-np.inf, np.inf),
         "low": (low, np.inf),
         "type": (dtype.lowest, dtype.highest),
         "other": (other.lowest, other.highest),
-    }[change.get("clamp")]
+        "narrow": (max(low, dtype.lowest + 1), high),
+        "zero": (0 if offset == low else low, high),
+    }
+    bounds = clamp if isinstance(clamp, tuple) else named[clamp]
+    if (low, high) == bounds and values.dtype.kind == "i":
+        return np.asarray(np.clip(values, low, high)).astype(dtype.widened)
     if change.get("clamp") == "moved":
         bounds = max(bounds[0], dtype.lowest), min(bounds[1], dtype.highest)
     return wrapped(np.clip(values, *bounds), dtype)
@@ -80,28 +87,50 @@ def truncated(real: NDArray, offset: NDArray | int, rounding: str) -> NDArray | 
     return None if cut is None else cut(real) + offset
 
 
-def staged(stage: Stage | None, sums: NDArray, span: range, change: Change) -> NDArray | None:
-    """What a stage makes of int64 accumulators, which are those of `span`."""
-    column = np.arange(span.start, span.stop) % (stage.bias.size if stage else 1)
-    bias = change.get("bias", np.asarray)(stage.bias if stage else np.zeros(1, np.int32))[column]
-    a = sums if change.get("late_bias") else sums + bias
-    if bits := change.get("sum_bits"):
-        a = a << 64 - bits >> 64 - bits
-    if stage is None:
-        return a
-    column *= not change.get("first_scale")
+def changed_stage(stage: Stage, change: Change) -> Stage:
+    """Return the stage with the biases, the multipliers and the offset of a change."""
+    bias = change.get("bias", np.asarray)(stage.bias).astype(stage.bias.dtype)
+    m, n, variant = stage.multiplier, stage.shift, stage.variant
+    if change.get("first_scale"):
+        m, n = np.full_like(m, m[0]), np.full_like(n, n[0])
+    if wrong := WRONG_MULTIPLIERS.get(change.get("multiplier", "")):
+        if variant in FAMILIES["float"]:
+            fraction, exponent = np.frexp(m.astype(np.float64))
+            whole, shift = wrong.of((fraction * 2**31).astype(np.int64), -exponent)
+            m = np.ldexp(whole, -31 - shift).astype(m.dtype)
+        else:
+            m, n = (x.astype(np.int32) for x in wrong.of(m.astype(np.int64), n))
+            variant = wrong.variant or variant
     offset = change.get("output_offset", stage.offset)
+    return replace(stage, variant=variant, bias=bias, multiplier=m, shift=n, offset=offset)
+
+
+def staged(stage: Stage | None, sums: NDArray, span: range, change: Change) -> NDArray | None:
+    """Return what a stage makes of int64 accumulators, which are those of `span`."""
+    if stage is None:
+        return _accumulated(sums, change)
+    other, width = changed_stage(stage, change), stage.bias.size
+    if span.start % width or len(span) % width:
+        column = np.arange(span.start, span.stop) % width
+    else:  # whole rows need no index for each value
+        column, sums = np.arange(width), sums.reshape(-1, width)
+    bias = other.bias[column]
+    a = _accumulated(sums if change.get("late_bias") else sums + bias, change)
     if "rounding" in change:
-        m, n = stage.multiplier[column], stage.shift[column].astype(np.int64)
-        values = _truncated_stage(stage, a, m, n, offset, change["rounding"])
+        m, n = other.multiplier[column], other.shift[column].astype(np.int64)
+        values = _truncated_stage(other, a, m, n, other.offset, change["rounding"])
     else:
-        values = replace(stage, bias=np.zeros_like(stage.bias), offset=offset).scaled(a, column)
+        values = replace(other, bias=np.zeros_like(other.bias)).scaled(a, column)
     if values is None:
         return None
-    values = values + bias if change.get("late_bias") else values
-    return finished(
-        values, stage.target, (stage.lowest, stage.highest), offset - stage.offset, change
-    )
+    values = (values + bias if change.get("late_bias") else values).reshape(-1)
+    return finished(values, stage.target, (stage.lowest, stage.highest), stage.offset, change)
+
+
+def _accumulated(sums: NDArray, change: Change) -> NDArray:
+    if bits := change.get("sum_bits"):
+        return np.asarray(sums << 64 - bits >> 64 - bits)
+    return np.asarray(change.get("stuck_sum", np.asarray)(sums))
 
 
 def _truncated_stage(

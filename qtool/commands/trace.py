@@ -39,7 +39,7 @@ from qtool.report.layers import layer_blocks
     "--output",
     type=FILE,
     help="A container takes every layer, and a file for one tensor takes the model's output. "
-    "Default: INPUT.trace.npz.",
+    "FOLDER/{name}.hex is a file for each tensor. Default: INPUT.trace.npz.",
 )
 @click.option(
     "--tensor", multiple=True, metavar="GLOB", help="Compute only these tensors; repeatable."
@@ -54,8 +54,15 @@ from qtool.report.layers import layer_blocks
 @click.option(
     "--expect",
     type=FILE,
-    help="Compare each layer with this container or folder of dumps, and say why one differs. "
-    "A lone file is the model's output. Layers are written only with -o.",
+    help="Compare each layer with this folder, container or log of dumps, and say why one differs. "
+    "A lone file is the model's output, or what --tensor names. Layers are written only with -o.",
+)
+@click.option(
+    "--dumps",
+    multiple=True,
+    metavar="FORM,...",
+    help="How the chip stores every layer: nchw, nhwc, nhcwb16, channels=N or bytes=N (padded to a "
+    "multiple), unsigned, first (only the first values). Default: qtool looks for the form.",
 )
 @common.dry_run_option
 @common.json_option

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from qtool.report import words
 
 Report = dict[str, Any]
 BAR = 40  # characters of a histogram's longest bar
+STRETCH = 16  # differing values that may be called a stretch
 UNCONFIRMED = "ordinary data can hide a wrong rule: only qtool vectors can confirm this one"
 
 
 def cause_lines(found: Report) -> list[str]:
     """The causes; and unless one reproduces the dump, what the differences look like."""
     lines = [f"cause ({cause['kind']}): {cause['text']}" for cause in found["causes"]]
+    if found.get("possible"):
+        lines.append("too few values differ to be sure of a cause, so dump more inputs. These fit:")
+        lines += [f"  {cause['text']}" for cause in found["possible"]]
+        return lines
     explained = found["reproduced_by"] or any(c["kind"] != "channels" for c in found["causes"])
     if explained or "histogram" not in found:
         return lines
@@ -46,5 +52,13 @@ def _where(found: Report) -> list[str]:
             places = f"{count:,} indices from " if count else ""
             places += f"{axis['first']} to {axis['last']}"
         lines.append(f"on axis {axis['axis']} (of length {length:,}), they lie at {places}")
-    lines += ["all lie on the border of the image"] * found["on_border"]
+    if found["on_border"]:
+        lines.append("all lie on the border of the image")
+    first, last = found["stretch"]
+    count = sum(item["count"] for item in found["histogram"])
+    size = math.prod(axis["length"] for axis in found["where"])
+    if count >= STRETCH and last - first < min(2 * count, size // 2):
+        lines.append(
+            f"they fill one stretch, from value {first:,} to {last:,}, as stale memory does"
+        )
     return lines or ["they lie all over the tensor"]

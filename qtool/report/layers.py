@@ -29,7 +29,12 @@ def layer_blocks(expect: Report, match: str) -> list[Block]:
         )
         for row in shown
     ]
-    lines = [f"{r['name']} is passed over: {r['passed_over']}" for r in layers if r["passed_over"]]
+    lines = []
+    for reason in dict.fromkeys(row["passed_over"] for row in layers if row["passed_over"]):
+        names = [row["name"] for row in layers if row["passed_over"] == reason]
+        lines.append(
+            f"{listed(names, 3, str)} {'is' if len(names) == 1 else 'are'} passed over: {reason}"
+        )
     for row in differing[:DETAILED]:
         lines += ["", *_details(row)]
     count = words.plural(len(checked), "checked layer")
@@ -37,22 +42,31 @@ def layer_blocks(expect: Report, match: str) -> list[Block]:
         verb = "differs" if len(differing) == 1 else "differ"
         first = f"the first is {expect['first_differing']}"
         lines += ["", f"{len(differing)} of {count} {verb} from {match}; {first}"]
-    elif expect["unmatched"]:
-        lines.append(f"no checked layer differs from {match}, but not every dump was checked")
+    elif not expect["equal"]:
+        unchecked = ", but not every dump was checked" if expect["unmatched"] else ""
+        lines.append(f"no checked layer differs from {match}{unchecked}")
     else:
         lines.append(f"{expect['file']} is equal to {match}, in {count}")
-    if expect["reproduced_by"]:
+    if expect["reproduced_by"] and checked:
         lines += [
             f"all are reproduced by --match {', '.join(expect['reproduced_by'])}",
             UNCONFIRMED,
         ]
+    if expect["form_is_found"]:
+        lines += [
+            "",
+            "the dumps are in another form than the model's, and were judged in it. If the chip "
+            f"is meant to store them so, give --dumps\N{NO-BREAK SPACE}{expect['form']}",
+        ]
+    blocks: list[Block] = [part for line in lines for part in _wrapped(line)]
     table = Table(("layer", "values ", "differing ", "by ", "verdict"), rows)
-    return [*[table] * bool(rows), *(part for line in lines for part in _wrapped(line))]
+    return [table, *blocks] if rows else blocks
 
 
 def _verdict(row: Report) -> str:
     if row["passed_over"] or row["problem"]:
-        return "passed over" if row["passed_over"] else "wrong size"
+        problem = "no codes" if row["differing"] else "wrong size"
+        return "passed over" if row["passed_over"] else problem
     if row["equal"]:
         return "equal"
     if row["reproduced_by"]:
@@ -69,8 +83,8 @@ def _details(row: Report) -> list[str]:
     if row["reproduced_by"]:
         lines = [f"reproduced exactly by --match {', '.join(row['reproduced_by'])}"]
     elif row["undumped"] and not row["causes"]:
-        earlier = listed(row["undumped"], 4, str)
-        lines.append(f"the fault may lie in a layer before it that was not dumped: {earlier}")
+        earlier = listed(reversed(row["undumped"]), 4, str)
+        lines.append(f"the fault may lie in a layer before it that was not dumped whole: {earlier}")
     return [
         f"{row['name']} differs first at {first['index']}: {values}",
         *(f"  {x}" for x in lines),
@@ -79,4 +93,5 @@ def _details(row: Report) -> list[str]:
 
 def _wrapped(line: str) -> list[str]:
     indent = "    " if line.startswith(" ") else "  "
-    return textwrap.wrap(line, 80, subsequent_indent=indent, break_on_hyphens=False) or [""]
+    lines = textwrap.wrap(line, 80, subsequent_indent=indent, break_on_hyphens=False)
+    return [part.replace("\N{NO-BREAK SPACE}", " ") for part in lines] or [""]

@@ -10,7 +10,7 @@ from tflite_models import Builder, small_resnet
 
 import qtool
 from qtool.api.trace import open_model
-from qtool.checks import layers
+from qtool.checks.dumps import tensors
 from qtool.devices import open_device
 from qtool.formats.base import ReadOptions
 from qtool.graph.operators import prepare, runtime_for
@@ -132,7 +132,7 @@ def test_a_16x8_layer(kind, folder, report, rng):
 
 
 def test_a_folder_of_some_layers_in_any_format(model, run, report, monkeypatch):
-    monkeypatch.setattr(layers, "IN_MEMORY", 0)
+    monkeypatch.setattr(tensors, "IN_MEMORY", 0)
     dumps = list(chip(model).values())
     qtool.save("dumps/000_conv_2d.hex", dumps[0])
     np.savetxt("dumps/layer2_out.txt", dumps[2].reshape(-1, 16), "%d")
@@ -157,12 +157,12 @@ def test_another_runtime_is_named(model, run, report):
     run(TRACE, "dumps.h --match tflite-single")
 
 
-def test_dumps_in_another_form_do_not_colour_later_layers(model, report):
-    dumps = {name: codes.view(np.uint8) ^ 128 for name, codes in chip(model).items()}
+def test_dumps_that_are_only_stored_wrongly_do_not_colour_later_layers(model, report):
+    dumps = {name: codes.view("u2").byteswap().view("i1") for name, codes in chip(model).items()}
     del dumps["001_depthwise_conv_2d"]
     np.savez("dumps.npz", **dumps)
     rows = report(TRACE, "dumps.npz", status=1)["expect"]["layers"]
-    assert [[cause["kind"] for cause in row["causes"]] for row in rows] == [["signedness"]] * 7
+    assert all(row["equal"] or row["causes"][0]["kind"] == "byte-order" for row in rows)
 
 
 def test_a_lone_file_is_the_output_and_random_dumps_have_no_cause(model, run, report, rng):
@@ -173,7 +173,7 @@ def test_a_lone_file_is_the_output_and_random_dumps_have_no_cause(model, run, re
     np.savez("noise.npz", **{name: noise[name] for name in list(noise)[1:]})
     assert report(TRACE, "noise.npz", status=1)["expect"]["causes"] == []
     text = run(TRACE, "noise.npz", status=1).stderr
-    assert "not dumped: 000_conv_2d" in text and max(map(len, text.splitlines())) <= 80
+    assert "not dumped whole: 000_conv_2d" in text and max(map(len, text.splitlines())) <= 80
 
 
 def test_dumps_that_do_not_fit(model, run, report):
