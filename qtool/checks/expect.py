@@ -101,7 +101,9 @@ class Expectation:
         ]
         report |= self._diagnose(own, new_stream()) if differing else {"causes": []}
         if exact:  # a runtime's rule explains it, wherever the differences lie
-            report["causes"] = [cause for cause in report["causes"] if cause["kind"] != "channels"]
+            lesser = ("channels", "multiplier", "clamp", "stuck-bit")
+            report["causes"] = [cause for cause in report["causes"] if cause["kind"] not in lesser]
+            report["possible"] = []
         return report | {
             "equal": not differing,
             "differing": differing,
