@@ -59,6 +59,9 @@ def diagnose(
             found = search.all_of(likely)
             if thorough and not found:
                 found = search.all_of(mistakes_for(subject.result))
+                if found and all(mistake.change.get("clamp") == "other" for mistake, _ in found):
+                    # If no code is too large for it, that is only a clamp at 0.
+                    found = search.all_of(fitted.tight_clamp(pattern)) or found
                 if is_scant or not found:
                     found += search.all_of(_fitted(subject, dump, pattern, search.part))
         causes = {mistake.kind: text for mistake, text in reversed(found)}
@@ -78,8 +81,13 @@ def _fitted(subject: Subject, dump: Reader, pattern: Pattern, part: range) -> It
     right, found = read_span(subject.result, part), read_span(dump, part)
     if not subject.result.dtype.is_integer or not np.isfinite(pattern.dump_range).all():
         return iter(())
-    on_codes = chain(fitted.clamps(pattern), fitted.stuck_bits(pattern, subject.result.dtype))
-    return chain(on_codes, subject.fitted(part, found, right != found), SWEPT)
+    return chain(
+        fitted.tight_clamp(pattern),
+        fitted.any_clamp(pattern),
+        fitted.stuck_bits(pattern, subject.result.dtype),
+        subject.fitted(part, found, right != found),
+        SWEPT,
+    )
 
 
 def _memory_fault(subject: Subject, dump: Reader, pattern: Pattern) -> dict[str, str]:

@@ -14,14 +14,18 @@ LANES = (1, 2, 4, 8, 16, 32, 64)  # how many values a bus may carry at once
 LEAST_IN_LANE = 8  # values
 
 
-def clamps(pattern: Pattern) -> Iterator[Mistake]:
+def tight_clamp(pattern: Pattern) -> Iterator[Mistake]:
     """A clamp leaves no value beyond it, so the dump's own range is the only one to try."""
     low, high = (int(end) for end in pattern.dump_range)
     found = pattern.examples[2]
-    tight = [end for end in (low, high) if end in found]
     if ((found == low) | (found == high)).all():
-        text = f"the result is clamped at {' and '.join(map(str, tight))}"
-        yield Mistake("clamp", text, {"limits": (low, high)})
+        ends = " and ".join(str(end) for end in (low, high) if end in found)
+        yield Mistake("clamp", f"the result is clamped at {ends}", {"limits": (low, high)})
+
+
+def any_clamp(pattern: Pattern) -> Iterator[Mistake]:
+    """A clamp that is too wide needs the values before the right one, so it is computed."""
+    low, high = (int(end) for end in pattern.dump_range)
     text = f"the result is clamped to the codes from {low} to {high}, or to a wider range"
     yield Mistake("clamp", text, {"clamp": (low, high)})
 

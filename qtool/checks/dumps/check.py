@@ -126,7 +126,8 @@ class _Walk:
         for layer in self.layers:
             rows += self._layer_rows(layer)
             if self.reference.examples > 1 and any(row["equal"] is False for row in rows):
-                self._doubt_states()
+                for value in self.reference.states:
+                    self._mark(value, "its state follows from a layer that differs")
         return rows
 
     def _layer_rows(self, layer: Layer) -> list[Report]:
@@ -158,6 +159,11 @@ class _Walk:
                 self._hold(value, dict.fromkeys(self.held, shared[id(results[self.own])]))
             else:
                 self._hold(value, {name: shared[id(result)] for name, result in results.items()})
+        if any(v.right and not v.is_own_fault for v in verdicts.values()):
+            self._doubt(
+                results[self.own].undumped,
+                f"{layer.name} differs, and their common input was not dumped whole",
+            )
         for held in self.held.values():
             for value in [v for v in held if self._last_reader.get(v, layer) is layer]:
                 del held[value]
@@ -175,13 +181,15 @@ class _Walk:
             return replace(made, doubt=f"{verdict.row['name']} differs, and was not dumped whole")
         return made
 
-    def _doubt_states(self) -> None:
-        """After a fault, the chip's states are no longer those of a right run."""
-        for held in self.held.values():
-            for value in held.keys() & self.reference.states:
-                held[value] = replace(
-                    held[value], doubt="its state follows from a layer that differs"
-                )
+    def _doubt(self, suspects: frozenset[Layer], reason: str) -> None:
+        """Mark the tensors that follow from layers which may be at fault, and were not dumped."""
+        for value in [v for v, held in self.held[self.own].items() if held.undumped & suspects]:
+            self._mark(value, reason)
+
+    def _mark(self, value: Value, reason: str) -> None:
+        if value in self.held[self.own]:
+            held = self.held[self.own][value]
+            self.held[self.own][value] = replace(held, doubt=held.doubt or reason)
 
     def _hold(self, value: Value, by_runtime: Mapping[str, Held]) -> None:
         for name, held in by_runtime.items():

@@ -40,6 +40,7 @@ class Verdict(NamedTuple):
     row: Report
     right: Reader | None = None  # the tensor's right values, if no runtime gives its dump
     is_only_stored: bool = False  # whether the chip had those, and only the dump has not
+    is_own_fault: bool = False  # whether a cause in this very layer gives the dump
 
 
 class Judge:
@@ -105,7 +106,7 @@ class Judge:
         verdicts = []
         for row, result in compared:
             verdicts.append(self._diagnosed(target, row, self._subject(target, result), less))
-            if _is_explained(verdicts[-1].row):
+            if verdicts[-1].is_own_fault:
                 return verdicts[-1]
         verdict = min(verdicts, key=lambda found: found.row["differing"])
         return self._with_upstream(target, verdict, own) if own.undumped else verdict
@@ -205,7 +206,7 @@ class Judge:
         new = [mistake for mistake in found.mistakes if not any(mistake is m for m in self._likely)]
         self._likely += new
         self._searches += bool(new) or not found.report["causes"]
-        return Verdict(row | found.report, right, found.only_stored)
+        return Verdict(row | found.report, right, found.only_stored, _is_explained(found.report))
 
     def _with_upstream(self, target: Target, verdict: Verdict, own: Result) -> Verdict:
         """Try the usual mistakes in the layers before this one that were not dumped."""

@@ -73,7 +73,9 @@ class Matcher:
             found = Reading(matches.dumps[target], target.value, examples, way)
             return found if found.is_plausible() else None
 
-        best, tried = None, set()
+        best: Choice | None = None
+        best_key: object = None
+        tried = set()
         for form in forms:
             options = {
                 target: [
@@ -82,7 +84,11 @@ class Matcher:
                 for target in matches.dumps
             }
             key = tuple(map(tuple, options.values()))
-            if key in tried or (best and form.first and not is_given and not _stop_alike(options)):
+            if best and key == best_key and _exceptions(best, form) < _exceptions(best, best.form):
+                best = best._replace(form=form)  # it reads all dumps alike, and says it better
+            if key in tried or (best and _is_perfect(best)):
+                continue
+            if best and form.first and not is_given and not _stop_alike(options):
                 continue
             tried.add(key)
             if best and sum(map(bool, options.values())) < best.equal:
@@ -90,8 +96,9 @@ class Matcher:
             found = self._tried(
                 Choice(form, first, matches, {}), options, best.equal if best else 0
             )
-            best = found if best is None or found.beats(best) else best
-            if _is_perfect(best):
+            if best is None or found.beats(best):
+                best, best_key = found, key
+            if _is_perfect(best) and not _exceptions(best, best.form):
                 break
         assert best
         return best
@@ -152,6 +159,12 @@ class Matcher:
 
 def _is_perfect(choice: Choice) -> bool:
     return choice.equal == sum(not target.is_constant for target in choice.readings)
+
+
+def _exceptions(choice: Choice, form: Form) -> int:
+    """Count the dumps that do not have the layout that this form gives them."""
+    readings = [found for t, found in choice.readings.items() if found and not t.is_constant]
+    return sum(r.way.layout != form.layouts(r.value.shape)[0] for r in readings)
 
 
 def _stop_alike(options: Mapping[Target, list[Reading]]) -> bool:

@@ -198,6 +198,7 @@ class _OnHost:
     """Any other layer: the operator's own code, with other offsets, options or another rule."""
 
     def __init__(self, kernel: Kernel, arrays: list[NDArray]) -> None:
+        self.has_clamp = "clamp" in kernel.changes
         self.stream, self.step, self.rule, self.arrays = (
             kernel.stream,
             kernel.step,
@@ -210,19 +211,22 @@ class _OnHost:
         if change.get("rounding", "floor") not in TRUNCATIONS:
             return None
         try:
-            if "clamp" not in change:
+            if not (self.has_clamp and change.keys() & {"clamp", "output_offset"}):
                 return self._computed(change)
-            # Each run shows one stretch of the result before its clamp, and they add up to it.
-            width, offset = 2**output.dtype.bits - 1, change.get("output_offset", output.offset)
-            shifted = (offset + k * width for k in range(-2, 3))
-            parts = [self._computed({"output_offset": z, "clamp": "none"}) for z in shifted]
+            moved = change.get("output_offset", output.offset) - output.offset
+            limits = activation_limits(layer)
+            return finished(self.unclamped + moved, output.dtype, limits, output.offset, change)
         except (InputError, OverflowError):  # the operator refuses such an offset
             return None
-        # Four of the five runs are saturated, and the type's two limits add up to this.
-        ends = int(output.dtype.lowest + output.dtype.highest)
-        unclamped = np.sum(parts, axis=0, dtype=np.int64) - 2 * ends
-        limits = activation_limits(layer)
-        return finished(np.asarray(unclamped), output.dtype, limits, output.offset, change)
+
+    @cached_property
+    def unclamped(self) -> NDArray:
+        """Five runs, with offsets a whole range apart, each show one stretch of these values."""
+        output = self.step.layer.output
+        offsets = (output.offset + k * (2**output.dtype.bits - 1) for k in range(-2, 3))
+        parts = [self._computed({"output_offset": z, "clamp": "none"}) for z in offsets]
+        saturated = 2 * int(output.dtype.lowest + output.dtype.highest)  # what the others add
+        return np.asarray(np.sum(parts, axis=0, dtype=np.int64) - saturated)
 
     def finish(self, whole: NDArray, change: Change, span: range, inside: slice) -> NDArray | None:
         return whole[inside]

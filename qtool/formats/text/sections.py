@@ -16,6 +16,10 @@ from qtool.storage.input_file import InputFile
 # A line with a word in it, unless it starts with a debugger's address.
 _WITH_WORDS = re.compile(r"(?m)^(?!0x|[\da-f]{8}[: ])[^g-wyzG-WYZ\n]*+[g-wyzG-WYZ].*")
 _VALUES_AT_END = re.compile(r"(?:\[\d+\])* *[:=][-+.,\da-fA-Fx\s\[\]{}]*\d[a-fA-F,\s\]}]*$")
+_ROW = re.compile(
+    r"(?m)^[ \t\[{]*(?:[-+@]?\d|[\da-fA-F]{2,}\b)[^\n:=]*$"  # values alone
+    r"|^(?:0x|[\da-f]{8})|\] *=|[:=].*[\da-fA-F][ ,\t]+-?\d"  # after an address, an index or a label
+)
 
 
 def sections(file: InputFile, name_in: Callable[[str], str | None]) -> list[tuple[str, Excerpt]]:
@@ -49,7 +53,4 @@ def read_section(text: Text, options: ReadOptions) -> Input:
 
 def _has_values(text: Text) -> bool:
     """A remark such as `layer 3 took 12 ms` has no row after it, and `layer 3: 12` is no tensor."""
-    rows = re.compile(
-        r"(?m)^[ \t\[{]*(?:[-+@]?\d|[\da-fA-F]{2,}\b)[^\n:=]*$|[:=].*\d[ ,\t]+-?\d|\] *="
-    )
-    return any(rows.search(block.text) for block in text)
+    return any(_ROW.search(block.text) for block in text)
