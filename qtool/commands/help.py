@@ -33,7 +33,7 @@ OWN: dict[str, Groups] = {
         "The product": "transpose-b a-scale a-offset b-scale b-offset output-3d-depth",
         "The output stage": "stage shift min max save-stage",
     },
-    "trace": {MAIN: "output expect match keep tensor"},
+    "trace": {MAIN: "output expect dumps match keep tensor"},
     "inspect": {MAIN: "json"},
     "compare": {MAIN: "atol min-sqnr plot"},
     "observe": {MAIN: "text output diagonal model", "The text": "field context max-tokens"},

@@ -18,7 +18,7 @@ _WITH_WORDS = re.compile(r"(?m)^(?!0x|[\da-f]{8}[: ])[^g-wyzG-WYZ\n]*+[g-wyzG-WY
 _VALUES_AT_END = re.compile(r"(?:\[\d+\])* *[:=][-+.,\da-fA-Fx\s\[\]{}]*\d[a-fA-F,\s\]}]*$")
 _ROW = re.compile(
     r"(?m)^[ \t\[{]*(?:[-+@]?\d|[\da-fA-F]{2,}\b)[^\n:=]*$"  # values alone
-    r"|^(?:0x|[\da-f]{8})|\] *=|[:=].*[\da-fA-F][ ,\t]+-?\d"  # after an address, an index or a label
+    r"|^(?:0x|[\da-f]{8})|\] *=|[:=].*[\da-fA-F][ ,\t]+-?\d"  # after an address or a label
 )
 
 
