@@ -27,6 +27,7 @@ SUITES = [
     "ggml",
     "grids",
     "trace",
+    "verify",
     "text",
 ]
 
