@@ -8,17 +8,18 @@
 QT_INLINE void pass_on(float *restrict sums, const float *restrict shares, float error, i64 used,
                        i64 length) {
     i64 i = 0;
-    for (; i < used && i + 16 <= length; i += 16)
-        for (int lane = 0; lane < 16; lane++) sums[i + lane] += error * shares[i + lane];
+    for (; i < used && i + LANES <= length; i += LANES)
+        *(Floats *)(sums + i) += error * *(const Floats *)(shares + i);
     for (; i < used; i++) sums[i] += error * shares[i];
 }
 
 /* With `nearest`, the type is one of ggml's, and `t` is not used. */
-QT_INLINE void sweep(const qt_op *op, qt_call *call, float *down, qt_type t, const float *nearest) {
+QT_INLINE void sweep(const qt_op *op, qt_call *call, float *across, qt_type t,
+                     const float *nearest) {
     const i64 size = call->count, width = op->columns, height = size / width;
     const float *weights = call->data, *scales = weights + 3 * size, *shifts = weights + 4 * size;
     const float *column_shares = call->scale, *row_shares = call->offset;
-    float *levels = call->out, *errors = levels + size, *across = levels + 2 * size;
+    float *levels = call->out, *errors = levels + size, *down = across + size;
     const float low = (float)(2 * op->lowest), high = (float)(2 * op->highest);
     const qt_rule rule = {.rounding = op->rule.rounding};
     i64 saturated = 0;
@@ -48,24 +49,23 @@ QT_INLINE void sweep(const qt_op *op, qt_call *call, float *down, qt_type t, con
             }
         }
     }
-    for (i64 at = 0; at < size; at++) across[at] += errors[at];
+    for (i64 at = 0; at < size; at++) errors[size + at] = across[at] + errors[at];
     call->saturated = saturated;
 }
 
 i32 round_tile_chunk(const qt_op *op, qt_call *call) {
     const size_t bytes = (size_t)call->count * sizeof(float);
-    float *down = qt_allocate((bytes + 63) / 64 * 64);
-    if (!down) return -1;
-    memcpy((char *)call->out + 2 * bytes, (const char *)call->data + bytes, bytes);
-    memcpy(down, (const char *)call->data + 2 * bytes, bytes);
+    float *sums = qt_allocate((2 * bytes + 63) / 64 * 64); /* across, and then down */
+    if (!sums) return -1;
+    memcpy(sums, (const char *)call->data + bytes, 2 * bytes);
     qt_type t = op->target;
     if (call->table) {
-        sweep(op, call, down, t, call->table);
+        sweep(op, call, sums, t, call->table);
     } else if (t.kind == QT_FLOAT) {
-        sweep(op, call, down, t, NULL);
+        sweep(op, call, sums, t, NULL);
     } else {
-        sweep(op, call, down, t, NULL); /* a copy in which the compiler knows that it is no float */
+        sweep(op, call, sums, t, NULL); /* a copy in which the compiler knows that it is no float */
     }
-    qt_free(down);
+    qt_free(sums);
     return 0;
 }

@@ -257,7 +257,8 @@ def test_a_model_writes_the_same_text_each_time_and_one_that_cannot_asks_for_it(
 
 
 @consumers
-def test_own_text_is_drawn_from_the_predictions_for_all_that_came_before(folder, monkeypatch):
+@pytest.mark.parametrize("name", ["Gemma3ForCausalLM", "MambaForCausalLM"])
+def test_own_text_is_drawn_from_the_predictions_for_all_that_came_before(name, folder, monkeypatch):
     import torch
 
     from qtool.models.calibration.text import Text
@@ -267,7 +268,7 @@ def test_own_text_is_drawn_from_the_predictions_for_all_that_came_before(folder,
     generator, chances = torch.Generator().manual_seed(0), torch.tensor([0.1, 0, 0.6, 0.3])
     drawn = own_text.draw(chances.log().expand(4000, -1), generator)[1]
     assert (drawn.flatten().bincount() / 4000 - chances).abs().max() < 0.025
-    model, _ = save("LlamaForCausalLM")
+    model, _ = save(name)
     monkeypatch.setattr(own_text, "draw", lambda x, _: (None, x.argmax(-1, keepdim=True)))
     runner = Runner("model", Text(context=12, max_tokens=48))
     with runner.running():
