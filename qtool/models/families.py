@@ -28,6 +28,8 @@ class Family(NamedTuple):
     fault: str = ""
     # Whether transformers cannot load its vision or audio tower packed.
     fragile_tower: bool = False
+    # Whether its heads differ in size by layer, on which transformers fails with a quantized cache.
+    uneven_heads: bool = False
     # Whether a layer's experts stay modules of their own. Most are merged as they are loaded.
     separate_experts: bool = False
     # Consumers take this family's experts one by one, if they come as one tensor of E matrices
@@ -118,6 +120,7 @@ ROWS = {
     "glm5_next": Family(fault="it rounds the convolutions that it should keep in float32"),
     "ergo": Family(fault="it makes linear layers out of the stacked experts"),
     "hy_v4": Family(fault="it runs the indexer's `weights_proj` in float32"),
+    "gemma4_text": Family(uneven_heads=True),
     "phi4_multimodal siglip_vision_model siglip2_vision_model": Family(fragile_tower=True),
 }
 
@@ -128,7 +131,7 @@ bigbird_pegasus bitnet blenderbot blenderbot-small blip bloom chameleon clip cli
 cohere cohere2 cohere2_moe cohere2_vision cosmos3_edge_text cpmant cwm dbrx deepseek_v2 deepseek_v3
 deepseek_v32 deepseek_vl deepseek_vl_hybrid diffllama doge dots1 dots3_note_text emu3_text_model
 encoder-decoder ernie4_5 ernie4_5_moe esmc eurobert evolla exaone4 exaone4_5 exaone_moe falcon_h1
-flex_olmo flint fsmt funnel fuyu gemma gemma2 gemma3 gemma3_text gemma3n_text gemma4 gemma4_text
+flex_olmo flint fsmt funnel fuyu gemma gemma2 gemma3 gemma3_text gemma3n_text gemma4
 gemma4_unified gemma4_unified_text git glm glm4 glm46v glm4_moe glm4_moe_lite glm4v glm4v_moe
 glm4v_moe_text glm4v_text glm5_next_text glm_moe_dsa glm_ocr glm_ocr_text glmasr got_ocr2 gpt_neo
 gpt_oss gptj granite granite_docling granite_docling_text granite_speech granite_speech_plus

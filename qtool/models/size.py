@@ -71,11 +71,20 @@ class Budget:
             raise InputError(
                 f"--size and --bits are for a checkpoint or a GGUF, not {source.label}"
             )
+        if any(entry.quantized for entry in source.entries.values()):
+            raise InputError(
+                f"{source.label} is quantized: --size and --bits start from its original, or "
+                "from the result of qtool dequantize"
+            )
         any_scheme = "Q8_0" if source.suffix == ".gguf" else "W8A16"
         self.target = target = target_for(request._replace(scheme=any_scheme))
         globs = [*request.skips, *(glob for entry in request.recipe for glob in entry.globs)]
         fixed = {name for glob in globs for name in in_modules(target.source, glob)}
-        self.units = [unit for unit in target.units() if fixed.isdisjoint(unit.names)]
+        free = (
+            unit._replace(names=tuple(name for name in unit.names if name not in fixed))
+            for unit in target.units()
+        )
+        self.units = [unit for unit in free if unit.names]
         self._planners: dict[str, Planner] = {}  # by their options
         self.ladders = [self._ladder(unit) for unit in self.units]
         self.least = self._size_with([ladder[0] for ladder in self.ladders])
@@ -101,6 +110,8 @@ class Budget:
         spare = self.limit - self.least
         while True:  # padding and the config depend on the choice, so it may be slightly too large
             steps = spend(ladders, spare)
+            if not any(step.options for step in steps):
+                raise InputError(f"{self.request.source.label} fits that size as it is")
             excess = self._size_with(steps) - self.limit
             if excess <= 0:
                 return _entries(self.units, steps)

@@ -100,6 +100,7 @@ def test_a_size_that_cannot_be_met_names_the_smallest(gguf, run):
     [
         ("--size big", "like 8GB"),
         ("--size 1GB --bits 4", "give one of them"),
+        ("--size 1GiB", "fits that size as it is"),
         ("--bits nan", "above 0"),
         ("--size 1GB --scheme Q4_0", "which choose the types"),
         ("--size 1GB -o out.npz", "a folder or a GGUF"),
@@ -112,7 +113,9 @@ def test_refusals(flags, words, gguf, run):
     assert words in run(GGUF, flags, status=2).stderr
 
 
-def test_a_size_needs_gradients(gguf, run):
+def test_a_size_needs_floats_and_gradients(gguf, run):
+    run(GGUF, "--scheme Q8_0")
+    assert "is quantized" in run("quantize m-Q8_0.gguf --bits 5", status=2).stderr
     write_statistics(gguf, gradients=False)
     assert "has no gradients" in run(GGUF, "--size 1GB", status=2).stderr
 
@@ -141,10 +144,11 @@ def test_a_size_is_checked_before_the_model_is_run(gguf, run):
     assert "the smallest is" in run("quantize m-f32.gguf --size 1KB", status=2).stderr
 
 
-def test_fixed_scales_give_the_largest_code_to_the_largest_value(run):
+@pytest.mark.parametrize("method", ["mse", "gptq"])
+def test_fixed_scales_give_the_largest_code_to_the_largest_value(method, run):
     tensors = write_model(layers(DENSE))
     write_statistics(tensors)
-    run(CHECKPOINT, "--scheme FP8 --scheme NVFP4 --kv-cache fp8")
+    run(CHECKPOINT.replace("mse", method), "--scheme FP8 --scheme NVFP4 --kv-cache fp8")
     attention = "model.layers.1.self_attn"
 
     def stored(scheme, name):

@@ -57,9 +57,11 @@ def doubts_about_selection(model: Model, unconverted: Container[str]) -> Iterato
         )
 
 
-def consumers_warnings(model: Model, groups: Groups) -> list[str]:
+def consumers_warnings(model: Model, groups: Groups, kv_cache: bool) -> list[str]:
     """Return what one of the consumers makes of the model, or refuse one that neither loads."""
     found = [list(_in_transformers(model, groups)), list(_in_vllm(model, groups))]
+    if kv_cache and model.family.uneven_heads:
+        found[0].append(_Fault("transformers cannot load this family with --kv-cache"))
     faults = [[text for text in texts if isinstance(text, _Fault)] for texts in found]
     if all(faults):
         raise InputError(f"the output would load nowhere. {faults[0][0]}. {faults[1][0]}")

@@ -141,6 +141,7 @@ class CompressedTensors(Layout):
         self.dtype = dtype  # the one that the config will state
         self.schemes = schemes  # of the weights that follow one
         self._fixed = fixed
+        self._kv_cache = any(name.endswith(KEY_SCALE) for name in fixed)
         self.constants = {name: scale.values for name, scale in fixed.items()}
         self._groups: Groups = {}  # of the output that was last arranged
         self._storages: dict[object, Storage] = {}  # a model has many tensors, and few shapes
@@ -172,14 +173,14 @@ class CompressedTensors(Layout):
             origins[name] = origin
         config = self.model.config_for(self.dtype)
         config[QUANTIZATION] = quantization_config(self.model, groups)
-        if any(name.endswith(KEY_SCALE) for name in self._fixed):
+        if self._kv_cache:
             config[QUANTIZATION]["kv_cache_scheme"] = _arguments(E4M3, None, "tensor", True)
         return output._replace(
             entries=entries, origins=origins, files=config_file(config), outdated=[*SETTINGS_FILES]
         )
 
     def cautions(self, output: Output) -> list[str]:
-        return consumers_warnings(self.model, self._groups)
+        return consumers_warnings(self.model, self._groups, self._kv_cache)
 
     def writer(self, entry: Entry[Header], stored: Writers) -> Entry[Writer] | None:
         if not entry.parameters:
