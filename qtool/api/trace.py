@@ -39,17 +39,18 @@ Given = FilePath | Tensor | ArrayLike
 def trace(
     model: FilePath,
     *inputs: Given,
-    match: str = "tflite",
+    match: str | None = None,
     keep: str | Iterable[str] = (),
     tensor: str | Iterable[str] = (),
     device: str | None = None,
     threads: int | None = None,
     input_dtype: object = None,
 ) -> dict[str, Tensor]:
-    """Each layer's output by name, for a `.tflite` model and an array or a file for each input."""
-    runtime, kept = runtime_for(match), _kept(keep)
+    """Each layer's output by name, for a model's file, and an array or a file for each input."""
+    kept = _kept(keep)
     with file_errors(), closing(Files(read_options())) as files:
         graph = open_model(files, model)
+        runtime = runtime_for(match or graph.runtime)
         with about(os.fspath(model)):
             prepared = prepare_all(graph, runtime, as_list(tensor))
         traced = Trace(prepared, open_feeds(files, graph, inputs, input_dtype), kept)
@@ -61,7 +62,7 @@ def trace(
         traced.run(stream, {name: Entry[Writer](name, array) for name, array in values.items()})
         for source in files.inputs:
             source.finish()
-    for warning in filter(None, (notice, prepared.notice)):
+    for warning in filter(None, (notice, prepared.notice, *graph.notices)):
         warnings.warn(warning, Notice, stacklevel=2)
     return {entry.name: _tensor(entry, values[entry.name]) for entry in entries}
 
@@ -71,7 +72,7 @@ def trace_files(
     inputs: Sequence[FilePath],
     output: str | None = None,
     *,
-    match: str = "tflite",
+    match: str | None = None,
     keep: str | Iterable[str] = (),
     tensor: str | Iterable[str] = (),
     force: bool = False,
@@ -87,7 +88,7 @@ def trace_files(
     progress: Progress = lambda target, total: nullcontext(lambda done: None),
 ) -> dict[str, Any]:
     """Write each layer's output to a container, or the model's to a lone file. Gives the report."""
-    started, runtime, kept = perf_counter(), runtime_for(match), _kept(keep)
+    started, kept = perf_counter(), _kept(keep)
     reading = read_options(output, follow_external=follow_external, word_bits=word_bits)
     writes = expect is None or output is not None
     if not writes:
@@ -96,6 +97,7 @@ def trace_files(
         refuse_unused("says how the dumps are stored: give --expect", dumps=dumps or None)
     with file_errors(), closing(Files(reading)) as files:
         graph = open_model(files, model)
+        runtime = runtime_for(match or graph.runtime)
         with about(os.fspath(model)):
             prepared = prepare_all(graph, runtime, as_list(tensor)) if writes else Prepared(graph)
         traced = Trace(prepared, open_feeds(files, graph, inputs, input_dtype), kept)
@@ -141,10 +143,14 @@ def open_model(files: Files, path: FilePath) -> Graph:
     source = files.open(os.fspath(path))
     if not isinstance(source, GraphInput):
         raise InputError(
-            f"{source.label} is no TFLite model: name the model first, then its inputs"
+            f"{source.label} is no TFLite or ONNX model: name the model first, then its inputs"
         )
     with about(source.label):
-        return tflite.graph_of(source.model)
+        if source.suffix == ".tflite":
+            return tflite.graph_of(source.model)
+        from qtool.graph import onnx
+
+        return onnx.graph_of(source.model)
 
 
 def open_feeds(

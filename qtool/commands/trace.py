@@ -14,17 +14,14 @@ from qtool.report import terminal
 from qtool.report.layers import layer_blocks
 
 
-@click.command(
-    "trace", cls=Command, short_help="Compute every layer's exact output of a TFLite model."
-)
+@click.command("trace", cls=Command, short_help="Compute every layer's exact output of a model.")
 @click.argument("model", type=FILE)
 @click.argument("inputs", metavar="INPUT...", type=FILE, nargs=-1)
 @named(
     "--match",
     choices=[row.name for row in RUNTIMES.values() if row.layers],
     metavar="RUNTIME",
-    default="tflite",
-    help="Use that runtime's arithmetic: {}. Default: tflite.",
+    help="Use that runtime's arithmetic: {}. Default: tflite, or onnxruntime for ONNX.",
 )
 @named(
     "--keep",
@@ -72,10 +69,10 @@ def command(quiet: bool, as_json: bool, **values: Any) -> None:
     """\b
     Examples:
       qtool trace model.tflite in.npy -o layers.npz
-      qtool trace model.tflite in.npy --expect dumps/
+      qtool trace model.onnx in.npy --expect dumps/
       qtool trace model.tflite in.npy --match xnnpack --keep constants
 
-    Runs an int8 or 16x8 model on one file for each of its inputs, and writes each operator's
+    Runs a .tflite or .onnx model on one file for each of its inputs, and writes each operator's
     output under a name like 003_add. An input whose first dimension is N where the model's is 1
     is N inputs.
     """

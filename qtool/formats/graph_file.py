@@ -118,6 +118,7 @@ class Node:
     custom: bool = False
     intermediates: tuple[Value, ...] = ()  # they give the scales of results inside it
     unreadable: str | None = None  # a part of it that qtool does not know
+    other_names: tuple[str, ...] = ()  # what else tools call its first output
 
     @property
     def label(self) -> str:

@@ -31,3 +31,11 @@ def from_file(value: Value, array: NDArray) -> NDArray:
     if value.stored is None:
         return array
     return np.moveaxis(array, 2, -1).reshape(len(array), *value.shape)
+
+
+def index_in_file(value: Value, index: int) -> int:
+    """Return where a value lies in the file's order, given its flat index in the graph's."""
+    _, height, width, channels = value.shape
+    image, rest = divmod(index, height * width * channels)
+    pixel, channel = divmod(rest, channels)
+    return (image * channels + channel) * height * width + pixel

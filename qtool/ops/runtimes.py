@@ -81,7 +81,7 @@ RUNTIMES = {row.name: row for row in [
             lanes=16, not_copied="scalar tails; its zero for M < 1e-5"),
     Runtime("onnxruntime", "ONNX Runtime 1.32.0; float4 by ONNX's node tests", EVEN, EVEN,
             ONNX_TYPES, blocks=True, negative_scales=True, requantize=rq.THROUGH_FLOAT,
-            stages=("float-even",), stage_types=BYTES, onnx_cast=True,
+            stages=("float-even",), stage_types=BYTES, onnx_cast=True, layers=(Library.ONNX,),
             not_copied="its product's 16-bit saturation on CPUs without VNNI"),
     Runtime("tflite", "TFLite Micro of 2026-10-23; LiteRT 2.4.1 reference kernels", AWAY, AWAY,
             (*BYTES, INT16), requantize=rq.DOUBLE, stages=("double",), float64_multiplier=True,

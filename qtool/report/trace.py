@@ -49,7 +49,9 @@ def trace_report(
         "tensors": names,
         "layers": layers,
         "shift_convention": SHIFTS if has_shifts else None,
-        "warnings": list(filter(None, (notice, traced.prepared.notice))),
+        "warnings": list(
+            filter(None, (notice, traced.prepared.notice, *traced.prepared.graph.notices))
+        ),
     }
 
 

@@ -240,7 +240,10 @@ def test_all_that_qtool_lacks_is_named_before_any_work(run):
     message = run("trace b.tflite absent.npy -o out.npz", status=2).stderr
     parts = "000_lsh_projection", "no rule of tflite for hard_swish", "custom operator my-op"
     assert all(part in message for part in parts) and not Path("out.npz").exists()
-    assert "these do: tflite" in run("trace m.tflite in.npy --match torch", status=2).stderr
+    assert (
+        "these do: onnxruntime, tflite"
+        in run("trace m.tflite in.npy --match torch", status=2).stderr
+    )
 
 
 def test_float_and_vela_models_have_their_own_messages():

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from qtool.arrays import Reader
-from qtool.checks.dumps.forms import Form
+from qtool.checks.dumps.forms import NHWC
 from qtool.checks.dumps.matching import Choice
 from qtool.checks.dumps.names import Target
 from qtool.checks.dumps.readings import Reading
@@ -39,7 +39,7 @@ def pictures(
     def as_stored(value: Value, values: NDArray, example: int) -> NDArray:
         reading = readings.get(value)
         if reading is None:
-            return choice.form.layouts(value.shape)[0].arranged(values)
+            return choice.form.layouts(value)[0].arranged(values)
         # Only its dump shows what its padding holds.
         stored, dumped = reading.way.layout.arranged(values), reading.codes(example)
         inside = reading.way.layout.arranged(np.ones(values.size, bool))[: dumped.size]
@@ -50,7 +50,7 @@ def pictures(
     sources = partial(_sources, reference, target, example)
     found = codes.astype(right.dtype)
     yield Picture(as_stored(value, right, example), found, partial(sources, as_stored))
-    if choice.form.order != Form().order or choice.form.channels > 1:
+    if choice.form.order_of(value) != NHWC or choice.form.channels > 1:
         found = dump.example(example).astype(right.dtype)
         if dump.known is None:
             yield Picture(right, found, partial(sources, lambda value, values, example: values))

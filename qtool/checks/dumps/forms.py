@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qtool.errors import InputError
+from qtool.graph.model import Value
 from qtool.types.dtype import NDArray, Shape
 
 NHWC, NCHW, BRICKS = "nhwc", "nchw", "nhcwb16"
@@ -60,9 +61,9 @@ class Layout(NamedTuple):
 
 
 class Form(NamedTuple):
-    """How a chip stores every layer. The default is the graph's own form."""
+    """How a chip stores every layer. The default is the model's own form."""
 
-    order: str = NHWC
+    order: str = ""  # empty for the order that the model's file has
     channels: int = 1  # the last axis is padded to a multiple of this
     bytes: int = 1  # and the whole tensor to a multiple of so many bytes
     unsigned: str | None = None  # SAME_BITS or MOVED_UP
@@ -71,7 +72,7 @@ class Form(NamedTuple):
     def __str__(self) -> str:
         """Return the value of `--dumps` that states it."""
         words = {
-            self.order: self.order != Form().order,
+            self.order: self.order,
             f"channels={self.channels}": self.channels > 1,
             f"bytes={self.bytes}": self.bytes > 1,
             "unsigned": self.unsigned,
@@ -79,16 +80,18 @@ class Form(NamedTuple):
         }
         return ",".join(word for word, applies in words.items() if applies)
 
-    def layouts(self, shape: Shape) -> list[Layout]:
+    def order_of(self, value: Value) -> str:
+        return self.order or (NCHW if value.stored else NHWC)
+
+    def layouts(self, value: Value) -> list[Layout]:
         """Return the layout of such a tensor, and then what a chip may keep to instead.
 
         Chips leave some tensors without padding or bricks, such as the model's output.
         """
-        multiple = math.lcm(self.channels, BRICK if self.order == BRICKS else 1)
-        unbricked = NHWC if self.order == BRICKS else self.order
-        return list(
-            dict.fromkeys([_layout(shape, self.order, multiple), _layout(shape, unbricked, 1)])
-        )
+        order, shape = self.order_of(value), value.shape
+        multiple = math.lcm(self.channels, BRICK if order == BRICKS else 1)
+        unbricked = NHWC if order == BRICKS else order
+        return list(dict.fromkeys([_layout(shape, order, multiple), _layout(shape, unbricked, 1)]))
 
 
 def parse_form(texts: Iterable[str]) -> Form | None:
@@ -110,12 +113,12 @@ def parse_form(texts: Iterable[str]) -> Form | None:
     return Form(**fields) if fields else None
 
 
-def usual_forms() -> list[Form]:
+def usual_forms(is_channels_first: bool) -> list[Form]:
     """Return the forms that are tried without `--dumps`, the simplest first."""
     forms = [
         Form(order, channels, nbytes, unsigned, first)
         for first, unsigned in product((False, True), (None, SAME_BITS, MOVED_UP))
-        for order in (NHWC, NCHW, BRICKS)
+        for order in ("", NHWC if is_channels_first else NCHW, BRICKS)
         for nbytes in ((1,) if first else (1, 16, 32, 64, 8, 4, 128, 256, 512, 1024, 4096))
         for channels in ((1,) if order == BRICKS else (1, 16, 8, 4, 32, 64))
     ]

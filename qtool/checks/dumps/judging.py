@@ -24,10 +24,12 @@ from qtool.checks.dumps.tensors import Completed, Result, computed, examples_of,
 from qtool.checks.mistakes import Change, Mistake
 from qtool.checks.spans import read_span, within
 from qtool.checks.subject import STEP, Subject, Trial
+from qtool.graph.channels import index_in_file
 from qtool.graph.constants import constants_of
 from qtool.graph.model import Value
 from qtool.graph.operators import rule_of
 from qtool.graph.step import Known, Step, WeightedStep
+from qtool.graph.trace import traced_shape
 from qtool.run.stream import cut
 
 Report = dict[str, Any]
@@ -97,6 +99,12 @@ class Judge:
             if row["reproduced_by"]:
                 return Verdict(row)
             compared.append((row, results[self.own]))
+        if own.step.layer.options.get("inexact") and (
+            target.value.dtype.is_float or compared[0][0]["max_difference"] <= 1
+        ):
+            return Verdict(
+                self.passed_over(target, "it runs in floats, whose last bits may differ")
+            )
         if own.doubt:
             return Verdict(self.passed_over(target, own.doubt))
         if any(held.is_only_stored for held in own.inputs.values()):
@@ -174,12 +182,20 @@ class Judge:
             "differing": difference.differing,
             "max_difference": difference.largest,
             "first": [
-                {"index": position(index, own.shape), "result": result, "expected": found}
+                {"index": self._place(target, index, own), "result": result, "expected": found}
                 for index, result, found in difference.first
             ],
             "reproduced_by": [name for name in values if not distinct[values[name]].differing],
             "undumped": [],
         }
+
+    def _place(self, target: Target, index: int, values: Reader) -> list[int]:
+        """Return the coordinates of a value as the model's file and a trace have them."""
+        value = target.value
+        if not value.stored:
+            return position(index, values.shape)
+        shape = traced_shape(value.stored, self.reference.examples)
+        return position(index_in_file(value, index), shape)
 
     def _subject(self, target: Target, result: Result) -> Subject:
         values, size = result.values[target.value], target.value.size

@@ -52,7 +52,8 @@ class Matcher:
         self.layers, self.reference = reference.graph.layers, reference.example(0)
 
     def choose(self, finder: Finder, given: Form | None) -> Choice:
-        forms: Iterable[Form] = usual_forms() if given is None else [given]
+        is_channels_first = any(value.stored for layer in self.layers for value in layer.outputs)
+        forms: Iterable[Form] = usual_forms(is_channels_first) if given is None else [given]
         if given and given.unsigned:
             forms = [given, given._replace(unsigned=MOVED_UP)]
         best = None
@@ -164,7 +165,7 @@ def _is_perfect(choice: Choice) -> bool:
 def _exceptions(choice: Choice, form: Form) -> int:
     """Count the dumps that do not have the layout that this form gives them."""
     readings = [found for t, found in choice.readings.items() if found and not t.is_constant]
-    return sum(r.way.layout != form.layouts(r.value.shape)[0] for r in readings)
+    return sum(r.way.layout != form.layouts(r.value)[0] for r in readings)
 
 
 def _stop_alike(options: Mapping[Target, list[Reading]]) -> bool:

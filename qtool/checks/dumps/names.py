@@ -61,6 +61,9 @@ class Names:
         self._traced = {plain(t.name): t for t in self.of.values() if t.layer}
         uses = Counter(plain(value.name) for value in self.of)
         self._own = {f"tensor_{value.index}": target for value, target in self.of.items()}
+        nodes = [(plain(n), layer) for layer in graph.layers for n in layer.node.other_names]
+        counts = Counter(name for name, _ in nodes)
+        self._own |= {name: self.of[layer.outputs[0]] for name, layer in nodes if counts[name] == 1}
         self._own |= {plain(v.name): t for v, t in self.of.items() if uses[plain(v.name)] == 1}
         self._own |= {value.name: target for value, target in self.of.items()}
         self.parts_of = cache(self._find_parts)
@@ -134,7 +137,9 @@ class Names:
             values[ACCUMULATORS] = replace(bare, type_name=step.op.accumulator.name)
         for entry in constants_of(step):
             dtype, shape = entry.values.dtype, entry.values.shape
-            values[entry.name.partition(".")[2]] = replace(bare, type_name=dtype.name, shape=shape)
+            values[entry.name.partition(".")[2]] = replace(
+                bare, type_name=dtype.name, shape=shape, stored=None
+            )
         return {
             part: Target(f"{layer.name}.{part}", value, layer, part)
             for part, value in values.items()

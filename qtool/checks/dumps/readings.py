@@ -148,9 +148,9 @@ def ways_for(
     """Yield the ways to read a dump that its size allows under this form."""
     if len(stored.parts) not in (1, examples) or not value.size:
         return
-    layouts = form.layouts(value.shape)
+    layouts = form.layouts(value)
     if is_input:  # it may be dumped before it is put into the chip's form
-        layouts = list(dict.fromkeys([*layouts, Layout(value.shape)]))
+        layouts = list(dict.fromkeys([*layouts, *Form().layouts(value)]))
     own = stored.parts[0].dtype
     for element in _elements(stored, value):
         dtype = element or own

@@ -181,6 +181,8 @@ class _Builder:
         self.values |= {value.name: value for value in outputs}
         is_custom = proto.domain not in ("", "ai.onnx")
         operator = CONVERSIONS.get(stated.op_type, proto.op_type.lower())
+        last = operation.clamp or stated
+        names = stated.name, last.name, *last.output[:1]
         return OnnxNode(
             operation.position,
             stated.name or outputs[0].name,
@@ -190,6 +192,7 @@ class _Builder:
             _plain(attributes(stated)) | self._activation(operation.clamp),
             custom=is_custom,
             unreadable=problem,
+            other_names=tuple(dict.fromkeys(filter(None, names))),
             operation=operation,
             opsets=self._opsets,
         )

@@ -107,3 +107,9 @@ def _notices(layers: Sequence[Layer]) -> Iterator[str]:
             "these are ONNX Runtime's integers with the session option session.qdqisint8allowed=1: "
             "on x86 it otherwise runs some layers of an int8 QDQ model in floats"
         )
+    rounded_again = (n for n in nodes if n.operator == "quantize" and n.operation.inputs[0].scale)
+    if names := [node.label for node in rounded_again]:
+        yield (
+            f"ONNX Runtime may merge {listed(names, show=str)} with the rounding before it, unless "
+            "the session option session.disable_double_qdq_remover=1 is set"
+        )
