@@ -75,6 +75,9 @@ class Kernel:
     def subject(self, inputs: Callable[[int], Known], result: Reader, size: int) -> Subject:
         """Say how to compute the layer under each mistake. One example has `size` values."""
 
+        if not self.changes:
+            return Subject(result, step=size, source=self.source)
+
         def fitted(part: range, found: NDArray, differs: NDArray) -> Iterator[Mistake]:
             return self._fitted(inputs(part.start // size), found, differs)
 
@@ -128,8 +131,6 @@ class Kernel:
 
     def _fitted(self, known: Known, found: NDArray, differs: NDArray) -> Iterator[Mistake]:
         step = self.step
-        if not self.changes:
-            return
         x, source = step.arrays(known)[0], step.reads[0]
         if isinstance(step, WeightedStep):
             sums = step.sums(self.stream, x).astype(np.int64)

@@ -5,14 +5,16 @@ A kernel's bug is in every layer that it computes, so each mistake is made in al
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from qtool.checks.dumps.readings import Reading
-from qtool.checks.dumps.subjects import Kernel
+from qtool.checks.dumps.subjects import OF_OP, Kernel
 from qtool.checks.mistakes import COMPUTED, PIXELS, USUAL_FITS, Change, Mistake
 from qtool.graph.model import Layer, Value
 from qtool.graph.step import Known, WeightedStep
@@ -31,7 +33,6 @@ class _Attempt(NamedTuple):
     changes: Mapping[Layer, Change]
 
 
-@np.errstate(all="ignore")
 def search(
     kernels: Sequence[Kernel], given: Callable[[int], Known], output: Value, dump: Reading
 ) -> tuple[list[dict[str, str]], bool]:
@@ -39,21 +40,28 @@ def search(
 
     `given` returns an example's tensors that the layers start from.
     """
-    rights = [_run(kernels, given(i), {}, {})[output] for i in range(dump.examples)]
-    evidence = [_evidence(right, dump, index) for index, right in enumerate(rights)]
-    examples = np.argsort(evidence, kind="stable")[::-1].tolist()
-    first = _run(kernels, given(examples[0]), {}, {})
+    evidence = [
+        _evidence(_run(kernels, given(index), {}, {})[output], dump, index)
+        for index in range(dump.examples)
+    ]
+    telling, *others = np.argsort(evidence, kind="stable")[::-1].tolist()
+    right, attempts = _run(kernels, given(telling), {}, {}), list(_attempts(kernels))
+    fitting: list[int] = []
+
+    def attempt(index: int) -> None:
+        if sum(evidence) >= AMPLE and any(other < index for other in fitting):
+            return
+        changes = attempts[index].changes
+        with np.errstate(all="ignore"):
+            if _gives(_run(kernels, {}, changes, right)[output], dump, telling) and all(
+                _gives(_run(kernels, given(i), changes, {})[output], dump, i) for i in others
+            ):
+                fitting.append(index)
+
+    kernels[-1].stream.each(range(len(attempts)), attempt)
     found: dict[str, str] = {}
-    for kind, text, changes in _attempts(kernels):
-        runs = (
-            _run(kernels, given(i), changes, first if i == examples[0] else {}) for i in examples
-        )
-        if kind not in found and all(
-            _gives(known.get(output), dump, i) for i, known in zip(examples, runs, strict=True)
-        ):
-            found[kind] = text
-            if sum(evidence) >= AMPLE:
-                break
+    for index in sorted(fitting)[: 1 if sum(evidence) >= AMPLE else None]:
+        found.setdefault(attempts[index].kind, attempts[index].text)
     causes = [{"kind": kind, "text": text} for kind, text in found.items()]
     return causes, len(causes) == 1 and sum(evidence) >= EVIDENCE
 
@@ -78,21 +86,21 @@ def _run(
 
 
 def _attempts(kernels: Sequence[Kernel]) -> Iterator[_Attempt]:
+    """Yield each mistake in each set of layers. Those that the device computes come first."""
     groups, tried = _groups(kernels), set()
-    for mistake in (*PIXELS, *COMPUTED, *USUAL_FITS):
-        for guess in GUESSES if mistake.sought else [""]:
-            for where, group in groups.items():
-                changes = {k.step.layer: _change(mistake, guess, k) for k in group}
-                changes = {layer: change for layer, change in changes.items() if change}
-                if changes and (key := (id(mistake), guess, *changes)) not in tried:
-                    tried.add(key)
-                    place = where if len(changes) > 1 else next(iter(changes)).name
-                    words = next(k for k in group if k.step.layer in changes).words
-                    text = mistake.text.replace("{found}, not {right}", guess).format(
-                        found=guess, right="its own code", **words
-                    )
-                    text = text.replace("the input offset its own code", "the input offset")
-                    yield _Attempt(mistake.kind, f"in {place}, {text}", changes)
+    mistakes = sorted((*PIXELS, *COMPUTED, *USUAL_FITS), key=lambda m: not m.change.keys() <= OF_OP)
+    for mistake in mistakes:
+        for guess, (where, group) in product(GUESSES if mistake.sought else [""], groups.items()):
+            changes = {kernel.step.layer: _change(mistake, guess, kernel) for kernel in group}
+            changes = {layer: change for layer, change in changes.items() if change}
+            if changes and (key := (id(mistake), guess, *changes)) not in tried:
+                tried.add(key)
+                place = where if len(changes) > 1 else next(iter(changes)).name
+                words = next(kernel for kernel in group if kernel.step.layer in changes).words
+                # The right number differs from layer to layer, so the text leaves it out.
+                text = re.sub(r", not( the input offset)? \{right\}", "", mistake.text)
+                text = text.format(found=guess, right="the right one", **words)
+                yield _Attempt(mistake.kind, f"in {place}, {text}", changes)
 
 
 def _groups(kernels: Sequence[Kernel]) -> dict[str, list[Kernel]]:
@@ -112,6 +120,12 @@ def _change(mistake: Mistake, guess: str, kernel: Kernel) -> Change:
     """Return what the mistake changes in this layer; nothing if it has no meaning there."""
     if not mistake.change.keys() <= kernel.changes:
         return {}
+    step = kernel.step
+    if (
+        isinstance(step, WeightedStep)
+        and mistake.change.get("sum_bits") == step.op.accumulator.bits
+    ):
+        return {}
     if mistake.sought is None:
         return mistake.change
     number = kernel.numbers.get(mistake.sought)
@@ -120,9 +134,7 @@ def _change(mistake: Mistake, guess: str, kernel: Kernel) -> Change:
     return {**mistake.change, mistake.sought: wrong}
 
 
-def _gives(result: NDArray | None, dump: Reading, example: int) -> bool:
-    if result is None:
-        return False
+def _gives(result: NDArray, dump: Reading, example: int) -> bool:
     same = result.reshape(-1) == dump.example(example)
     return bool((same if dump.known is None else same[dump.known]).all())
 
