@@ -155,8 +155,10 @@ BUGS = {
     },
     ("displaced", "too late"): {"output": lambda y, chip: np.pad(y[:-3], (3, 0))},
     ("displaced", "too early"): {"output": lambda y, chip: np.roll(y, -1)},
-    ("stale", "only 0x00"): _stale(lambda chip, stretch: 0),
-    ("stale", "values of"): _stale(lambda chip, stretch: chip.outputs[-1].reshape(-1)[stretch]),
+    ("stale", "a fill with 0x00"): _stale(lambda chip, stretch: 0),
+    ("stale", "left from 001_conv_2d"): _stale(
+        lambda chip, stretch: chip.outputs[-1].reshape(-1)[stretch]
+    ),
     ("input-channels", "left out"): {"input": _without_last_channels},
     ("seam", "row"): {"tile": (4, 1000)},
     ("seam", "column"): {"tile": (3, 2)},

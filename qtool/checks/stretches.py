@@ -64,7 +64,7 @@ def memory_fault(picture: Picture) -> tuple[str, str] | None:
     last = found.size - 1 - int(differs[::-1].argmax())
     place, what = f"bytes {pieces[0].start:,} to {last:,}", listed(names, 3, str)
     if kind == STALE:
-        return kind, f"{place} were not written: they hold {what}"
+        return kind, f"{place} were not written, and hold what was left from {what}"
     return kind, f"{place} were overwritten by {what}: dump each layer before the next one runs"
 
 
@@ -106,7 +106,7 @@ def _pieces(
         source = sources[int(np.searchsorted(ends, place + length // 2, "right"))]
         if not differs[start + run : start + length].any():
             source, length = (
-                Source(STALE, f"only 0x{found[start]:02x}", found[:0]),
+                Source(STALE, f"a fill with 0x{found[start]:02x}", found[:0]),
                 max(run, length),
             )
         pieces.append(_Piece(source, start, start + length, surprise[start : start + length].sum()))

@@ -213,6 +213,33 @@ def test_real_values_with_too_few_digits_are_named_as_such(chip, report):
     assert "too few digits" in row["problem"]
 
 
+@pytest.mark.parametrize("digits", ["%f", "%g"])
+def test_floats_that_firmware_printed_are_equal(digits, folder, run, rng):
+    b = Builder()
+    x = b.input((1, 64), "int8", 0.0123457, 3)
+    b.layer("dequantize", [x], b.tensor((1, 64), "float32"))
+    Path("m.tflite").write_bytes(b.build())
+    np.save("in.npy", rng.integers(-128, 128, (1, 64), np.int8))
+    real = (np.load("in.npy") - np.float32(3)) * np.float32(0.0123457)
+    np.savetxt("out.txt", real, digits)
+    run(TRACE, "out.txt")
+    np.savetxt("out.txt", real + 0.00002, digits)
+    run(TRACE, "out.txt", status=1)
+
+
+def test_each_output_of_a_layer_is_checked(folder, report, rng):
+    b = Builder()
+    x = b.input((1, 64), "int8", 0.5, 0)
+    halves = [b.like(x, (1, 32)) for _ in range(2)]
+    b.layer("split", [b.constant(1), x], halves[0], num_splits=2)
+    b.graph.operators[-1].outputs = halves
+    Path("m.tflite").write_bytes(b.build())
+    codes = rng.integers(-128, 128, 64, np.int8)
+    np.save("in.npy", codes)
+    np.savez("dumps.npz", output_0=codes[:32], output_1=codes[32:] | 4)
+    assert blamed(report(TRACE, "dumps.npz", status=1)["expect"]) == {"000_split.1": ["stuck-bit"]}
+
+
 @pytest.mark.parametrize("flag", ["nwhc", "channels=0", "nchw,nhcwb16"])
 def test_a_form_that_is_none_is_refused(flag, chip, run):
     assert "--dumps" in run(TRACE, "in.npy --dumps", flag, status=2).stderr

@@ -77,7 +77,7 @@ def _sources(
         for place, (value, name) in enumerate(names.items()):
             if value in tensors and (earlier or value is not target.value):
                 kind = STALE if earlier or place < own else OVERWRITTEN
-                name = f"values of {name}" + (" for the input before" if earlier else "")
+                name = f"{name} for the input before" if earlier else name
                 sources.append(
                     Source(kind, name, arranged(value, tensors[value], example - earlier))
                 )

@@ -174,7 +174,7 @@ class _Walk:
         right = Held(examples_of(value, verdict.right)) if verdict and verdict.right else None
         is_only_stored = bool(verdict and verdict.is_only_stored)
         if dump := self.judge.whole_dump(value):
-            restored = right or (made and made.restored)
+            restored = right or (made if dump.is_printed else made and made.restored)
             return Held(examples_of(value, dump), restored=restored, is_only_stored=is_only_stored)
         assert made
         if verdict and right and not is_only_stored:

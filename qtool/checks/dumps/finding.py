@@ -22,6 +22,7 @@ from qtool.formats.text.sections import read_section, sections
 from qtool.graph.trace import traced_shape
 from qtool.run.files import Files
 from qtool.storage.input_file import InputFile
+from qtool.storage.sink import is_stream
 from qtool.types.table import FLOAT32, UINT8
 
 # Files with these suffixes may lie among dumps, and are none.
@@ -229,7 +230,12 @@ class Finder:
     def _open(self, spec: str, like: Header) -> Stored:
         """Open a file of one tensor. What states no type of its own is read as bytes."""
         files = self.files
-        if table.is_text(spec) or not os.path.isfile(spec):
+        if is_stream(spec):
+            caveat = ", which only inputs take: save this dump as a .bin file"
+            source = Files(files.options._replace(dtype_caveat=caveat), files.inputs).open_like(
+                spec, like
+            )
+        elif table.is_text(spec) or not os.path.isfile(spec):
             source = _as_codes_or_floats(partial(files.open_like, spec), like)
         elif suffix_of(spec) in table.RAW.suffixes:
             source = files.open_as(spec, UINT8, (os.path.getsize(spec),))

@@ -131,7 +131,7 @@ class Names:
         """Return the layer's main input, its accumulators and its constants, by name."""
         if (step := self._steps.get(layer)) is None:
             return {}
-        values = {INPUT: layer.x}
+        values = {INPUT: layer.x} if layer.x in step.reads and layer.x.data is None else {}
         bare = replace(layer.outputs[0], scales=np.zeros(0, np.float32), offsets=np.zeros(0, int))
         if isinstance(step, WeightedStep):
             values[ACCUMULATORS] = replace(bare, type_name=step.op.accumulator.name)

@@ -60,6 +60,11 @@ class Reading(Reader):
         return None if mask.all() else mask
 
     @property
+    def is_printed(self) -> bool:
+        """Whether it is decimal text of a tensor of floats, which may lack their last digits."""
+        return self.stored.is_decimal and self.value.dtype.is_float and self.dtype.is_float
+
+    @property
     def count(self) -> int:
         """How many values of the tensor it has, over all examples."""
         return self.size if self.known is None else self.examples * int(self.known.sum())

@@ -122,7 +122,22 @@ class Completed(Reader):
         buffer[:] = read_span(self.dump, span)
         if self.less is not None:
             buffer -= self.less[np.arange(start, span.stop) % self.less.size]
+        if self.dump.is_printed:
+            right = read_span(self.result, span)
+            np.copyto(buffer, right, where=_prints_as(right, buffer))
         if known is not None:
             missing = ~known[np.arange(start, span.stop) % known.size]
             buffer[missing] = read_span(self.result, span)[missing]
         return buffer
+
+
+def _prints_as(values: NDArray, printed: NDArray) -> NDArray:
+    """Tell which floats give these numbers if they are printed with `%g`, or 4 to 7 decimals."""
+    wide = values.astype(np.float64)
+    with np.errstate(all="ignore"):
+        units = [10.0**-places for places in range(4, 8)]
+        rounded = [
+            np.rint(wide / unit) * unit
+            for unit in (*units, 10 ** (np.floor(np.log10(np.abs(wide))) - 5))
+        ]
+    return np.asarray(np.any([found.astype(printed.dtype) == printed for found in rounded], axis=0))
