@@ -198,7 +198,8 @@ def _lone_entry(
     names = [entry.name for entry in found or entries]
     raise InputError(
         f"{output} can hold one tensor, and there are {len(names)}: {listed(names)}. Pick one, as "
-        f"with --tensor {names[-1]}, or write a .npz, .h5 or .safetensors file"
+        f"with --tensor {names[-1]}, or write a .npz file, or a file for each with "
+        f"-o FOLDER/{{name}}{os.path.splitext(output)[1] or '.npy'}"
     )
 
 

@@ -146,7 +146,7 @@ class _MistakeSearch:
         return None
 
     def _candidates(self, change: Change, name: str, number: Number) -> Iterator[int]:
-        """The likely wrong values, and then the only one that could give the sample.
+        """Yield the likely wrong values, and then the only one that could give the sample.
 
         Each value of the result moves one way as the number grows. So the sum of the errors, each
         taken in that direction, grows too, and bisection finds where it is zero.

@@ -88,7 +88,7 @@ def compare(pair: Pair, stream: Stream, limits: Limits) -> dict[str, Any]:
 
 
 def open_pair(files: Files, specs: list[str], limits: Limits) -> Pair:
-    """A type or shape that neither a file nor the options give is taken from the other file."""
+    """Open both files. A type or shape that one lacks is taken from the other."""
     dtype, shape = files.options.dtype, files.options.shape
     opened, errors, problem = {}, {}, None
     for side, spec in enumerate(specs):
@@ -119,7 +119,7 @@ def _is_narrow_float(dtype: DType) -> bool:
 
 
 def _in_file_order(names: set[str], a: Input, b: Input) -> list[str]:
-    """In the order in which they were saved. If no file kept that, layer2 comes before layer10."""
+    """Sort names as they were saved. If no file kept that, layer2 comes before layer10."""
     saved = {name: i for i, name in enumerate(_saved_order(a) or _saved_order(b))}
 
     def place(name: str) -> tuple[int, str, str]:
@@ -129,7 +129,7 @@ def _in_file_order(names: set[str], a: Input, b: Input) -> list[str]:
 
 
 def _saved_order(source: Input) -> list[str]:
-    """The names in the order of saving; none if the writer sorted them.
+    """Return the names in the order of saving; none if the writer sorted them.
 
     HDF5 sorts them, and safetensors does within each type.
     """
@@ -144,7 +144,7 @@ def _saved_order(source: Input) -> list[str]:
 
 
 def _shaped_as(a: Entry[Reader], b: Entry[Reader]) -> Entry[Reader]:
-    """`b` in the shape of `a`, if they differ only in the leading 1s that llama-quantize drops."""
+    """Give `b` the shape of `a`, if they differ only in the 1s that llama-quantize drops."""
     from qtool.models.targets.llama_cpp.model import trimmed
 
     shape, other = a.values.shape, b.values.shape

@@ -30,7 +30,7 @@ class Difference:
         return decibels(self._signal, self._noise)
 
     def add(self, start: int, a: NDArray, b: NDArray) -> None:
-        """With `measure`, `a` is the signal."""
+        """Add two chunks that begin at the flat index `start`. For the SQNR, `a` is the signal."""
         with np.errstate(all="ignore"):
             where = np.flatnonzero(unequal(a, b))
             gaps = _gaps(a[where], b[where])
@@ -64,7 +64,7 @@ def unequal(a: NDArray, b: NDArray) -> NDArray:
 
 
 def _gaps(a: NDArray, b: NDArray) -> NDArray:
-    """The distances between unequal values. That of a NaN from a number is infinite."""
+    """Return the distances between unequal values. That of a NaN from a number is infinite."""
     gaps = np.abs(a.astype(np.float64) - b.astype(np.float64))
     if any(array.dtype.kind in "iu" and array.itemsize == 8 for array in (a, b)):
         large = np.flatnonzero((np.abs(a.astype(np.float64)) >= 2**53) & np.isfinite(gaps))

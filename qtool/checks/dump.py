@@ -15,7 +15,7 @@ from qtool.types.table import FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT
 
 
 def open_dump(files: Files, spec: str, like: Header) -> tuple[Input, str | None]:
-    """The open file, and what is wrong with its size, if it is raw.
+    """Return the open file, and what is wrong with its size, if it is raw.
 
     Raw values, text, and bits that NumPy could not type get the type and shape of `like`. A raw
     file of another size gets the wider type that fits it, or else is plain bytes.

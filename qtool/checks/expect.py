@@ -120,7 +120,7 @@ class Expectation:
         }
 
     def _diagnose(self, differences: list[Difference], stream: Stream) -> dict[str, Any]:
-        """The causes in the first few tensors that differ, and the pattern of the first."""
+        """Return the causes in the first few tensors that differ, and the pattern of the first."""
         from qtool.checks.causes import diagnose
         from qtool.checks.job_subjects import subject_of
 
@@ -131,11 +131,15 @@ class Expectation:
             with closing(Spool(self.spool_folder, self.spec)) as spool:
                 reports.append(diagnose(subject_of(stream, job, spool), self.expected[name]).report)
             for cause in reports[-1]["causes"]:
-                causes.append(cause | {"text": f"{name!r}: " * self.named + cause["text"]})
+                causes.append(cause | {"text": self._subject(name) + cause["text"]})
         return reports[0] | {"causes": causes}
 
+    def _subject(self, name: str) -> str:
+        """Return what a message starts with: the tensor's name, if there are several."""
+        return f"{name!r}: " if self.named else ""
+
     def _accept(self, job: Job, found: Reader, untyped: bool) -> None:
-        result, subject = job.result.values, f"{job.result.name!r}: " * self.named
+        result, subject = job.result.values, self._subject(job.result.name)
         if found.dtype is not result.dtype and not untyped:
             self.problems.append(
                 f"{subject}wrong type: it is {found.dtype}, and the result {result.dtype}"
@@ -146,14 +150,14 @@ class Expectation:
         self.expected[job.result.name] = found
 
     def _values_equal(self, stream: Stream) -> bool | None:
-        """Whether a file of the wrong shape or type has the right values, if it has as many."""
+        """Tell whether a file of the wrong shape or type has the right values all the same."""
         sizes = {name: values.size for name, values in self.expected.items()}
         if sizes != {job.result.name: job.result.values.size for job in self.jobs}:
             return None
         return not any(found.differing for found in self._differences(self.jobs, stream))
 
     def _jobs_under(self, runtime: str, planners: Mapping[str, Planner]) -> list[Job]:
-        """The jobs under that runtime; none if it lacks this operation, type or granularity."""
+        """Plan the jobs under that runtime; none if it lacks this operation or type."""
         try:
             return [planners[j.source.name].matching(runtime).plan(j.source) for j in self.jobs]
         except InputError:
@@ -187,7 +191,7 @@ def _rules(jobs: list[Job]) -> str:
 
 
 def _is_ordinary(job: Job) -> bool:
-    """Whether the input is ordinary data, though `vectors` could make a probe for this job.
+    """Tell whether the input is ordinary data, though `vectors` could make a probe for this job.
 
     A probe is short, and rises along one axis until it starts again.
     """
@@ -207,7 +211,7 @@ def _is_ordinary(job: Job) -> bool:
 
 
 def _in_tails(runtime: str, differences: list[Difference]) -> bool:
-    """Whether only the last values of rows are off, and by one step, as from a scalar path."""
+    """Tell whether only the ends of rows are off, and by one step, as from a scalar path."""
     lanes = RUNTIMES[runtime].lanes
     return lanes is not None and all(
         d.largest <= 1 and d.first_column >= d.row_length // lanes * lanes for d in differences
@@ -215,7 +219,7 @@ def _in_tails(runtime: str, differences: list[Difference]) -> bool:
 
 
 def _input(job: Job, index: int) -> Any:
-    """The value that gave this result; for a product, the accumulator."""
+    """Return the value that gave this result; for a product, the accumulator."""
     source, op = job.source.values, job.ops[0]
     if isinstance(job, GemmJob) and job.batches and isinstance(op, Product):
         row, column = divmod(index, op.columns)

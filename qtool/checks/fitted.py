@@ -15,7 +15,7 @@ LEAST_IN_LANE = 8  # values
 
 
 def tight_clamp(pattern: Pattern) -> Iterator[Mistake]:
-    """A clamp leaves no value beyond it, so the dump's own range is the only one to try."""
+    """Yield a clamp to the dump's own range, since a clamp leaves no value beyond it."""
     low, high = (int(end) for end in pattern.dump_range)
     found = pattern.examples[2]
     if ((found == low) | (found == high)).all():
@@ -24,14 +24,14 @@ def tight_clamp(pattern: Pattern) -> Iterator[Mistake]:
 
 
 def any_clamp(pattern: Pattern) -> Iterator[Mistake]:
-    """A clamp that is too wide needs the values before the right one, so it is computed."""
+    """Yield a clamp that may be too wide, and so needs the values before the right one."""
     low, high = (int(end) for end in pattern.dump_range)
     text = f"the result is clamped to the codes from {low} to {high}, or to a wider range"
     yield Mistake("clamp", text, {"clamp": (low, high)})
 
 
 def stuck_bits(pattern: Pattern, dtype: DType) -> Iterator[Mistake]:
-    """All differences must lie in one bit: of every value, of one lane, or of one channel."""
+    """Yield the one bit that holds all differences: of every value, a lane, or a channel."""
     indices, right, found = pattern.examples
     flipped = int(np.bitwise_or.reduce(right.astype(np.int64) ^ found.astype(np.int64)))
     flipped &= (1 << dtype.bits) - 1

@@ -77,7 +77,7 @@ def _stage(sums: Reader, stage: Stage, plain: Subject) -> Subject:
 
 
 def _requantize(job: QuantizeJob, stage: Stage, plain: Subject) -> Subject:
-    """For a runtime that requantizes with an output stage, whose bias holds the input's offset."""
+    """Describe a requantization by an output stage, whose bias holds the input's offset."""
     right, stage = -int(stage.bias[0]), replace(stage, bias=np.zeros_like(stage.bias))
 
     def run(change: Change, span: range) -> NDArray | None:
@@ -220,7 +220,7 @@ def _cast(job: CastJob, plain: Subject) -> Subject:
 
 
 def _cut(x: NDArray, target: DType, rounding: str) -> NDArray | None:
-    """Floats cut to the precision of `target`: their lower bits are dropped, and not rounded."""
+    """Cut floats to the precision of `target`: their lower bits are dropped, not rounded."""
     step: NDArray | float = 1.0
     if target.is_float and target.lowest < 0:
         element = target.as_float
@@ -240,9 +240,9 @@ def _input(values: Reader, span: range, change: Change) -> NDArray:
 def _parameters(
     encoding: Encoding, given: Mapping[str, Reader], span: range, change: Change
 ) -> tuple[NDArray, NDArray]:
-    """The float32 scale and offset of each value."""
+    """Return the float32 scale and offset of each value."""
     blocks = encoding.grid.block_of(np.arange(span.start, span.stop))
-    scale = gather(given["scale"], blocks * (not change.get("first_scale")))
+    scale = gather(given["scale"], np.zeros_like(blocks) if change.get("first_scale") else blocks)
     offset = gather(given["offset"], blocks) if encoding.offset is None else encoding.offset
     return encoding.effective(scale), np.asarray(offset, np.float32)
 

@@ -19,7 +19,7 @@ LARGEST = 1 << 28  # values in either matrix
 
 
 def operand_files(path: str, job: Job, probe: Reader) -> dict[str, list[Entry[Reader]]]:
-    """The tensors `a`, `b` and `bias`, by the file that each goes to."""
+    """Return the tensors `a`, `b` and `bias`, by the file that each goes to."""
     if path in ("", "-"):
         raise InputError("--operands needs the name of a file")
     stage = job.ops[0]
@@ -38,7 +38,7 @@ def operand_files(path: str, job: Job, probe: Reader) -> dict[str, list[Entry[Re
 
 
 def _factors(accumulators: NDArray) -> tuple[NDArray, NDArray]:
-    """A [M, K] and B [K, N] whose product, with offsets of 0, is `accumulators` [M, N].
+    """Return A [M, K] and B [K, N] whose product, without offsets, is `accumulators` [M, N].
 
     Each column has a stretch of K to itself, in which B is 1, 127, 127... There a row of A holds
     the accumulator's remainder by 127, and then its quotient, in parts of at most 127.

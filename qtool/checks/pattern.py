@@ -77,7 +77,7 @@ class Pattern:
         return found | {"on_border": on_border, "constant": self.constant}
 
     def channels(self) -> str | None:
-        """The few channels that hold every difference, unless that could be chance."""
+        """Name the few channels that hold every difference, unless that could be chance."""
         hit = self._hit[self.axis]
         count, live = int(hit.sum()), int((hit | (self._lowest < self._highest)).sum())
         if self.shape[self.axis] > LONGEST or 2 * count > live or self.differing < 3:

@@ -12,7 +12,7 @@ from qtool.types.dtype import NDArray
 def read_span(
     reader: Reader, span: range, stream: Stream | None = None, role: str = "in"
 ) -> NDArray:
-    """With a `stream`, the values lie in this thread's buffer `role` until its next use."""
+    """Return these values. With a `stream`, they lie in its buffer `role` until its next use."""
     first = span.start - span.start % reader.group
     count = min(span.stop + -span.stop % reader.group, reader.size) - first
     data = stream.fetch(reader, first, count, role) if stream else reader.chunk(first, count)
@@ -20,7 +20,7 @@ def read_span(
 
 
 def gather(reader: Reader, indices: NDArray) -> NDArray:
-    """The values at these flat indices. Those that lie close together are read at once."""
+    """Return the values at these flat indices. Those that lie close together are read at once."""
     order = np.argsort(indices, kind="stable")
     wanted, values = indices[order], np.empty(indices.size, reader.dtype.widened)
     breaks = np.flatnonzero((np.diff(wanted) > 4096) | (np.diff(wanted >> 20) > 0)) + 1
@@ -30,5 +30,5 @@ def gather(reader: Reader, indices: NDArray) -> NDArray:
 
 
 def within(span: range, part: range) -> slice:
-    """Where `span` lies in an array that holds the values of `part`."""
+    """Return where `span` lies in an array that holds the values of `part`."""
     return slice(span.start - part.start, span.stop - part.start)

@@ -69,7 +69,7 @@ def memory_fault(picture: Picture) -> tuple[str, str] | None:
 
 
 def _displaced(right: NDArray, found: NDArray, where: NDArray) -> str | None:
-    """The differing stretch must be the result, moved. Only the gap at its edge is free."""
+    """Describe the differing stretch if it is the result, moved. Its edge may hold anything."""
     first, last = int(where[0]), int(where[-1])
     distances = np.arange(1, min(FURTHEST, last - first) + 1)
     distances = np.stack([distances, -distances], axis=1).reshape(-1)

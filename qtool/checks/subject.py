@@ -50,7 +50,7 @@ class Subject(NamedTuple):
 
 
 def wrapped(values: NDArray, dtype: DType) -> NDArray:
-    """The low bits of whole numbers, as values of `dtype`."""
+    """Return the low bits of whole numbers, as values of `dtype`."""
     return dtype.element.decode(dtype.element.encode(values.astype(np.int64)))
 
 
@@ -80,7 +80,7 @@ def finished(
 
 
 def truncated(real: NDArray, offset: NDArray | int, rounding: str) -> NDArray | None:
-    """Real values as codes before their clamp, without rounding to nearest."""
+    """Return real values as codes before their clamp, without rounding to nearest."""
     if rounding == "after-offset":
         return np.asarray(np.trunc(real + offset))
     cut = {"floor": np.floor, "toward-zero": np.trunc}.get(rounding)
@@ -179,6 +179,6 @@ class Sums:
         return sums
 
     def _weight_at(self, where: NDArray) -> NDArray:
-        """For each accumulator, the sum of the weights that meet these inputs."""
+        """Return for each accumulator the sum of the weights that meet these inputs."""
         sign = 1 if self._offset < np.iinfo(self._x.dtype).max else -1
         return sign * self.of((self._offset + sign * where).astype(self._x.dtype))

@@ -47,7 +47,7 @@ class ProbeSearch:
         self.rules = [names[0] for names in self.names.values()]
 
     def run(self) -> tuple[Entry[Reader], dict[str, Any]]:
-        """The input, and which runtimes it tells apart."""
+        """Return the input, and which runtimes it tells apart."""
         low, high = _domain(self.dtype, self.job)
         codes = _codes(self.job.result.values.dtype, SEARCHED // self.channels)
         thresholds = {rule: self._bisect(rule, codes, low, high) for rule in self.rules}
@@ -74,7 +74,7 @@ class ProbeSearch:
         }
 
     def _bisect(self, rule: str, codes: NDArray, low: int, high: int) -> NDArray:
-        """For each code and channel, the first key that gives it or more, or else `high + 1`."""
+        """Find for each code and channel the first key that reaches it, or else `high + 1`."""
         below = np.full((codes.size, self.channels), low - 1, np.int64)
         above = np.full_like(below, high + 1)
         while (open_ := above - below > 1).any():
@@ -126,7 +126,7 @@ class ProbeSearch:
 
 
 def _domain(dtype: DType, job: Job) -> tuple[int, int]:
-    """The keys of the finite inputs for which no step of the job wraps around."""
+    """Return the keys of the finite inputs for which no step of the job wraps around."""
     if dtype.is_float:
         return -dtype.as_float.highest_code, dtype.as_float.highest_code
     op = job.ops[0]
@@ -142,7 +142,7 @@ def _domain(dtype: DType, job: Job) -> tuple[int, int]:
 
 
 def _codes(dtype: DType, most: int) -> NDArray:
-    """The results whose first inputs are sought, in order: all but the lowest."""
+    """Return the results whose first inputs are sought, in order: all but the lowest."""
     if dtype.is_float:
         values = dtype.element.decode(np.arange(1 << dtype.bits, dtype=np.uint8))
         return np.unique(values[np.isfinite(values)])[1:]

@@ -13,6 +13,7 @@ from qtool.formats import record, table
 from qtool.formats.base import Output, Writers
 from qtool.formats.folder_output import check_replaceable, marker
 from qtool.formats.foreign import suffix_of
+from qtool.formats.text.c_header import Scope
 from qtool.storage.disk import Region, Spool
 from qtool.storage.folders import whole_folder
 from qtool.storage.sink import check_writable, spool_folder
@@ -28,14 +29,14 @@ def check(output: Output) -> dict[str, Output]:
     row = table.BY_SUFFIX[suffix_of(pattern)]
     files: dict[str, Output] = {}
     owners: dict[str, str] = {}  # in lower case, as some file systems ignore the case
+    scope = Scope(os.path.basename(os.path.abspath(folder)), set())
     for entry in output.entries:
         name = pattern.replace(table.NAME, re.sub(r"(?a)^\.|[^\w.-]", "_", entry.name))
         if (other := owners.setdefault(name.lower(), entry.name)) != entry.name:
             raise InputError(f"{other!r} and {entry.name!r} would both be {name}: leave one out")
         one = output._replace(target=os.path.join(folder, name), entries=[entry], source=None)
-        files[name] = one._replace(placement=row.module.check(one))
-        if row is table.C_HEADER:  # its identifiers start with the folder's name
-            files[name] = one._replace(placement=os.path.basename(os.path.abspath(folder)))
+        placement = row.module.check(one)
+        files[name] = one._replace(placement=scope if row is table.C_HEADER else placement)
     return files
 
 

@@ -14,7 +14,7 @@ UNCONFIRMED = "ordinary data can hide a wrong rule: only qtool vectors can confi
 
 
 def cause_lines(found: Report) -> list[str]:
-    """The causes; and unless one reproduces the dump, what the differences look like."""
+    """Describe the causes; and unless one reproduces the dump, the differences."""
     lines = [f"cause ({cause['kind']}): {cause['text']}" for cause in found["causes"]]
     if found.get("possible"):
         lines.append("too few values differ to be sure of a cause, so dump more inputs. These fit:")

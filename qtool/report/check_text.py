@@ -81,7 +81,7 @@ def inspect_blocks(report: Report) -> list[Block]:
 
 
 def _model_blocks(model: Report) -> list[Block]:
-    """A row for each input and operator, with the tensor that it gives."""
+    """Make a row for each input and operator, with the tensor that it gives."""
 
     def row(name: str, value: Report, options: Report) -> tuple[str, ...]:
         scales = words.parameters(value | PER_TENSOR._asdict())
@@ -103,13 +103,13 @@ def _model_blocks(model: Report) -> list[Block]:
 
 
 def _is_telling(option: str, value: object) -> bool:
-    """Whether an operator's option says more than its default."""
+    """Tell whether an operator's option says more than its default."""
     is_factor = option.startswith(("stride", "dilation", "depth_multiplier"))
     return option != "quantized_bias_type" and value not in (1 if is_factor else 0, "none", [])
 
 
 def _key_cells(key: Report) -> tuple[str, str]:
-    """Its type, and the start of its value on one line."""
+    """Return a key's type, and the start of its value on one line."""
     kind, length, value = key["type"], key["length"], key["value"]
     items = value if length is not None else [value]
     text = ", ".join(words.number(item) if "float" in kind else repr(item) for item in items)
@@ -142,8 +142,9 @@ def compare_blocks(report: Report) -> list[Block]:
     count = words.plural(len(tensors), "tensor")
     verb = "differ" if report["atol"] is None and report["min_sqnr"] is None else "fail"
     passed = f"{count} {'within the limits' if shown else 'equal'}"
-    verdict = f"{failed:,} of {count} {verb}{'s' * (failed == 1)}" if failed else passed
-    blocks.append(verdict + f" (the worst {len(rows)} above)" * (len(shown) > len(rows)))
+    verb_form = f"{verb}s" if failed == 1 else verb
+    verdict = f"{failed:,} of {count} {verb_form}" if failed else passed
+    blocks.append(f"{verdict} (the worst {len(rows)} above)" if len(shown) > len(rows) else verdict)
     if failed and len(tensors) > 1:
         blocks.append(f"the first in file order that {verb}s: {report['first_differing']}")
     return blocks

@@ -41,7 +41,7 @@ def plot_errors(report: dict[str, Any], path: str, min_sqnr: float | None) -> by
 
 
 def _stacks(tensors: list[dict[str, Any]]) -> dict[str, Stack]:
-    """The stacks of several layers. A layer with many experts shows the worst of them."""
+    """Return the stacks of several layers. A layer with many experts shows the worst of them."""
     stacks: dict[str, Stack] = {}
     for tensor in in_natural_order(tensors):
         stack, layer, part = place(tensor["name"])
@@ -79,7 +79,8 @@ def _map(stacks: dict[str, Stack], report: dict[str, Any], min_sqnr: float | Non
         for tensor in sorted(report["tensors"], key=badness)
         if tensor.get("sqnr_db") is not None and place(tensor["name"]).stack not in stacks
     ]
-    title += f"\nElsewhere: {listed(others, 2, str)}" * bool(others)
+    if others:
+        title += f"\nElsewhere: {listed(others, 2, str)}"
     figure.suptitle(title, fontsize="medium", parse_math=False)
     return figure
 
@@ -112,6 +113,8 @@ def _bars(report: dict[str, Any], min_sqnr: float | None) -> Any:
     largest.set(xlabel="largest difference")
     left_out = len(report["tensors"]) - len(tensors)
     figure.suptitle(
-        "Error per tensor" + f" ({left_out} equal or unpaired are not shown)" * bool(left_out)
+        f"Error per tensor ({left_out} equal or unpaired are not shown)"
+        if left_out
+        else "Error per tensor"
     )
     return figure

@@ -152,7 +152,7 @@ def test_long_lines_and_comments_cross_blocks(blocks, folder):
         ("a.hex", "@0 01 02\n@8 03\n", "--input-dtype i8", "line 2: '@8' leaves a gap"),
         ("a.hex", "-12\n", "--input-dtype i8", "name the file .txt"),
         ("a.hex", "01020304\n", "--input-dtype i8", "give --word-bits 32"),
-        ("a.hex", "0100\n", "--input-dtype i8 --shape 1", "'0100' does not fit int8"),
+        ("a.hex", "0100\n", "--input-dtype i8 --shape 1", "line 1: '0100' does not fit int8"),
         ("a.hex", "fffffe\n000001\n", "--input-dtype i32", "--word-bits 24 to extend"),
         ("a.hex", ":0400000001020304F2\n", "--input-dtype i8", "Intel HEX"),
         ("a.h", "int8_t a[4] = {1, 2};", "", "has 2 values"),

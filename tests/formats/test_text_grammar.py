@@ -116,6 +116,16 @@ def test_what_is_refused(name, text, message, run):
     assert message in run("inspect", name, status=2).stderr
 
 
+@pytest.mark.toolchain
+def test_the_hints_for_the_preprocessor_and_for_intel_hex_work(folder):
+    Path("a.h").write_text("#include <stdint.h>\nint8_t a[] = {1,\n#ifdef X\n2,\n#endif\n3};")
+    Path("plain.h").write_bytes(subprocess.check_output(["cc", "-E", "-P", "a.h"]))
+    assert qtool.load("plain.h").data.tolist() == [1, 3]
+    Path("a.hex").write_text(":0400000001020304F2\n:00000001FF\n")
+    subprocess.run(["objcopy", "-I", "ihex", "-O", "verilog", "a.hex", "b.hex"], check=True)
+    assert qtool.load("b.hex", input_dtype="i8").data.tolist() == [1, 2, 3, 4]
+
+
 def test_an_array_that_is_refused_leaves_the_others_readable(folder):
     Path("a.h").write_text("int a[] = {[2] = 5};\nint b[] = {1, 2};")
     assert qtool.load("a.h:b").data.tolist() == [1, 2]

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,13 @@ _TAKEN = re.compile(r".*_(t|cast|assert|local|eq|await|return|yield|r)|math_err.
 read = c_arrays.read
 
 
+class Scope(NamedTuple):
+    """What the files of one folder share, so that they can be compiled together."""
+
+    folder: str  # with which their identifiers start
+    taken: set[str]
+
+
 def check(output: Output) -> None:
     names = (name for entry in output.entries for name in record.parts(entry))
     record.check_names(names, output.target, any_bytes=True)
@@ -33,8 +41,8 @@ def check(output: Output) -> None:
 def write(output: Output) -> AbstractContextManager[Writers]:
     def text(entries: list[Entry[Reader]]) -> Iterator[bytes]:
         stem, suffix = os.path.splitext(os.path.basename(output.target))
-        is_header, taken = suffix.lower() != ".c", set[str]()
-        folder = output.placement or ""  # if it is one file of many in a folder
+        is_header = suffix.lower() != ".c"
+        folder, taken = output.placement or Scope("", set())
         if is_header:
             guard = f"QTOOL_{_identifier(f'{folder}_{stem}_h').upper()}"
             yield f"#ifndef {guard}\n#define {guard}\n\n".encode()
@@ -98,7 +106,7 @@ def _literals(values: NDArray) -> NDArray:
 
 
 def _identifier(text: str) -> str:
-    """Runs of ASCII letters and digits, joined by underscores. No keyword can result."""
+    """Join the runs of ASCII letters and digits by underscores. No keyword can result."""
     name = "_".join(re.findall(r"[A-Za-z0-9]+", text))
     name = name if name[:1].isalpha() and "_" in name else f"t_{name}"
     return f"{name}_" if _TAKEN.fullmatch(name) else name

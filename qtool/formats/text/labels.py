@@ -120,7 +120,7 @@ class Labels:
         return values
 
     def _first_fault(self, labels: bytes, widths: NDArray) -> int | None:
-        """An index counts rows or values; an address, or a number without brackets, also bytes."""
+        """Return the first row that is out of order. Labels count rows, values or bytes."""
         rows = self._rows + np.arange(widths.size)
         values = self._values + np.cumsum(widths) - widths
         self._rows, self._values = rows[-1] + 1, values[-1] + widths[-1]

@@ -88,7 +88,7 @@ class Text:
         self.file, self.label = file, file.label
 
     def __iter__(self) -> Iterator[Block]:
-        """Each block ends with a line if it can, and else between two words."""
+        """Yield blocks that end with a line if they can, and else between two words."""
         if self.file.peek(0, 2) in (b"\xff\xfe", b"\xfe\xff"):
             raise InputError(f"{self.label} is text in UTF-16: save it as UTF-8")
         self.file.spool()

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from itertools import islice
 
 import numpy as np
 
@@ -38,12 +39,13 @@ _ROW = (
 class _Words:
     """A file's words, kept as bytes in the spool file, and how they were written."""
 
-    def __init__(self, file: InputFile, blocks: Iterable[Block]) -> None:
+    def __init__(self, file: InputFile, blocks: Callable[[], Iterable[Block]]) -> None:
+        self._blocks = blocks
         self.count, self.top_bit = 0, False  # whether any word starts with 8 or more
         self.fewest, self.most = WORD_BITS, 0  # digits in a word
         self.parts: list[Region] = []
         self._addresses = Count()
-        for block in blocks:
+        for block in blocks():
             try:
                 self._add(file, block)
             except ValueError:
@@ -79,6 +81,15 @@ class _Words:
             if fault is not None:
                 raise block.error(places[fault], OUT_OF_ORDER)
 
+    def error(self, part: int, index: int, problem: str) -> InputError:
+        """Make an error that quotes a word of one of `parts`. The text is read again for it."""
+        found = (
+            (block, [i for i, word in enumerate(block.words) if word[0] != "@" and word[-1] != ":"])
+            for block in self._blocks()
+        )
+        block, words = next(islice((pair for pair in found if pair[1]), part, None))
+        return block.error(words[index], problem)
+
     def widened(self, bits: int) -> Iterator[NDArray]:
         """Yield the words as [word, byte], with as many bytes as `bits` take."""
         for part in self.parts:
@@ -98,8 +109,12 @@ def read_text(text: Text, options: ReadOptions) -> Input:
         raise InputError(f"{label} is Intel HEX: convert it with objcopy -I ihex -O verilog")
     order = debuggers.byte_order(start, _type(options, label).bits)
     passed_over: list[str] = []
-    blocks = uncommented(text if order is None else debuggers.as_bytes(text, order))
-    words = _Words(text.file, map(_plain, rows_of(blocks, _ROW, passed_over)))
+
+    def blocks() -> Iterator[Block]:
+        plain = uncommented(text if order is None else debuggers.as_bytes(text, order))
+        return map(_plain, rows_of(plain, _ROW, passed_over))
+
+    words = _Words(text.file, blocks)
     dtype = _type(options, label)
     shape = options.likely_shape if options.shape is None else options.shape
     count = None if shape is None else math.prod(shape)
@@ -110,7 +125,7 @@ def read_text(text: Text, options: ReadOptions) -> Input:
         bits, joins = 4 * words.most, True
     else:
         bits, joins = _layout(words, dtype, count, options.word_bits, label)
-    pieces = _joined(words, dtype, bits) if joins else _single(words, dtype, bits, label)
+    pieces = _joined(words, dtype, bits) if joins else _single(words, dtype, bits)
     codes = spooled.collected(text.file, dtype, pieces)
     padded = count is not None and joins and words.count == ceil_div(count * dtype.bits, bits)
     found = count if padded and count else codes.size
@@ -246,21 +261,16 @@ def _joined(words: _Words, dtype: DType, bits: int) -> Iterator[NDArray]:
         )
 
 
-def _single(words: _Words, dtype: DType, bits: int, label: str) -> Iterator[NDArray]:
+def _single(words: _Words, dtype: DType, bits: int) -> Iterator[NDArray]:
     """Yield a code for each word. A narrow word's sign is extended; a wide word's must be so."""
-    size, is_signed, done = dtype.storage.itemsize, dtype.is_integer and dtype.lowest < 0, 0
-    for found in words.widened(max(bits, 8 * size)):
+    size, is_signed = dtype.storage.itemsize, dtype.is_integer and dtype.lowest < 0
+    for part, found in enumerate(words.widened(max(bits, 8 * size))):
         codes = np.ascontiguousarray(found[:, :size]).view(f"u{size}").reshape(-1)
         if bits > dtype.bits:
             each_bit = np.unpackbits(found, 1, bits, "little")
             negative = each_bit[:, dtype.bits - 1 :].all(axis=1) & is_signed
             if not (fits := negative | ~each_bit[:, dtype.bits :].any(axis=1)).all():
-                index = int(np.argmin(fits))
-                word = found[index, ::-1].tobytes().hex()
-                raise InputError(
-                    f"{label}, word {done + index + 1}: {word!r:.40} does not fit {dtype}"
-                )
+                raise words.error(part, int(np.argmin(fits)), f"does not fit {dtype}")
         elif bits < dtype.bits and is_signed:
             codes = (codes << 8 * size - bits).view(f"i{size}") >> 8 * size - bits
-        done += len(found)
         yield codes

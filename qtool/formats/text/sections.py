@@ -52,5 +52,5 @@ def read_section(text: Text, options: ReadOptions) -> Input:
 
 
 def _has_values(text: Text) -> bool:
-    """A remark such as `layer 3 took 12 ms` has no row after it, and `layer 3: 12` is no tensor."""
+    """Tell a tensor from a remark such as `layer 3 took 12 ms` or `layer 3: 12`."""
     return any(_ROW.search(block.text) for block in text)

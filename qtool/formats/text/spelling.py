@@ -12,7 +12,7 @@ from qtool.types.dtype import NDArray
 
 
 def spelled(values: NDArray) -> NDArray:
-    """Each value as bytes. A float has the fewest digits that read back exactly in its type."""
+    """Return each value as bytes. A float has the fewest digits that read back exactly."""
     if values.dtype.kind == "f" or values.itemsize > 2:
         return values.astype("S")
     return _all_spelled(values.dtype).take(values.view(f"u{values.itemsize}"))
@@ -25,7 +25,7 @@ def _all_spelled(dtype: np.dtype[np.generic]) -> NDArray:
 
 
 def joined(cells: NDArray, start: int, row: int, between: bytes, after: bytes) -> bytes:
-    """The cells from the flat index `start` on, `row` of them to a line that ends with `after`."""
+    """Join the cells from the flat index `start` on, `row` to a line that ends with `after`."""
     ends = np.full(cells.size, between, f"S{max(len(between), len(after))}")
     ends[(-1 - start) % row :: row] = after
     parts = [part.view(np.uint8).reshape(cells.size, -1) for part in (cells, ends)]
@@ -34,7 +34,7 @@ def joined(cells: NDArray, start: int, row: int, between: bytes, after: bytes) -
 
 
 def chunks(values: Reader, step: int = 1 << 16) -> Iterator[tuple[int, NDArray]]:
-    """Each chunk's start, and its values."""
+    """Yield each chunk's start, and its values."""
     for start in range(0, values.size, step):
         count = min(step, values.size - start)
         yield start, values.dtype.decode(values.chunk(start, count), count)

@@ -44,7 +44,7 @@ class _Unpacked(Reader):
 
 
 def collected(file: InputFile, dtype: DType, pieces: Iterable[NDArray]) -> Region:
-    """A flat array of the codes in `pieces`. Those of a packed type take a byte each."""
+    """Collect the codes of `pieces` in a flat array. Those of a packed type take a byte each."""
     if dtype.self_scaled:
         raise InputError(f"{file.label}: text cannot hold the blocks of {dtype}")
     spool, start = file.scratch.reserve(0)
@@ -63,7 +63,7 @@ def shaped(codes: Region, dtype: DType, shape: Shape) -> Reader:
 
 
 def shape_for(count: int, options: ReadOptions, label: str) -> Shape | None:
-    """The shape that the user gave, or else the one that the run expects, if it fits."""
+    """Return the shape that the user gave, or else the one that the run expects, if it fits."""
     if options.shape is not None:
         if (needed := math.prod(options.shape)) != count:
             raise InputError(
@@ -80,13 +80,13 @@ def shape_for(count: int, options: ReadOptions, label: str) -> Shape | None:
 
 
 def comment(entry: Entry[Any], **more: object) -> bytes:
-    """The entry's record and name as a line of comment. JSON keeps the name to that one line."""
+    """Return the entry's record and name as a comment. JSON keeps the name to that one line."""
     fields = json.loads(record.describe(entry, native=False) or "")
     return f"// {json.dumps(fields | {'name': entry.name} | more)}\n".encode()
 
 
 def described(text: str, label: str) -> tuple[DType, Shape, dict[str, Any]]:
-    """The type, the shape and all the fields of such a comment."""
+    """Return the type, the shape and all the fields of such a comment."""
     where = f"{label}: the record in its comment"
     fields = limits.json_object(text, where)
     if fields.get(record.KEY) != record.VERSION:
@@ -110,7 +110,7 @@ def written(
     entries: list[Entry[Any]],
     text: Callable[[list[Entry[Reader]]], Iterable[bytes]],
 ) -> Iterator[Writers]:
-    """Writers for `entries`. Once they are full, `text` makes the file's contents from them."""
+    """Give writers for `entries`. Once they are full, `text` makes the file from them."""
     with (
         whole_file(output.target) as path,
         closing(Spool(spool_folder(output.target), output.target)) as spool,

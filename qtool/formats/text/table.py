@@ -23,7 +23,7 @@ from qtool.types.dtype import DType, NDArray, Shape
 SEPARATORS = {".csv": b",", ".tsv": b"\t", ".txt": b" "}
 EMPTY = "has an empty cell: fill it in"
 DECIMAL_COMMA = "may have a decimal or thousands comma: save the numbers with a point alone"
-_TO_COMMAS = str.maketrans("\n", ",")
+_TO_COMMAS = bytes.maketrans(b"\n", b",")
 
 # A header whose first heading is empty, as pandas and R write it, and the row after it.
 _OVER_ROW_NAMES = re.compile(r'(?m)^(?:"")?([,;\t])(?!\1)(.*\S)\n+(?!\1)(?=(.+))')
@@ -61,7 +61,7 @@ class _Table:
                 self._count(block.line + line, width)
 
     def shape(self, count: int) -> Shape:
-        """As `np.loadtxt` has it: one row or one column is a list."""
+        """Return the shape as `np.loadtxt` has it: one row or one column is a list."""
         lengths = self.lines | {self.last_width: self.lines.get(self.last_width, self.last_line)}
         (width, first), *others = lengths.items()
         wrapped = len(self.lines) == 1 and self.last_width < width  # a log of so many to a line
@@ -106,7 +106,8 @@ class _Table:
             return None
         if "," not in block.text and len(block.text[:100].partition("\n")[0].split()) == 1:
             # A column is read more quickly as one line.
-            row = numbers.loaded([block.text.removesuffix("\n").translate(_TO_COMMAS)], dtype, ",")
+            line = block.text.encode().removesuffix(b"\n").translate(_TO_COMMAS).decode()
+            row = numbers.loaded([line], dtype, ",")
             return None if row is None else row.T
         delimiter = "\t" if self.suffix == ".tsv" else "," if "," in block.text else None
         lines = block.text.removesuffix("\n").split("\n")
