@@ -13,17 +13,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.checkpoint import report, snapshot
 
 SCHEMES = [
-    "--dtype int8",
-    "--dtype fp8",
-    "--dtype fp8 --block-size 128x128",
-    "--dtype mxfp8",
-    "--dtype int4 --block-size 32",
-    "--dtype int4 --block-size 32 --calibrate mse",
-    "--dtype int4 --block-size 32 --asymmetric",
+    "--dtype int8 --calibrate minmax",
+    "--dtype fp8 --calibrate minmax",
+    "--dtype fp8 --block-size 128x128 --calibrate minmax",
+    "--dtype mxfp8 --calibrate minmax",
+    "--dtype int4 --block-size 32 --calibrate minmax",
+    "--dtype int4 --block-size 32 --calibrate mse --no-signed-scales",
+    "--dtype int4 --block-size 32 --asymmetric --calibrate minmax",
     "--dtype int4 --block-size 32 --asymmetric --calibrate mse",
-    "--dtype mxfp4",
+    "--dtype mxfp4 --calibrate minmax",
     "--dtype mxfp4 --calibrate mse",
-    "--dtype nvfp4",
+    "--dtype nvfp4 --calibrate minmax",
     "--dtype nvfp4 --calibrate mse",
 ]
 WINDOWS, WINDOW = 8, 512

@@ -7,6 +7,8 @@ from typing import Any
 
 from qtool.report import words
 
+QUICK_TOKENS = 16384
+
 
 def forecast_lines(facts: Mapping[str, Any]) -> list[str]:
     text = facts["text"] or "its own text"
@@ -18,6 +20,8 @@ def forecast_lines(facts: Mapping[str, Any]) -> list[str]:
         f"{facts['output']} will take {words.size(facts['bytes'])}",
         f"running {facts['model']} on {where}, over {facts['tokens']:,} tokens of {text}: {memory}",
     ]
+    if facts["device"] == "cpu" and facts["tokens"] > 4 * QUICK_TOKENS:
+        lines.append(f"without a GPU this is slow: --max-tokens {QUICK_TOKENS} gives most of the gain")
     if facts.get("resumed"):
         lines.append(f"going on from {facts['resumed']:,} finished tensors")
     return lines

@@ -194,6 +194,20 @@ def test_a_stored_file_keeps_its_meaning():
         np.testing.assert_allclose(diagonal.ravel(), seen.importance[shared].values(), 1e-6)
 
 
+def test_a_stored_file_of_version_2_keeps_its_meaning(report):
+    """`qtool observe` wrote it for the model beside it, of width 32. Neither is ever rewritten."""
+    model, path = DATA / "statistics-2/model.safetensors", DATA / "statistics-2/seen.safetensors"
+    result = report("quantize -o out.npz --dtype int4 --axis 0", model, "--activations", path)
+    assert not result["without_importance"] and all(by_name(result, "predicted_kl").values())
+    assert result["predicted_kl"] == pytest.approx(1234, rel=0.05)
+    with closing(Files(read_options())) as files:
+        source = files.open(str(model))
+        shapes = {name: entry.values.shape for name, entry in source.entries.items()}
+        statistics = ModelStatistics(files.activations(path), source, shapes)
+        assert statistics.cache_ranges() == {}
+        assert statistics.largest_input(source.entries[DOWN]) == 0
+
+
 WITH_STATISTICS = "--activations seen.safetensors"
 INT4 = f"quantize model.safetensors -o out.npz --dtype int4 --block-size 32 {WITH_STATISTICS}"
 

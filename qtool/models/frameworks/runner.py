@@ -162,7 +162,8 @@ class Runner:
 
     def _try_out(self) -> tuple[dict[Any, Layer], int, bool]:
         """Return the layers, the number of steps, and whether the model gives logits."""
-        tokens = self.windows[0] if self.windows else torch.arange(self.tokens // self.window_count)
+        made_up = torch.arange(self.tokens // self.window_count) % self.tokenizer.vocab_size
+        tokens = self.windows[0] if self.windows else made_up
         window = tokens.reshape(1, -1)[:, :TRIAL_TOKENS]
         [inputs] = corpus.batches([window], self.model, self.tokenizer, TRIAL_TOKENS)
         with self.running():
