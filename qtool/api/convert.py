@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext, suppress
 from time import perf_counter
 from typing import Any
 
@@ -16,6 +16,7 @@ from qtool.devices import open_device
 from qtool.errors import CheckError, InputError, Notice, file_errors
 from qtool.formats.base import Output
 from qtool.models.calibration.model_run import ModelRun
+from qtool.models.calibration.running import Helped, converted_live
 from qtool.models.calibration.text import read_text
 from qtool.models.choices import Request
 from qtool.plan.likely import input_types
@@ -78,7 +79,13 @@ def convert(
         output = os.devnull
     reading = read_options(output, **{key: options.pop(key) for key in READING & options.keys()})
 
-    with file_errors(), closing(Files(reading)) as files, ExitStack() as side_files:
+    result: dict[str, Any] = {"op": op, "helped": True, "warnings": [], "failures": []}
+    with (
+        suppress(Helped),
+        file_errors(),
+        closing(Files(reading)) as files,
+        ExitStack() as side_files,
+    ):
         source = files.open(
             os.fspath(input), reading._replace(likely_types=input_types(op, options))
         )
@@ -114,12 +121,12 @@ def convert(
             plans = requests.plans(how)
         runs = []
         for planned in plans:
-            planned, facts = side_files.enter_context(model_run.converted(planned, stream, dry_run))
-            writes_nothing = dry_run or model_run.follows
-            runs.append(
-                RunReport(op, flags.match, stream, planned, notice, writes_nothing, started)
-            )
+            live = converted_live(model_run, planned, stream, dry_run)
+            planned, facts = side_files.enter_context(live)
+            runs.append(RunReport(op, flags.match, stream, planned, notice, dry_run, started))
             runs[-1].model_run = facts
+        if model_run.follows:
+            raise Helped
         if not (model_run.was_used or requests.lack_ranges):
             reason = "is for a run of the model, such as --calibrate best"
             refuse_unused(

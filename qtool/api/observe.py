@@ -48,9 +48,11 @@ def observe(
             from qtool.models.calibration.collect import collect
 
             report = collect(run, output, diagonal, dry_run)
+    if run.follows:
+        return {"op": "observe", "helped": True}
     for warning in report["warnings"]:
         warnings.warn(warning, Notice, stacklevel=2)
-    return report | {"dry_run": dry_run or run.follows, "seconds": perf_counter() - started}
+    return report | {"dry_run": dry_run, "seconds": perf_counter() - started}
 
 
 def _beside(model: str) -> str:

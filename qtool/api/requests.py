@@ -13,6 +13,7 @@ from qtool.errors import about
 from qtool.formats.base import Output
 from qtool.formats.statistics import StatisticsFile
 from qtool.models.calibration.model_run import ModelRun
+from qtool.models.calibration.running import observed_now
 from qtool.models.choices import Request, Target, plan_request
 from qtool.models.schemes import KV_CACHES, LAYOUTS, SCHEMES, Scheme, scheme_name
 from qtool.plan.files import FilePlan
@@ -70,7 +71,7 @@ class Requests:
             common = common._replace(recipe=list(map(_with_scheme_checked, entries)))
         self.each = [common._replace(scheme=name) for name in flags.scheme or ()] or [common]
         if flags.activations is not None:
-            self._use(files.activations(flags.activations))
+            self._use(files.statistics(flags.activations))
 
     def fit_limit(self, how: Output, stream: Stream, model_run: ModelRun) -> bytes:
         """Choose types that meet `--size` or `--bits`, and return the recipe that says which."""
@@ -79,7 +80,7 @@ class Requests:
         limit = byte_limit(self.each[0], self.flags.size, self.flags.bits)
         budget = Budget(limit, self.each[0], partial(_planned, how=how))
         if self.each[0].options.statistics is None:
-            self._use(model_run.statistics())
+            self._use(observed_now(model_run))
         [request] = self.each
         entries = budget.entries(request.options.statistics, stream)
         self.each = [request._replace(recipe=[*request.recipe, *entries])]
@@ -100,7 +101,7 @@ class Requests:
         """Run the model for its ranges. Where GPTQ gains much, gather its statistics too."""
         has_few_bits = any(scheme.dtype.bits < 8 for scheme in self._schemes())
         uses_gptq = has_few_bits and self.each[0].options.calibrate is None
-        self._use(model_run.statistics(diagonal=not uses_gptq))
+        self._use(observed_now(model_run, diagonal=not uses_gptq))
 
     def _schemes(self) -> list[Scheme]:
         names = [layer.scheme for request in self.each for layer in request.layers]

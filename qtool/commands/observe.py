@@ -65,6 +65,8 @@ def command(as_json: bool, quiet: bool, **values: Any) -> None:
     with warnings.catch_warnings(action="ignore", category=Notice):
         bar = progress_bar("observing", quiet, as_json)
         report = observe(**values, announce=announce, progress=bar)
+    if report.get("helped"):  # under torchrun, the first rank reports
+        return
     done = (
         []
         if report["dry_run"]

@@ -99,6 +99,8 @@ def run(op: str, values: Values) -> None:
             report = convert(op, progress=progress, announce=announce, **values)
     except CheckError as error:
         report = error.report or {}
+    if report.get("helped"):  # under torchrun, the first rank reports
+        return
     emit(report, as_json, partial(run_blocks, report), None if silent else sys.stderr)
     common.say_all("warning", report["warnings"])
     common.say_all("failed", report["failures"])

@@ -21,7 +21,9 @@ def forecast_lines(facts: Mapping[str, Any]) -> list[str]:
         f"running {facts['model']} on {where}, over {facts['tokens']:,} tokens of {text}: {memory}",
     ]
     if facts["device"] == "cpu" and facts["tokens"] > 4 * QUICK_TOKENS:
-        lines.append(f"without a GPU this is slow: --max-tokens {QUICK_TOKENS} gives most of the gain")
+        lines.append(
+            f"without a GPU this is slow: --max-tokens {QUICK_TOKENS} gives most of the gain"
+        )
     if facts.get("resumed"):
         lines.append(f"going on from {facts['resumed']:,} finished tensors")
     return lines

@@ -94,7 +94,7 @@ class Files:
             raise InputError(f"{spec} holds {listed(source.entries)}: pick one with FILE:NAME")
         return next(iter(source.entries.values()))
 
-    def activations(self, path: FilePath) -> StatisticsFile:
+    def statistics(self, path: FilePath) -> StatisticsFile:
         from qtool.formats.statistics_file import open_statistics
 
         if not os.fspath(path):

@@ -1,5 +1,6 @@
 """`--calibrate best`, and statistics with gradients, on tiny models."""
 
+import json
 import os
 import subprocess
 import sys
@@ -75,12 +76,23 @@ def test_the_sensitivity_predicts_what_gptq_then_loses(run, report):
     with closing(Files(read_options())) as files:
         source = files.open("model")
         shapes = {name: array.shape for name, array in original.items()}
-        statistics = ModelStatistics(files.activations("seen.safetensors"), source, shapes)
+        statistics = ModelStatistics(files.statistics("seen.safetensors"), source, shapes)
         for tensor in result["tensors"]:
             name = tensor["name"]
             rows, columns = statistics.sensitivity(source.entries[name])
             predicted = rows[0] @ np.square(nearest[name] - original[name]) @ columns[0]
             assert 0.7 < predicted / tensor["predicted_kl"] < 5
+
+
+def test_the_name_of_the_partial_work_is_the_same_in_every_process():
+    from qtool.arrays import Entry, Memory
+    from qtool.plan.operations import planner_for
+    from qtool.types.table import FLOAT32
+
+    entry = Entry("w", Memory(FLOAT32, (4, 256)))
+    for dtype in ("int4", "nvfp4", "q4_k", "iq2_xs"):
+        job = planner_for("quantize", dtype=dtype, calibrate="best").plan(entry)
+        assert " at 0x" not in repr(job.ops) and dtype in repr(job.ops)
 
 
 def test_a_stopped_run_goes_on_and_no_other_run_takes_its_work(run, report, monkeypatch):
@@ -172,7 +184,7 @@ def test_two_processes_share_the_windows_and_sum_their_statistics(run, report):
         "text = {'text': 'long.txt', 'context': 64}\n"
         "qtool.observe('model', output='two.safetensors', **text)\n"
         "qtool.convert('quantize', 'model', 'two', dtype='int4', block_size=32, fake=True,\n"
-        "              calibrate='best', **text)\n"
+        "              calibrate='best', report='two.json', **text)\n"
     )
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     local = ["--master-addr", "127.0.0.1", "--master-port", str(20_000 + os.getpid() % 10_000)]
@@ -184,6 +196,34 @@ def test_two_processes_share_the_windows_and_sum_their_statistics(run, report):
         np.testing.assert_allclose(two[name], sums, 0, 1e-5 * np.abs(sums).max(), err_msg=name)
     assert divergence(report, "two") == pytest.approx(divergence(report, "one"), rel=0.1)
     assert not Path("two.partial").exists()
+    assert json.loads(Path("two.json").read_bytes())["model_run"]["ranks"] == 2
+
+
+def test_split_experts_and_fixed_activation_scales_go_with_it(run, report):
+    import family_trials
+
+    saved("Llama4ForCausalLM", "bfloat16")
+    for scheme in ("W4A16", "FP8"):
+        result = report(f"quantize model -o {scheme} --scheme {scheme} --calibrate best", TEXT)
+        assert not result["without_importance"]
+    run("dequantize W4A16 -o back")
+    family_trials.compare("Llama4ForCausalLM", "W4A16", "back")
+
+
+def test_a_gguf_is_run_as_it_is_and_its_matrix_serves_llama_quantize(run, report, llama_cpp):
+    import gguf_models
+
+    gguf_models.whole_model("m.gguf")
+    own = "--max-tokens 256 --context 32"
+    run("observe m.gguf -o im.gguf", own)
+    gguf_models.llama(llama_cpp, "quantize", "--imatrix", "im.gguf", "m.gguf", "a.gguf", "Q2_K")
+    run("quantize m.gguf -o b.gguf --scheme Q2_K --imatrix im.gguf")
+    theirs, ours = gguf_models.tensors_of("a.gguf"), gguf_models.tensors_of("b.gguf")
+    assert all(np.array_equal(theirs[name].data, ours[name].data) for name in theirs)
+    result = report("quantize m.gguf -o c.gguf --scheme Q2_K --calibrate best --text text.txt")
+    assert len(result["with_importance"]) == 16
+    plain, best = report("verify m.gguf b.gguf c.gguf --text text.txt")["conversions"]
+    assert best["kl"] < plain["kl"] / 2
 
 
 def interleaved(rows):

@@ -252,7 +252,7 @@ def test_damaged_importance_matrices(folder, save):
     def read(spec):
         files = Files(read_options())
         try:
-            files.activations(spec)
+            files.statistics(spec)
         finally:
             files.close()
 

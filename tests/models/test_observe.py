@@ -81,7 +81,7 @@ def run_hooked(model, tokenizer, hooks):
 def found_for_each_tensor():
     """By the name of each weight, its tokens and its triangles."""
     with closing(Files(read_options())) as files:
-        statistics, found = files.activations("seen.safetensors"), {}
+        statistics, found = files.statistics("seen.safetensors"), {}
         for name, weight in statistics.weights.items():
             tokens, products = statistics.tokens[weight.input], statistics.products[weight.input]
             part = slice(None) if weight.expert is None else slice(weight.expert, weight.expert + 1)
@@ -171,7 +171,7 @@ def test_experts_that_are_copies_keep_their_own_statistics_and_idle_ones_are_rep
     save("Qwen3MoeForCausalLM", change=upcycle)
     assert "8 inputs of experts saw no token" in report(OBSERVE)["warnings"][0]
     with closing(Files(read_options())) as files:
-        weights = files.activations("seen.safetensors").weights
+        weights = files.statistics("seen.safetensors").weights
     for expert in range(4):
         assert weights[f"model.layers.1.mlp.experts.{expert}.up_proj.weight"].expert == expert
 

@@ -69,7 +69,7 @@ def look_up(folder):
             gguf_models.write(model, tensors)
         else:
             save_file(tensors, model)
-        seen, source = files.activations(statistics), files.open(model)
+        seen, source = files.statistics(statistics), files.open(model)
         found = ModelStatistics(seen, source, {name: a.shape for name, a in tensors.items()})
         return {name: found.of(entry) for name, entry in source.entries.items()}
 
@@ -185,7 +185,7 @@ def test_the_example_in_the_guide_writes_a_file_that_serves(look_up):
 def test_a_stored_file_keeps_its_meaning():
     """`qtool observe` wrote it for a Mixtral of width 8 with 2 experts. It is never rewritten."""
     with closing(Files(read_options())) as files:
-        seen = files.activations(DATA / "seen-1.safetensors")
+        seen = files.statistics(DATA / "seen-1.safetensors")
         first, second = (f"{LAYER}block_sparse_moe.experts.1.{w}.weight" for w in ("w1", "w3"))
         shared, expert = seen.weights[first].input, seen.weights[first].expert
         assert (seen.weights[second].input, expert, seen.chunks) == (shared, 1, 1)
@@ -199,13 +199,13 @@ def test_a_stored_file_of_version_2_keeps_its_meaning(report):
     model, path = DATA / "statistics-2/model.safetensors", DATA / "statistics-2/seen.safetensors"
     result = report("quantize -o out.npz --dtype int4 --axis 0", model, "--activations", path)
     assert not result["without_importance"] and all(by_name(result, "predicted_kl").values())
-    assert result["predicted_kl"] == pytest.approx(1234, rel=0.05)
+    assert result["predicted_kl"] == pytest.approx(0.02816, rel=0.05)
     with closing(Files(read_options())) as files:
         source = files.open(str(model))
         shapes = {name: entry.values.shape for name, entry in source.entries.items()}
-        statistics = ModelStatistics(files.activations(path), source, shapes)
-        assert statistics.cache_ranges() == {}
-        assert statistics.largest_input(source.entries[DOWN]) == 0
+        statistics = ModelStatistics(files.statistics(path), source, shapes)
+        assert statistics.cache_ranges() == {f"{LAYER}self_attn": (3.75, 4.1875)}
+        assert statistics.largest_input(source.entries[DOWN]) == 9.375
 
 
 WITH_STATISTICS = "--activations seen.safetensors"

@@ -39,10 +39,12 @@ def convert_live(
     parts = parts_of(jobs, Finder(runner.layers.values()))
     reached = {part.job for some in parts.values() for part in some}
     if not reached or (run.model and 2 * len(reached) < len(jobs)):
+        way_out = f"leave out --calibrate {jobs[0].method.name}"
+        if run.model:
+            way_out = "give --model the checkpoint that the GGUF was made from"
         raise InputError(
-            f"{run.path} uses only {len(reached)} of the {len(jobs)} tensors of "
-            f"{run.source.label} as N x K matrices: leave out --calibrate {jobs[0].method.name}"
-            + (", or give --model the checkpoint that it was made from" if run.model else "")
+            f"only {len(reached)} of the {len(jobs)} tensors of {run.source.label} are matrices of "
+            f"N x K that text reaches in {run.path}: {way_out}"
         )
     layers = sorted({stage.layer for stage in parts}, key=lambda layer: layer.turn)
     results = sum(job.whole.result.nbytes for job in reached)

@@ -1,10 +1,9 @@
-"""What a command needs in order to run a model, and the two things for which it does so."""
+"""What a command needs in order to run a model: its files, its text, and ways to report."""
 
 from __future__ import annotations
 
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
@@ -12,13 +11,9 @@ from typing import Any, TextIO
 
 from qtool.errors import InputError
 from qtool.formats.base import Input
-from qtool.formats.statistics import StatisticsFile
 from qtool.models import frameworks
 from qtool.models.calibration.text import Text
-from qtool.plan.codes import CalibratedJob
-from qtool.plan.files import FilePlan
 from qtool.run.files import Files
-from qtool.run.stream import Stream
 from qtool.types.table import BFLOAT16
 
 Advance = Callable[[int], None]
@@ -26,7 +21,7 @@ Advance = Callable[[int], None]
 
 @dataclass(eq=False)
 class ModelRun:
-    """Nothing is loaded until one of its methods is called."""
+    """Nothing is loaded until its `session` is entered."""
 
     files: Files
     source: Input
@@ -100,32 +95,3 @@ class ModelRun:
             yield count
         finally:
             bar.__exit__(None, None, None)
-
-    def statistics(self, diagonal: bool = False) -> StatisticsFile:
-        """Observe the model now. The file is a temporary one, which is gone when it is closed."""
-        with tempfile.TemporaryDirectory(".qtool", dir=self.files.options.spool_folder) as folder:
-            path = os.path.join(folder, "statistics.safetensors")
-            with self.session("quantize"):
-                from qtool.models.calibration.collect import collect
-
-                collect(self, path, diagonal, dry_run=False, on_every_rank=True)
-            return self.files.activations(path)
-
-    @contextmanager
-    def converted(
-        self, planned: FilePlan, stream: Stream, dry_run: bool
-    ) -> Iterator[tuple[FilePlan, dict[str, Any] | None]]:
-        """Convert the tensors whose method runs the model. Give the plan that writes them out, and
-        the facts of the run. Their results are kept for another try unless this ends cleanly."""
-        jobs = [job for job in planned.plan.jobs if isinstance(job, CalibratedJob)]
-        jobs = [job for job in jobs if job.method.runs_model]
-        if not jobs:
-            yield planned, None
-            return
-        with self.session(f"quantize --calibrate {jobs[0].method.name}"):
-            from qtool.models.calibration.live import convert_live
-
-            planned, facts, partial = convert_live(self, planned, jobs, stream, dry_run)
-        yield planned, facts
-        if not (dry_run or self.follows):
-            partial.remove()

@@ -65,11 +65,12 @@ class Gradients:
 
     def collect(self, advance: Callable[[int], None]) -> None:
         runner, layers = self._runner, {layer.weight: layer for layer in self._sums}
+        embedding = getattr(runner.model.get_input_embeddings(), "weight", None)
         with runner.placement.keeping_blocks(), torch.enable_grad():
             for batch in runner.batches:
-                logits = runner.forward(batch, _Hooks(batch, layers, self._add)).logits
+                logits = runner.forward(batch, _Hooks(batch, layers, embedding, self._add)).logits
                 gradient = self._loss_gradient(logits.detach(), batch.number)
-                if logits.requires_grad:  # not if the batch has reached none of the layers
+                if logits.requires_grad:  # not in a model whose embedding is no table
                     logits.backward(gradient)
                 advance(batch.tokens * runner.ranks.count)
                 del logits, gradient
@@ -144,18 +145,24 @@ class _Hooks(Watcher):
     """Has the backward pass report the gradient at each product."""
 
     def __init__(
-        self, batch: Batch, layers: dict[Any, Layer], add: Callable[[Layer, Use, Any], Any]
+        self,
+        batch: Batch,
+        layers: dict[Any, Layer],
+        embedding: Any,
+        add: Callable[[Layer, Use, Any], Any],
     ) -> None:
         super().__init__(batch.routes)
         self._batch, self._layers, self._add = batch, layers, add
+        self._embedding = embedding
         self._uses: Counter[tuple[int, int]] = Counter()
 
     def after(self, uses: Sequence[Use], product: Any) -> Any:
-        if (layer := self._layers.get(uses[0].weight)) is None or not torch.is_grad_enabled():
+        layer = self._layers.get(uses[0].weight)
+        if uses[0].weight is self._embedding and not product.requires_grad:
+            product = product.detach().requires_grad_().clone()  # the backward pass ends here
+        if layer is None or not product.requires_grad:
             return product
-        if not product.requires_grad:
-            product = product.detach().requires_grad_().clone()
-        elif product._base is not None:  # a view loses its hooks if it is changed in place
+        if product._base is not None:  # a view loses its hooks if it is changed in place
             product = product.clone()
         for use in uses:
             if use.inputs is None and not layer.is_embedding:
