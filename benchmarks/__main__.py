@@ -28,6 +28,7 @@ SUITES = [
     "grids",
     "trace",
     "verify",
+    "dumps",
     "text",
 ]
 

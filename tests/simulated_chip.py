@@ -233,6 +233,7 @@ FORMS = {
     "first": ("first", ".txt", lambda y, real: _rows(y.reshape(-1)[:600], str)),
     "real": (None, ".raw", lambda y, real: _raw(real)),
     "real text": ("nchw", ".txt", lambda y, real: _rows(_nchw(real), "{:f}".format, 1)),
+    "real hex": (None, ".hex", lambda y, real: _rows(real.view("u4"), "{:08x}".format, 1)),
     "int32": (None, ".dat", lambda y, real: _raw(y.astype(np.int32))),
     "log": (None, "log", lambda y, real: _rows(y, str)),
     "gdb": (None, "log", lambda y, real: _gdb(y)),

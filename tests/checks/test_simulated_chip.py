@@ -227,6 +227,24 @@ def test_floats_that_firmware_printed_are_equal(digits, folder, run, rng):
     run(TRACE, "out.txt", status=1)
 
 
+@pytest.mark.parametrize("flag", ["nchw", "channels=8", "unsigned"])
+def test_a_16x8_layer_in_hex_and_in_decimals(flag, folder, run, rng):
+    b = Builder()
+    b.weighted(rng, "conv_2d", b.input((1, 5, 5, 3), "int16", 0.001, 0), 4)
+    Path("m.tflite").write_bytes(b.build())
+    np.save("in.npy", rng.integers(-9000, 9000, (1, 5, 5, 3), np.int16))
+    y = np.asarray(qtool.trace("m.tflite", "in.npy")["000_conv_2d"].data)
+    stored = {
+        "nchw": y.transpose(0, 3, 1, 2),
+        "channels=8": np.concatenate([y, 0 * y], axis=3),
+        "unsigned": y.view(np.uint16),
+    }[flag].ravel()
+    np.savetxt("out.txt", stored, "%d")
+    np.savetxt("out.hex", stored.view(np.uint32), "%08x")
+    for name in ("out.txt", "out.hex"):
+        run(TRACE, name, "--dumps", flag)
+
+
 def test_each_output_of_a_layer_is_checked(folder, report, rng):
     b = Builder()
     x = b.input((1, 64), "int8", 0.5, 0)

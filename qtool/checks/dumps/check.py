@@ -17,6 +17,7 @@ from qtool.checks.dumps.judging import Judge, Report, Verdict
 from qtool.checks.dumps.matching import Choice, Matcher
 from qtool.checks.dumps.names import Names, Target
 from qtool.checks.dumps.reference import Reference
+from qtool.checks.dumps.sources import Sources
 from qtool.checks.dumps.tensors import Held, Result, computed, examples_of
 from qtool.errors import InputError
 from qtool.formats.base import listed
@@ -45,7 +46,8 @@ class LayerCheck:
         self.spec, self.form, self.globs = spec, parse_form(form), globs
         self.reference = Reference(graph, feeds, runtime)
         names = Names(graph, self.reference.steps)
-        self.finder = Finder(files, spec, names, self.reference.examples, names.matching(globs))
+        self.sources = Sources(files, spec, names, names.matching(globs))
+        self.finder = Finder(self.sources, self.reference.examples)
         self.warnings: list[str] = []
 
     def run(self, stream: Stream) -> Report:
@@ -58,7 +60,7 @@ class LayerCheck:
             raise InputError(f"{self.spec} has no dump of what --tensor names: leave that out")
         unmatched = [] if self.globs else choice.matches.unmatched
         self._warn("these are no tensor of the model, and were not checked", unmatched)
-        self._warn("these are no dumps, and were passed over", self.finder.ignored)
+        self._warn("these are no dumps, and were passed over", self.sources.ignored)
         if choice.first:
             self.warnings.append("the dumps number the layers from 1: dump 1 is layer 000")
         checked = [row for row in rows if not row["passed_over"]]

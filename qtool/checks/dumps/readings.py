@@ -121,6 +121,8 @@ class Reading(Reader):
         if way.is_real:
             return self.stored.parts[0].dtype.is_float or not self.is_off_grid
         if way.element and dtype.is_integer:
+            if way.element.bits > 2 * dtype.bits:  # there is room for codes that were not clamped
+                return bool((np.abs(sample.astype(np.float64)) < 16 << dtype.bits).all())
             return bool(sample.min() >= dtype.lowest and sample.max() < 1 << dtype.bits)
         return not _has_real_values(value) or bool((sample == np.rint(sample)).all())
 
