@@ -75,7 +75,7 @@ class Fit(NamedTuple):
 
 
 def least_squares_fit(encoding: Encoding, signed: bool = False) -> Fit:
-    """What `mse` multiplies a block's range by."""
+    """Return the ratios that `mse` multiplies a block's range by."""
     dtype = encoding.dtype
     few = math.prod(encoding.grid.block) <= 256  # few values leave little to gain from clipping
     if dtype.scaling and dtype.scaling.method == "power-of-two":
@@ -98,7 +98,7 @@ def least_squares_fit(encoding: Encoding, signed: bool = False) -> Fit:
 
 
 def global_scale(largest: float, encoding: Encoding) -> float:
-    """The float32 that brings the largest value to the top of both the codes and the scales."""
+    """Return the float32 that brings the largest value to the top of the codes and the scales."""
     top = np.float32(encoding.scale_dtype.highest * encoding.dtype.highest)
     with np.errstate(all="ignore"):
         return float(min(top / np.float32(largest), FLOAT32_MAX)) if largest else 1.0
@@ -107,7 +107,7 @@ def global_scale(largest: float, encoding: Encoding) -> float:
 def _scale(
     encoding: Encoding, low: NDArray, high: NDArray, signed: bool
 ) -> tuple[NDArray, NDArray]:
-    """The size of the scale to store for each range, and whether it is subnormal in its type."""
+    """Return the size of each range's scale, and whether it is subnormal in its stored type."""
     dtype, stored = encoding.dtype, encoding.scale_dtype
     largest, never = np.maximum(high, 0 - low), np.zeros(low.shape, bool)
     method = dtype.scaling and dtype.scaling.method
@@ -138,7 +138,7 @@ def _scale(
 
 
 def block_ranges(values: NDArray, blocks: NDArray, size: int) -> tuple[NDArray, NDArray]:
-    """The least and greatest value of each block, widened to include 0. NaN is passed over."""
+    """Return each block's least and greatest value, widened to include 0. NaN is passed over."""
     low, high = np.zeros((2, size), np.float32)
     np.minimum.at(low, blocks, np.where(values < 0, values, 0))
     np.maximum.at(high, blocks, np.where(values > 0, values, 0))
@@ -146,13 +146,13 @@ def block_ranges(values: NDArray, blocks: NDArray, size: int) -> tuple[NDArray, 
 
 
 def widest_step(dtype: DType) -> float:
-    """The largest gap between neighbouring codes."""
+    """Return the largest gap between neighbouring codes."""
     octaves = dtype.as_float.max_exponent - dtype.as_float.mantissa_bits if dtype.is_float else 0
     return 2.0**octaves
 
 
 def column_weights(importance: NDArray, blocks: NDArray, repeats: int) -> NDArray:
-    """Each column's share of its block's importance, as a uint32 of at least 1.
+    """Return each column's share of its block's importance, as a uint32 of at least 1.
 
     A block has `repeats` values in each of its columns. Where its importances are all equal, or all
     zero, so are its weights, and they change no choice.
@@ -171,7 +171,7 @@ def block_costs(
     offset: NDArray,
     weights: NDArray | None = None,
 ) -> NDArray:
-    """The squared error of each [candidate, block], as a sum of integers times their `weights`.
+    """Return the squared error of each [candidate, block], as a weighted sum of integers.
 
     Min-max's terms are rounded down and the others' up, by more than float32 can have erred, so a
     candidate that costs less is better in exact arithmetic too.

@@ -93,7 +93,7 @@ class CodesPlanner(Planner):
         self.decoder = DequantizePlanner(given, for_quantize=True)
 
     def is_meant(self, entry: Entry[Reader]) -> bool:
-        """Whether it holds floats; or codes, if the user gave their scale."""
+        """Tell whether the tensor holds floats; or codes, if the user gave their scale."""
         dtype = entry.values.dtype
         return dtype.is_wide_float if self.options.input_scale is None else dtype.quantized
 
@@ -130,7 +130,7 @@ class CodesPlanner(Planner):
         raise NotImplementedError
 
     def decoder_of(self, entry: Entry[Reader]) -> DequantizeJob | None:
-        """The job that turns its codes into float32, or None if it holds floats."""
+        """Return the job that turns its codes into float32, or None if it holds floats."""
         options, source = self.options, entry.values.dtype
         if source.quantized:
             return self.decoder.plan(entry)

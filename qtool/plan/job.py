@@ -36,14 +36,14 @@ class Job:
         return self.result is self.source
 
     def for_tensor(self, source: Entry[Reader], **changes: object) -> Self:
-        """The same work on another tensor. It is `dataclasses.replace`, ten times as quick."""
+        """Return the same work on another tensor, ten times as quickly as `replace` would."""
         job, result = object.__new__(type(self)), self.result
         result = Entry(source.name, result.values, result.granularity, result.parameters)
         vars(job).update(vars(self), source=source, result=result, **changes)
         return job
 
     def rule(self) -> object:
-        """Equal for two jobs on the same tensor and parameters if their arithmetic is the same."""
+        """Return a value that is equal for two jobs on a tensor if their arithmetic is."""
         return self.ops[:1]
 
 
@@ -70,17 +70,17 @@ class Planner:
     rest: Planner | None = None  # for the tensors that are not selected, and cannot be copied
 
     def by_default(self, entry: Entry[Reader]) -> bool:
-        """Whether this tensor of a container is converted when the user names none."""
+        """Tell whether this tensor of a container is converted when the user names none."""
         return self.accepts(entry)
 
     def accepts(self, entry: Entry[Reader]) -> bool:
-        """Whether a glob that matches this tensor among others selects it."""
+        """Tell whether a glob that matches this tensor among others selects it."""
         raise NotImplementedError
 
     def plan(self, entry: Entry[Reader]) -> Job:
         raise NotImplementedError
 
     def matching(self, runtime: str) -> Planner:
-        """The same operation under another runtime's rule; InputError if that has none."""
+        """Return the same operation under another runtime's rule, or raise InputError."""
         make: Callable[..., Planner] = type(self)
         return make(replace(self.options, match=runtime))

@@ -52,7 +52,7 @@ class QuantizeJob(CodesJob):
 
 
 def quantize_planner(options: QuantizeOptions) -> CodesPlanner:
-    """The planner for the type that the options name."""
+    """Return the planner for the type that the options name."""
     if dtypes.parse(options.dtype or UINT8, [*dtypes.QUANTIZED_TYPES, *GGML_TYPES]).self_scaled:
         return GgmlPlanner(options)
     return QuantizePlanner(options)
@@ -122,7 +122,7 @@ class QuantizePlanner(CodesPlanner):
         return job.for_tensor(entry, feed=feed, peers=feeds, importance=importance)
 
     def _job(self, feed: Feed) -> QuantizeJob:
-        """What follows from a tensor's type and shape. `job` adds what follows from its name."""
+        """Plan what follows from a tensor's type and shape. `job` adds the rest."""
         options, entry, shape = self.options, feed.entry, feed.entry.values.shape
         grain = self.granularity.resolve(shape)
         if (scales := grain.scale_shape(shape)) not in self._by_shape:
@@ -300,7 +300,7 @@ def _ops(
     signed: bool,
     stats: bool,
 ) -> tuple[Op, ...]:
-    """The main op, and those that share its work where a block is larger than a chunk."""
+    """Return the main op, and those that share its work where a block is larger than a chunk."""
     given = Quantize(loading, encoding, rule, None, stats)
     if method is None:
         return (given,)

@@ -43,7 +43,7 @@ Origin = Callable[[int], int]
 
 
 def reads_once(stream: Stream, job: QuantizeJob, step: int = 0) -> bool:
-    """Whether each chunk's scales follow from that chunk alone."""
+    """Tell whether each chunk's scales follow from that chunk alone."""
     grid, limit = job.op.encoding.grid, max(step, ONE_PASS_CHUNKS * stream.chunk_values)
     is_wide = grid.abreast > MOST_ABREAST or _too_wide(job.op)
     return not (job.percentile or is_wide) and grid.stride(job.group) <= limit
@@ -152,7 +152,7 @@ class Fitting:
             self.coder.write_given(replace(self.op, fit=None), given, span)
 
     def _choose_in_slabs(self, span: range, keep: Callable[[int, Parameters], None]) -> None:
-        """Each slab is a small matrix whose blocks reach from its top to its bottom."""
+        """Choose the scales for one slab at a time: a small matrix, one block high."""
         assert self.op.fit
         stream, grid = self.stream, self.op.encoding.grid
         blocks = MOST_CANDIDATES // len(self.op.fit.ratios)
@@ -201,7 +201,7 @@ class Fitting:
     def _reduce(
         self, values: Reader, op: Quantize, span: range, first: int, origin: Origin = int
     ) -> Parameters:
-        """The parameters of the blocks in `span`, from passes over its values."""
+        """Return the parameters of the blocks in `span`, from passes over its values."""
         reductions = Reductions(self.stream, values, op, span)
         low, high = reductions.ranges(self._locator(origin))
         if self.job.percentile:
@@ -213,7 +213,7 @@ class Fitting:
         return self._best(candidates, costs)
 
     def _weigh(self, values: Reader, start: int, count: int) -> NDArray | None:
-        """The weights of a chunk of `values`, which is the tensor or a slab of it."""
+        """Return the weights of a chunk of `values`, which is the tensor or a slab of it."""
         if self._weights is None:
             return None
         if values is self.coder.values:
@@ -222,7 +222,7 @@ class Fitting:
         return self._weights.of_slab(values, start, count)
 
     def _candidates(self, first: int, low: NDArray, high: NDArray) -> Candidates:
-        """The candidates of the blocks from `first` on, unless a scale is too large to store."""
+        """Return the candidates of the blocks from `first` on, or refuse too large a scale."""
         assert self.op.fit
         with np.errstate(all="ignore"):
             candidates = self.op.fit.candidates(self.op.encoding, low, high)
@@ -254,7 +254,7 @@ class Fitting:
 
 
 def _largest(stream: Stream, op: Quantize, feed: Feed) -> float:
-    """The largest magnitude in a tensor."""
+    """Return the largest magnitude in a tensor."""
     values = values_of(stream, feed)
     if not values.size:
         return 0.0

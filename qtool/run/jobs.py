@@ -88,7 +88,7 @@ def check_support(stream: Stream, plan: Plan) -> None:
 
 
 def rereads(stream: Stream, job: Job) -> bool:
-    """Whether the job reads its values more than once or out of order, which a pipe forbids."""
+    """Tell whether the job reads its values twice or out of order, which a pipe forbids."""
     if job.on_host:
         return True
     if isinstance(job, QuantizeJob) and job.chosen:
@@ -99,7 +99,7 @@ def rereads(stream: Stream, job: Job) -> bool:
 def run_plan(
     stream: Stream, plan: Plan, writers: Callable[[Job], Entry[Writer] | None]
 ) -> list[Outcome]:
-    """Large tensors take all threads in turn, and small ones a thread each.
+    """Run the jobs. Large tensors take all threads in turn, and small ones a thread each.
 
     Tiny ones stay on this thread: their work is mostly Python's, which threads only fight over.
     A job that is given no writers is passed over.

@@ -70,7 +70,7 @@ class Coder:
         stream.map(result, self.out, parts)
 
     def conclude(self) -> list[str]:
-        """The warnings; or the error for NaN, which waits until all of them are counted."""
+        """Return the warnings, or raise the error for NaN, now that all of them are counted."""
         job, tally = self.job, self.stream.tally
         if self._first_nans:
             raise nan_error(tally.nans, position(min(self._first_nans), self.values.shape))

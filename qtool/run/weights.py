@@ -30,7 +30,7 @@ class Weights:
         self.rows = math.prod(shape[:-1]) // len(self.table)  # that share a row of the table
 
     def of(self, start: int, count: int) -> NDArray:
-        """For `count` values of the tensor from `start` on."""
+        """Return the weights of `count` values of the tensor from `start` on."""
         width = self.table.shape[1]
         (first, column), last = divmod(start, width), (start + count - 1) // width
         if first // self.rows == last // self.rows:
@@ -40,7 +40,7 @@ class Weights:
         return rows.reshape(-1)[column : column + count]
 
     def of_slab(self, slab: Slab, start: int, count: int) -> NDArray:
-        """For `count` values of a slab of the tensor from `start` on."""
+        """Return the weights of `count` values of a slab of the tensor from `start` on."""
         width, stop = slab.shape[1], start + count
         lines = pairwise([start, *range(start + width - start % width, stop, width), stop])
         return np.concatenate([np.resize(self.of(slab.origin(a), b - a), b - a) for a, b in lines])

@@ -216,11 +216,11 @@ def test_a_gguf_is_run_as_it_is_and_its_matrix_serves_llama_quantize(run, report
     gguf_models.whole_model("m.gguf")
     own = "--max-tokens 256 --context 32"
     run("observe m.gguf -o im.gguf", own)
-    gguf_models.llama(llama_cpp, "quantize", "--imatrix", "im.gguf", "m.gguf", "a.gguf", "Q2_K")
-    run("quantize m.gguf -o b.gguf --scheme Q2_K --imatrix im.gguf")
+    gguf_models.llama(llama_cpp, "quantize", "--imatrix", "im.gguf", "m.gguf", "a.gguf", "Q4_K_M")
+    run("quantize m.gguf -o b.gguf --scheme Q4_K_M --imatrix im.gguf")
     theirs, ours = gguf_models.tensors_of("a.gguf"), gguf_models.tensors_of("b.gguf")
     assert all(np.array_equal(theirs[name].data, ours[name].data) for name in theirs)
-    result = report("quantize m.gguf -o c.gguf --scheme Q2_K --calibrate best --text text.txt")
+    result = report("quantize m.gguf -o c.gguf --scheme Q4_K_M --calibrate best --text text.txt")
     assert len(result["with_importance"]) == 16
     plain, best = report("verify m.gguf b.gguf c.gguf --text text.txt")["conversions"]
     assert best["kl"] < plain["kl"] / 2

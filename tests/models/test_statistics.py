@@ -158,6 +158,10 @@ def test_statistics_of_another_model_are_refused(model, tensors, message, look_u
         (lambda t, d: d["weights"][Q].update(expert=1), "it describes"),
         (lambda t, d: d["weights"][Q].update(sample=[1]), "it describes"),
         (lambda t, d: t.pop("qk.tokens"), "'qk.tokens' must be int64"),
+        (
+            lambda t, d: (d.update(version=2), t.update({"qk.gradients": np.ones((1, 2), "f")})),
+            "'qk.gradients' must be float32",
+        ),
         (lambda t, d: t["qk.tokens"].fill(-1), "is negative"),
         (lambda t, d: t.update({"qk.products": products("qk")}), r"of shape \[1, 12880\]"),
         (lambda t, d: t["qk.squares"].fill(np.nan), "'qk'"),
@@ -206,6 +210,16 @@ def test_a_stored_file_of_version_2_keeps_its_meaning(report):
         statistics = ModelStatistics(files.statistics(path), source, shapes)
         assert statistics.cache_ranges() == {f"{LAYER}self_attn": (3.75, 4.1875)}
         assert statistics.largest_input(source.entries[DOWN]) == 9.375
+
+
+def test_a_part_of_a_matrix_is_known_by_its_rows_also_if_it_is_cut_into_heads(look_up):
+    """llama.cpp's converter makes DeepSeek's attn_v_b of some of the rows of kv_b_proj."""
+    stored = qtool.load_all(DATA / "statistics-2/model.safetensors")
+    down = np.asarray(qtool.cast(stored[DOWN], "float32"))
+    tensors = {"blk.0.ffn_down.weight": down, "blk.0.attn_v_b.weight": down[16:].reshape(2, 8, 32)}
+    whole, part = look_up(tensors, "m.gguf", DATA / "statistics-2/seen.safetensors").values()
+    assert part.experts == 1
+    assert_same(part.matrix(0, down[16:]).row_squares, whole.matrix(0, down).row_squares[16:])
 
 
 WITH_STATISTICS = "--activations seen.safetensors"

@@ -5,7 +5,13 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    contextmanager,
+    redirect_stderr,
+    redirect_stdout,
+)
 from dataclasses import dataclass, field
 from typing import Any, TextIO
 
@@ -83,15 +89,12 @@ class ModelRun:
         if self.follows:
             yield lambda done: None
             return
-        with redirect_stderr(self._stderr):
-            bar = self.progress(target, total)
-            advance = bar.__enter__()
 
         def count(done: int) -> None:
             with redirect_stderr(self._stderr):
                 advance(done)
 
-        try:
+        with ExitStack() as stack:
+            with redirect_stderr(self._stderr):
+                advance = stack.enter_context(self.progress(target, total))
             yield count
-        finally:
-            bar.__exit__(None, None, None)

@@ -15,6 +15,7 @@ from qtool.errors import InputError
 from qtool.models.calibration.text import Text
 from qtool.plan.codes import CalibratedJob
 from qtool.storage.sink import is_stream, whole_file
+from qtool.system import sync
 
 VERSION = 1  # of the files here, and of the methods that made them
 DIGITS = 24
@@ -53,8 +54,10 @@ class Partial:
     def write(self, path: Path, fill: Callable[[IO[bytes]], None]) -> None:
         """Write a file of the folder. It appears whole, or not at all."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        with whole_file(str(path)) as draft, open(draft, "wb") as file:
-            fill(file)
+        with whole_file(str(path)) as draft:
+            with open(draft, "wb") as file:
+                fill(file)
+            sync(draft)  # after a power cut, a file that is there must be whole
 
     def remove(self) -> None:
         """Remove the work of all runs for this output, and leave any other file alone."""

@@ -68,7 +68,7 @@ def _documents(file: TextFile, fields: Sequence[str], tokenizer: Any) -> Iterato
 
 
 def _records(text: str, label: str) -> Iterator[tuple[int, Any]]:
-    """JSON values, one after another. An array, unless it is one chat, is a list of records."""
+    """Yield each record with its offset. An array, unless it is one chat, is a list of them."""
     decode, end = json.JSONDecoder().raw_decode, 0
     while found := _VALUE.search(text, end):
         try:
@@ -148,7 +148,7 @@ def _parsed(value: Any) -> Any:
 
 
 def batches(all_windows: Iterable[Any], model: Any, tokenizer: Any, tokens: int) -> list[Any]:
-    """The model's keyword arguments. A batch has windows of one length, so nothing is padding."""
+    """Return the model's arguments for batches of equally long windows, which need no padding."""
     kind, by_length = kind_of(model), defaultdict(list)
     for window in all_windows:
         by_length[window.numel()].append(text_sample(kind, window, model.config, tokenizer).inputs)
