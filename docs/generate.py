@@ -1,14 +1,13 @@
 """Rewrites the parts of the docs that come from the code. A test keeps them current."""
 
 import re
-from itertools import pairwise
 from pathlib import Path
 
 import click
 
 from qtool.cli import cli
 from qtool.commands.help import SHARED
-from qtool.graph.operators import OPERATORS, onnxruntime, rules_of
+from qtool.graph.operators import OPERATORS, onnxruntime
 from qtool.ops.runtimes import RUNTIMES
 from qtool.report.runtimes import facts
 from qtool.types.table import INT8, INT16
@@ -51,26 +50,25 @@ def runtime_table():
 
 
 def rule_table():
-    """For each operator and runtime, the rules in the order in which they are tried."""
-    names = ["tflite", "litert-ref", "litert-opt", "xnnpack"]
+    """For each operator, the rules of each runtime's own kernels for int8 and for int16."""
+    names = ["litert-ref", "tflite", "litert-opt", "xnnpack"]
 
     def cell(name, operator):
-        tried = {}
-        for dtype in (INT8, INT16):
-            rules = []
-            for rule in rules_of(operator, RUNTIMES[name]):
-                if dtype in rule.types:
-                    rules.append(f"{rule}*" if rule.takes else str(rule))
-                    if not rule.takes:
-                        break
-            tried[", ".join(rules) or "-"] = None
-        return " / ".join(tried)
+        own = [rule for rule in operator.rules if RUNTIMES[name].layers[0] in rule.libraries]
+        texts = (
+            ", ".join(
+                f"{rule}*" if rule.takes else str(rule) for rule in own if dtype in rule.types
+            )
+            for dtype in (INT8, INT16)
+        )
+        return "/".join(dict.fromkeys(text or "-" for text in texts))
 
     alike = {}  # operators whose rules have the same names share a row
     for operator in (row for row in OPERATORS.values() if row not in onnxruntime.RECORDS):
-        cells = [cell(name, operator) for name in names]
-        shown = [text if text != before else "=" for before, text in pairwise([None, *cells])]
-        alike.setdefault(tuple(shown), []).append(f"`{operator.name}`")
+        cells = tuple(cell(name, operator) for name in names)
+        if {text for both in cells for text in both.split("/")} <= {"exact", "-"}:
+            cells = ("exact", "-", "-", "-")
+        alike.setdefault(cells, []).append(f"`{operator.name}`")
     rows = [[", ".join(operators), *cells] for cells, operators in alike.items()]
     return markdown(["operator", *(f"`{name}`" for name in names)], rows)
 

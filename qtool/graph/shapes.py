@@ -19,6 +19,10 @@ def channels_of(layer: Layer) -> int:
     return layer.output.shape[-1]
 
 
+def has_activation(layer: Layer) -> bool:
+    return "activation" in layer.options
+
+
 def size_of(layer: Layer) -> int:
     return layer.output.size
 

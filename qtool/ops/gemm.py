@@ -7,7 +7,6 @@ output's offset `z`. Runtimes differ in how they hold M and in where they round.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -199,13 +198,17 @@ def bias_codes(bias: NDArray, a_scale: NDArray, b_scale: NDArray) -> NDArray:
         return np.asarray(np.rint(bias.astype(np.float32) / (a_scale * b_scale)), np.float64)
 
 
+def fixed_points(multipliers: NDArray) -> tuple[NDArray, NDArray]:
+    """Return int32 arrays `m` and `n`, with each multiplier close to `m * 2^(-31 - n)`."""
+    fraction, exponent = np.frexp(multipliers.astype(np.float64))
+    m = np.floor(fraction * 2**31 + 0.5)
+    m, n = np.where(m == 2**31, (m / 2, -exponent - 1), (m, -exponent))
+    return np.where(n > 31, 0, m).astype(np.int32), np.where(n > 31, 0, n).astype(np.int32)
+
+
 def fixed_point(multiplier: float) -> tuple[int, int]:
-    """The integer `m` and right shift `n` with `multiplier` close to `m * 2^(-31 - n)`."""
-    fraction, exponent = math.frexp(multiplier)
-    m, n = math.floor(fraction * 2**31 + 0.5), -exponent
-    if m == 2**31:
-        m, n = m // 2, n - 1
-    return (0, 0) if n > 31 else (m, n)
+    m, n = fixed_points(np.array(multiplier))
+    return int(m), int(n)
 
 
 def shift_away(values: NDArray, shift: NDArray | int) -> NDArray:

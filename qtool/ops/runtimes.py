@@ -17,7 +17,6 @@ BYTES = (UINT8, INT8)
 ONNX_TYPES = tuple(row for row in QUANTIZED_TYPES if row.bits < 32 and not row.block_size)
 EVEN, AWAY, EVEN_RECIPROCAL = Rule(), Rule(rounding="half-away"), Rule(reciprocal=True)
 EVEN_BEFORE = Rule(reciprocal=True, offset="before")
-CMSIS_NN = "CMSIS-NN bfc54edb, its scalar arithmetic compiled for x86"
 
 
 class Library(Flag):
@@ -30,9 +29,13 @@ class Library(Flag):
     ONNX = auto()  # ONNX Runtime's, for the CPU
     MICRO_2026_09 = auto()  # TFLite Micro up to that month, where it differs from today's
     REFERENCE_2_3 = auto()  # likewise, LiteRT's reference kernels up to that version
+    CMSIS_NN = auto()  # where it differs from the TFLite Micro that calls it
+    TOSA = auto()
 
 
 TFLITE = (Library.MICRO, Library.REFERENCE)
+TFLITE_2026_09 = (Library.MICRO_2026_09, *TFLITE)
+WITH_CMSIS_NN = (Library.CMSIS_NN, *TFLITE_2026_09)
 LITERT_OPT = (Library.OPTIMISED, Library.REFERENCE)
 
 
@@ -54,6 +57,7 @@ class Runtime(NamedTuple):
     lanes: int | None = None  # the last `length mod lanes` values of a row take a scalar path
     not_copied: str = ""
     layers: tuple[Library, ...] = ()  # for `trace`: a layer goes to the first that takes it
+    untraced: tuple[DType, ...] = ()  # the types of layers that none of them takes
 
     @property
     def label(self) -> str | None:
@@ -87,15 +91,18 @@ RUNTIMES = {row.name: row for row in [
             (*BYTES, INT16), requantize=rq.DOUBLE, stages=("double",), float64_multiplier=True,
             wide_stage="single", layers=TFLITE),
     Runtime("tflite-2026.09", "TFLite Micro of 2026-09-30, in trace only",
-            layers=(Library.MICRO_2026_09, *TFLITE)),
+            layers=TFLITE_2026_09),
     Runtime("tflite-single", "TFLite Micro 90b983c2, single rounding", AWAY, AWAY,
             (*BYTES, INT16), stages=("single",), float64_multiplier=True,
             wide_stage="single", layers=TFLITE),
-    Runtime("cmsis-nn", CMSIS_NN, stages=("double",), stage_types=(INT8, INT16),
-            float64_multiplier=True, wide_stage="single", layers=TFLITE),
-    Runtime("cmsis-nn-single", f"{CMSIS_NN}, single rounding", stages=("single",),
-            stage_types=(INT8, INT16), float64_multiplier=True, wide_stage="single",
-            layers=TFLITE),
+    Runtime("cmsis-nn", "CMSIS-NN 4ab83cc3 in TFLite Micro 90b983c2, as plain C",
+            stages=("double",), stage_types=(INT8, INT16), float64_multiplier=True,
+            wide_stage="single", layers=WITH_CMSIS_NN),
+    Runtime("cmsis-nn-single", "CMSIS-NN bfc54edb, its scalar arithmetic with single rounding",
+            stages=("single",), stage_types=(INT8, INT16), float64_multiplier=True,
+            wide_stage="single", layers=WITH_CMSIS_NN),
+    Runtime("tosa", "TOSA's reference model 2026.11 and converter 2026.2, in trace only",
+            layers=(Library.TOSA,), untraced=(UINT8, INT16)),
     Runtime("litert-ref", "LiteRT 2.4.1, reference fully-connected", AWAY, AWAY,
             (*BYTES, INT16), requantize=rq.DOUBLE, stages=("float64",), float64_multiplier=True,
             wide_stage="float64", layers=(Library.REFERENCE,)),

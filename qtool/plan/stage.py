@@ -15,7 +15,7 @@ from qtool.ops.gemm import (
     Variant,
     WideStage,
     bias_codes,
-    fixed_point,
+    fixed_points,
     real_multiplier,
 )
 from qtool.plan import parameters
@@ -56,8 +56,7 @@ def plan_stage(
         )
         multiplier, shift = real, np.zeros((), np.int32)
         if variant in FAMILIES["fixed-point"]:
-            pairs = [fixed_point(value) for value in real.reshape(-1).tolist()]
-            multiplier, shift = np.array(pairs, np.int32).reshape(-1, 2).T
+            multiplier, shift = fixed_points(real.reshape(-1))
             if (shift < -30).any():
                 raise InputError("the multiplier rounds to 2^30, which is too large")
     limits = (INT32 if adds_first else dtype).lowest, (INT32 if adds_first else dtype).highest

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,12 +16,14 @@ import qtool
 if sys.platform != "linux":
     pytest.skip("the test extra has LiteRT on Linux only", allow_module_level=True)
 
+import operator_cases
 from layer_cases import KINDS, case
-from tflite_models import Builder, schema, small_resnet
+from tflite_models import Builder, schema, small_resnet, with_a_delay_line
 
 from qtool.formats.tflite_model import parse
 
 ROUNDS = int(os.environ.get("QTOOL_FUZZ_ROUNDS", 400))
+RARER = re.compile("(rearranging|choosing|resize|svdf|matrices)-int8")
 WEIGHTS = np.arange(-7, 8).reshape(3, 5)
 
 
@@ -125,6 +128,8 @@ def test_a_damaged_model_gives_an_error_or_a_trace_and_never_a_crash(folder, rng
     models = [(small_resnet(rng), [np.zeros((1, 8, 8, 3), np.int8)])]
     small = [kind for kind in KINDS if kind.endswith(("weighted", "moving", "pool", "mean"))]
     models += [case(kind, "int8", 0) for kind in small]
+    models += [operator_cases.case(kind, 0) for kind in operator_cases.KINDS if RARER.search(kind)]
+    models.append((with_a_delay_line(rng), [np.zeros((2, 1, 4), np.int8)]))
     chance, errors = random.Random(0), 0
     for _ in range(ROUNDS):
         content, inputs = chance.choice(models)

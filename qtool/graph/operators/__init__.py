@@ -61,6 +61,8 @@ def choose(layer: Layer, runtime: Runtime) -> Rule | None:
     if layer.lacking:
         return None
     with explained():
+        if layer.x.dtype in runtime.untraced:
+            return None
         for rule in rules_of(OPERATORS[layer.operator], runtime):
             if layer.x.dtype in rule.types and (rule.takes is None or rule.takes(layer)):
                 return rule

@@ -37,6 +37,7 @@ from qtool.graph.records import (
     REFERENCE,
     REFERENCE_2_3,
     SIGNED,
+    TOSA,
     XNNPACK,
     Operator,
     Rule,
@@ -194,7 +195,7 @@ def _sigmoid(name: str, is_tanh: bool) -> Operator:
     in_float = partial(tabulated, function=rounded_from_float64(np.tanh) if is_tanh else logistic)
     return Operator(name, ["x"], [
         Rule(MICRO, [INT8], partial(sigmoid_in_32_bits, is_tanh=is_tanh), name="fixed-point"),
-        Rule(REFERENCE, BYTES, in_float, name="float"),
+        Rule(REFERENCE | TOSA, BYTES, in_float, name="float"),
         Rule(REFERENCE, [INT16], partial(sigmoid_by_table, is_tanh=is_tanh), name="table"),
         Rule(OPTIMISED, [INT16], partial(sigmoid_in_16_bits, is_tanh=is_tanh), name="fixed-point",
              takes=partial(_has_three_integer_bits, is_tanh=is_tanh)),
@@ -210,9 +211,9 @@ def _clamping(low: float, high: float, earlier: Library) -> list[Rule]:
 RECORDS = [
     _sigmoid("logistic", is_tanh=False),
     _sigmoid("tanh", is_tanh=True),
-    Operator("hard_swish", ["x"], [Rule(REFERENCE, BYTES, hard_swish, name="fixed-point")]),
+    Operator("hard_swish", ["x"], [Rule(REFERENCE | TOSA, BYTES, hard_swish, name="fixed-point")]),
     Operator("leaky_relu", ["x"], [
-        *with_older(Rule(REFERENCE, CODES, leaky_relu, "double"), OLDER),
+        *with_older(Rule(REFERENCE | TOSA, CODES, leaky_relu, "double"), OLDER),
         Rule(XNNPACK, BYTES, leaky_relu, "single", name="256ths",
              takes=_slopes_fit_256ths),
     ], ["rounding"]),

@@ -32,6 +32,7 @@ from qtool.graph.records import (
     OPTIMISED,
     REFERENCE,
     REFERENCE_2_3,
+    TOSA,
     XNNPACK,
     Lanes,
     Operator,
@@ -42,7 +43,7 @@ from qtool.graph.records import (
 from qtool.graph.shapes import require_shape, require_type
 from qtool.graph.step import HostStep, Step
 from qtool.ops import fixed_point as fixed
-from qtool.ops.gemm import shift_away
+from qtool.ops.gemm import fixed_point, shift_away
 from qtool.types.dtype import NDArray
 from qtool.types.table import INT8, INT16
 
@@ -97,10 +98,14 @@ def by_one_shift(layer: Layer, rule: Rule, sign: int = 1) -> Step:
 
 def product(layer: Layer, rule: Rule, precision: type = np.float64) -> Step:
     first, second, scale = map(precision, _scales(layer))
-    multiplier = multiplier_of(first * second / scale)
-    return on_codes(
-        layer, rule, lambda a, b: rescaled(a * b, multiplier, rule.rounding), **named(multiplier)
-    )
+    m, n = fixed_point(float(first * second / scale))
+
+    def formula(a: NDArray, b: NDArray) -> NDArray:
+        if n < -30:  # released models have such scales; on x86, the shift and its count wrap
+            return fixed.times((a * b << (-n & 31)).astype(np.int32).astype(np.int64), m, 32)
+        return rescaled(a * b, (m, n), rule.rounding)
+
+    return on_codes(layer, rule, formula, **named((m, n)))
 
 
 def product_in_float(layer: Layer, rule: Rule) -> Step:
@@ -225,7 +230,7 @@ def _sums(sign: int) -> list[Rule]:
              takes=_has_powers_of_two),
         Rule(XNNPACK, BYTES, partial(by_one_shift, sign=sign), name="one-shift",
              takes=_fits_one_shift),
-        Rule(MICRO | REFERENCE, CODES, partial(at_common_scale, sign=sign), "double"),
+        Rule(MICRO | REFERENCE | TOSA, CODES, partial(at_common_scale, sign=sign), "double"),
     ]
 
 
@@ -242,7 +247,7 @@ RECORDS = [
         *_sums(-1), older(_sums(-1)[-1], MICRO_2026_09), on_numbers(np.subtract),
     ], OF_RESULTS),
     Operator("mul", PAIR, [
-        *with_older(Rule(REFERENCE, CODES, product, "double"), REFERENCE_2_3),
+        *with_older(Rule(REFERENCE, CODES, product, "double"), REFERENCE_2_3 | TOSA),
         Rule(XNNPACK, BYTES, product_in_float, name="float-even", takes=_fits_float_product),
         on_numbers(np.multiply),
     ], OF_RESULTS),
@@ -252,7 +257,7 @@ RECORDS = [
     ]),
     Operator("squared_difference", PAIR, [
         Rule(MICRO, [INT16], squared_difference, "double"),
-        Rule(REFERENCE, [INT8], squared_difference, "double"),
+        Rule(REFERENCE | TOSA, [INT8], squared_difference, "double"),
         on_numbers(lambda a, b: np.square(a - b)),
     ], ["rounding"]),
     Operator("prelu", PAIR, [

@@ -25,6 +25,7 @@ from qtool.graph.records import (
     CODES,
     OPTIMISED,
     REFERENCE,
+    TOSA,
     XNNPACK,
     Lanes,
     Operator,
@@ -95,8 +96,8 @@ def _keeps_type_in_256ths(layer: Layer) -> bool:
     return layer.x.dtype is layer.output.dtype and fits_256ths(layer)
 
 
-REQUANTIZE = Rule(REFERENCE, (*CODES, INT32), requantize, "double")
-DEQUANTIZE = Rule(REFERENCE, CODES, dequantize)
+REQUANTIZE = Rule(REFERENCE | TOSA, (*CODES, INT32), requantize, "double")
+DEQUANTIZE = Rule(REFERENCE | TOSA, CODES, dequantize)
 IN_FLOAT64 = Rule(OPTIMISED, [FLOAT32], partial(quantize, precision=np.float64))
 TO_EVEN = partial(quantize, rounder=runtimes.EVEN_RECIPROCAL)
 

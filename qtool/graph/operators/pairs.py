@@ -29,11 +29,15 @@ def pairwise(layer: Layer, function: Formula, **numbers: ArrayLike) -> Step:
 
     @cache
     def table() -> NDArray:
-        return in_pieces(function, output, all_codes(x)[:, None], all_codes(y))
+        parts = np.split(all_codes(x)[:, None], 8)  # larger ones would each map new memory
+        return np.concatenate([function(part, all_codes(y)) for part in parts]).astype(
+            output.dtype.storage
+        )
 
     def compute(*arrays: NDArray) -> NDArray:
         a, b = aligned(output.shape, arrays)
-        if has_bytes and max(len(a), len(b)) * output.size >= 2**15:
+        is_worth_it = table.cache_info().currsize or max(len(a), len(b)) * output.size >= 2**15
+        if has_bytes and is_worth_it:
             return looked_up(table(), a, b)
         return in_pieces(function, output, a, b)
 

@@ -20,10 +20,12 @@ from qtool.graph.model import Layer
 from qtool.graph.records import (
     CODES,
     REFERENCE,
+    TOSA,
     Operator,
     Rule,
+    not_copied,
 )
-from qtool.graph.shapes import image_shape, require_shape, require_type
+from qtool.graph.shapes import has_activation, image_shape, require_shape, require_type
 from qtool.graph.step import HostStep, Step
 from qtool.ops.convolution import Axis, padded
 from qtool.types.dtype import NDArray
@@ -86,11 +88,14 @@ def _pooled(
     return combined([rows[:, :, across.tap(i)] for i in range(across.taps)])
 
 
+DROPPED = not_copied(TOSA, CODES, "its converter drops the fused activation", has_activation)
+
 # fmt: off
 RECORDS = [
     Operator("average_pool_2d", ["x"], [
-        Rule(REFERENCE, CODES, average_pool, name="away"),
+        DROPPED,
+        Rule(REFERENCE | TOSA, CODES, average_pool, name="away"),
     ], ("rounding", "pool_padding", "padding_before")),
-    Operator("max_pool_2d", ["x"], [Rule(REFERENCE, CODES, max_pool)]),
+    Operator("max_pool_2d", ["x"], [DROPPED, Rule(REFERENCE | TOSA, CODES, max_pool)]),
 ]
 # fmt: on

@@ -29,7 +29,6 @@ from qtool.graph.records import (
     MICRO_2026_09,
     OLDER,
     REFERENCE,
-    REFERENCE_2_3,
     SIGNED,
     Operator,
     Rule,
@@ -76,7 +75,8 @@ def lstm(layer: Layer, rule: Rule, is_micro: bool, precision: type = np.float64)
         _dense(layer, hidden, "hidden", precision),
     )
     target = hidden if is_micro else layer.node.intermediates[4]
-    to_output, offset = multiplier_of(2**-30 / float(target.scale)), target.offset
+    to_output = multiplier_of(2**-30 / (float(target.scale) if is_micro else target.scale))
+    offset = target.offset
     to_cell = multiplier_of(2**-30 / float(cell.scale))
     clip = layer.options.get("cell_clip", 0)
     limit = int(min(precision(clip) / cell.scale, 32767))
@@ -207,8 +207,8 @@ RECORDS = [
     Operator("unidirectional_sequence_lstm", LSTM_OPERANDS, [
         *with_older(Rule(MICRO, SIGNED, partial(lstm, is_micro=True), "double", name="table"),
                     MICRO_2026_09),
-        *with_older(Rule(REFERENCE, [INT8], partial(lstm, is_micro=False), "double",
-                         name="fixed-point"), REFERENCE_2_3),
+        Rule(REFERENCE, [INT8], partial(lstm, is_micro=False, precision=np.float32), "double",
+             name="fixed-point"),
     ], states=("hidden", "cell")),
     Operator("svdf", ("x", "features", "times", "bias", "memory"), [
         *with_older(Rule(REFERENCE, [INT8], svdf, "double"), OLDER),

@@ -29,6 +29,7 @@ from qtool.graph.records import (
     OPTIMISED,
     REFERENCE,
     SIGNED,
+    TOSA,
     XNNPACK,
     Lanes,
     Operator,
@@ -191,7 +192,7 @@ ALONG = ("x", "axes")
 # fmt: off
 RECORDS = [
     Operator("mean", ALONG, [
-        Rule(REFERENCE, CODES, partial(total, is_mean=True), "double"),
+        Rule(REFERENCE | TOSA, CODES, partial(total, is_mean=True), "double"),
         Rule(OPTIMISED, BYTES, biased_mean, "double-up", name="biased-up", takes=_averages_images,
              lanes=Lanes(16, channels_of, Rule(OPTIMISED, BYTES, biased_mean, "double"))),
         Rule(XNNPACK, BYTES, partial(total_to_even, is_mean=True), name="float"),
@@ -208,7 +209,7 @@ RECORDS = [
     Operator("cumsum", ("x", "axis"), [Rule(MICRO, [INT8], running_sum, "double")], ["rounding"]),
     Operator("l2_normalization", ["x"], [Rule(REFERENCE, BYTES, l2_normalization, "double")]),
     Operator("batch_matmul", PAIR, [
-        Rule(REFERENCE, SIGNED, batch_matmul, "double"),
+        Rule(REFERENCE | TOSA, SIGNED, batch_matmul, "double"),
         Rule(XNNPACK, [INT8], batch_matmul, "float-even", takes=_is_symmetric),
     ], ["rounding"]),
 ]

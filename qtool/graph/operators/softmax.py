@@ -22,6 +22,7 @@ from qtool.graph.records import (
     OPTIMISED,
     REFERENCE,
     REFERENCE_2_3,
+    TOSA,
     Operator,
     Rule,
     with_older,
@@ -172,7 +173,7 @@ def _by_rows(layer: Layer, function: Formula, **numbers: ArrayLike) -> Step:
 # fmt: off
 RECORDS = [
     Operator("softmax", ["x"], [
-        Rule(REFERENCE, BYTES, in_fixed_point, name="fixed-point"),
+        Rule(REFERENCE | TOSA, BYTES, in_fixed_point, name="fixed-point"),
         Rule(OPTIMISED, BYTES, in_float, name="float"),
         Rule(MICRO, [INT16], partial(by_tables, tables=np.float32), "double",
              name="table-double"),

@@ -6,7 +6,9 @@ depth] or [filters, depth]. `accumulator` is "int32" or "int64", for int16 layer
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -16,6 +18,7 @@ from qtool.graph.codes import Numbers, activation_limits, multiplier_of
 from qtool.graph.model import Layer
 from qtool.graph.records import (
     BYTES,
+    CMSIS_NN,
     CODES,
     MICRO,
     MICRO_2026_09,
@@ -23,6 +26,7 @@ from qtool.graph.records import (
     REFERENCE,
     REFERENCE_2_3,
     SIGNED,
+    TOSA,
     XNNPACK,
     Lanes,
     Operator,
@@ -30,11 +34,18 @@ from qtool.graph.records import (
     not_copied,
     older,
 )
-from qtool.graph.shapes import channels_of, image_shape, require_shape, require_type, size_of
+from qtool.graph.shapes import (
+    channels_of,
+    has_activation,
+    image_shape,
+    require_shape,
+    require_type,
+    size_of,
+)
 from qtool.graph.step import Step, WeightedStep
 from qtool.ops.convolution import Axis, Convolution
-from qtool.ops.gemm import FAMILIES, WIDE_SHIFTS, Stage, Variant, WideStage
-from qtool.types.dtype import NDArray
+from qtool.ops.gemm import FAMILIES, WIDE_SHIFTS, Stage, Variant, WideStage, fixed_points
+from qtool.types.dtype import DType, NDArray
 from qtool.types.table import INT2, INT4, INT8, INT16, INT32, INT64, UINT8
 
 
@@ -51,10 +62,10 @@ def transposed(layer: Layer, rule: Rule, precision: type = np.float64) -> Step:
     return _windowed(layer, rule, precision, weights[:, ::-1, ::-1])
 
 
-def transposed_in_int64(layer: Layer, rule: Rule) -> Step:
-    """TFLite Micro does not read which accumulator the model asks for."""
-    other = replace(layer, options={**layer.options, "accumulator": None})
-    return replace(transposed(other, rule), layer=layer)
+def summing_in(layer: Layer, rule: Rule, make: Callable[..., Step], accumulator: DType) -> Step:
+    """Some kernels have their own accumulator for a layer without bias, whatever it asks for."""
+    other = replace(layer, options={**layer.options, "accumulator": accumulator.name})
+    return replace(make(other, rule), layer=layer)
 
 
 def fully_connected(layer: Layer, rule: Rule, precision: type = np.float64) -> Step:
@@ -121,7 +132,8 @@ def _stage(layer: Layer, rule: Rule, precision: type, filters: int) -> Stage:
     else:
         real = (precision(x.scale) * scales).astype(np.float64) / output.scale
     real = np.broadcast_to(real, filters).copy()
-    multiplier, shift = np.array([multiplier_of(m) for m in real.tolist()], np.int32).T.copy()
+    multiplier_of(np.abs(real).max())  # it refuses scales that are too far apart
+    multiplier, shift = fixed_points(real)
     limits = output.offset, *activation_limits(layer, rule)
     if variant in FAMILIES["float"]:
         multiplier, shift = real, np.zeros_like(shift)
@@ -167,7 +179,15 @@ def _is_asymmetric_int16(layer: Layer) -> bool:
 
 
 def _suits_ruy_ungrouped(layer: Layer) -> bool:
-    return _suits_ruy(layer) and layer.x.shape[-1:] == layer.input("weights").shape[-1:]
+    return _suits_ruy(layer) and not _is_grouped(layer)
+
+
+def _is_grouped(layer: Layer) -> bool:
+    return layer.x.shape[-1:] != layer.input("weights").shape[-1:]
+
+
+def _is_grouped_and_not_int8(layer: Layer) -> bool:
+    return _is_grouped(layer) and not (layer.x.dtype is INT8 and _has_whole_bytes(layer))
 
 
 def _needs_no_int64(layer: Layer) -> bool:
@@ -190,17 +210,31 @@ def _reaches_every_output(layer: Layer) -> bool:
     return all(a.outputs <= (a.inputs - 1) * a.spacing + a.taps for a in layer.options["window"])
 
 
+def _has_uneven_overlaps(layer: Layer) -> bool:
+    """Whether an int8 transposed convolution has unequal strides, gaps, or strides and padding."""
+    down, across = axes = layer.options["window"]
+    is_uneven = any(a.spacing > 1 and (a.taps < a.spacing or a.before < a.taps - 1) for a in axes)
+    return layer.x.dtype is INT8 and (is_uneven or down.spacing != across.spacing)
+
+
+def _wrong_in_cmsis_nn(what: str, takes: Callable[[Layer], bool]) -> Rule:
+    return not_copied(CMSIS_NN, SIGNED, f"CMSIS-NN gives wrong values with {what}", takes)
+
+
 OF_SUMS = ("rounding", "clamp", "sum_bits", "bias", "late_bias", "first_scale")
 OF_PRODUCTS = (*OF_SUMS, "other_input", "other_weights", "weights")
 OF_WINDOWS = (*OF_PRODUCTS, "image", "padding", "padding_stays", "padding_before")
-CONVOLUTION = Rule(REFERENCE, CODES, convolution, "double")
-TRANSPOSED = Rule(REFERENCE, CODES, transposed, "double")
-DENSE = Rule(MICRO, SIGNED, fully_connected, "double")
+CONVOLUTION = Rule(REFERENCE | TOSA, CODES, convolution, "double")
+TRANSPOSED = Rule(REFERENCE | TOSA, CODES, transposed, "double")
+DENSE = Rule(MICRO | TOSA, SIGNED, fully_connected, "double")
+OLDER_DENSE = older(DENSE, MICRO_2026_09, _has_one_scale)
 MISREAD = not_copied(REFERENCE_2_3, [INT16], "it reads an int32 bias as int64", _has_unstated_bias)
 
 # fmt: off
 RECORDS = [
     Operator("conv_2d", ("x", "weights", "bias"), [
+        _wrong_in_cmsis_nn("groups of int16 or int4", _is_grouped_and_not_int8),
+        Rule(CMSIS_NN, [INT16], partial(summing_in, make=convolution, accumulator=INT32), "double"),
         CONVOLUTION,
         older(CONVOLUTION, REFERENCE_2_3, _has_uint8),
         MISREAD,
@@ -208,13 +242,17 @@ RECORDS = [
         Rule(XNNPACK, BYTES, convolution, "float-even", takes=_has_whole_bytes),
     ], OF_WINDOWS),
     Operator("depthwise_conv_2d", ("x", "weights", "bias"), [
-        Rule(REFERENCE, CODES, convolution, "double", takes=_has_usual_bias),
+        _wrong_in_cmsis_nn("int4 weights", lambda layer: not _has_whole_bytes(layer)),
+        Rule(REFERENCE | TOSA, CODES, convolution, "double", takes=_has_usual_bias),
         older(CONVOLUTION, REFERENCE_2_3, _has_uint8),
         Rule(OPTIMISED, [INT8], convolution, "double-up", lanes=Lanes(8, channels_of, CONVOLUTION)),
         Rule(XNNPACK, BYTES, convolution, "float-even", takes=_has_whole_bytes),
     ], OF_WINDOWS),
     Operator("transpose_conv", ("_", "weights", "x", "bias"), [
-        Rule(MICRO, SIGNED, transposed_in_int64, "double", takes=_has_usual_bias),
+        _wrong_in_cmsis_nn("a fused activation", has_activation),
+        _wrong_in_cmsis_nn("such strides and padding", _has_uneven_overlaps),
+        Rule(MICRO, SIGNED, partial(summing_in, make=transposed, accumulator=INT64), "double",
+             takes=_has_usual_bias),
         TRANSPOSED,
         older(TRANSPOSED, REFERENCE_2_3, _has_uint8),
         MISREAD,
@@ -224,8 +262,11 @@ RECORDS = [
         Rule(XNNPACK, BYTES, transposed, "float-even", takes=_reaches_every_output),
     ], OF_WINDOWS),
     Operator("fully_connected", ("x", "weights", "bias"), [
+        _wrong_in_cmsis_nn("an int32 bias for int16", lambda layer: not _has_usual_bias(layer)),
+        Rule(CMSIS_NN, [INT16], partial(summing_in, make=OLDER_DENSE.make, accumulator=INT64),
+             "double", name=OLDER_DENSE.name, takes=_has_one_scale),
         DENSE,
-        older(DENSE, MICRO_2026_09, _has_one_scale),
+        OLDER_DENSE,
         Rule(REFERENCE, CODES, fully_connected, "float64"),
         Rule(OPTIMISED, CODES, fully_connected, "double-up", takes=_needs_no_int64),
         Rule(XNNPACK, BYTES, fully_connected, "float-even", takes=_has_whole_rows),
