@@ -91,3 +91,15 @@ def test_the_card_has_no_folders_and_names_stay_text():
     card = card_table({"original": model, "conversions": [conversion], "text_files": ["/home/t"]})
     assert r"| a\|\<b>\_.gguf | 4.50 GB | 4.50 | 0.500 ± 0.010 | 90.0% |" in card.splitlines()
     assert "home" not in card
+
+
+@consumers
+def test_the_grid_types_gain_from_gptq_and_from_best(ladder, run, report):
+    run("observe m-f16.gguf -o seen.safetensors", TEXT)
+    command = "quantize m-f16.gguf --scheme IQ2_M -o"
+    run(command, "nearest.gguf --activations seen.safetensors --calibrate mse")
+    run(command, "gptq.gguf --activations seen.safetensors")
+    run(command, "best.gguf --calibrate best", TEXT)
+    found = report("verify m-f16.gguf nearest.gguf gptq.gguf best.gguf", TEXT)["conversions"]
+    nearest, gptq, best = (each["kl"] for each in found)
+    assert best < gptq < nearest / 2

@@ -13,7 +13,7 @@ _LENGTH = struct.Struct("<Q")
 
 
 def encoded(text: str) -> bytes:
-    """A GGUF string. Bytes that were not UTF-8 in the input come back as they were."""
+    """Encode a GGUF string. Bytes that were not UTF-8 in the input come back as they were."""
     data = text.encode(errors="surrogateescape")
     return _LENGTH.pack(len(data)) + data
 
@@ -39,7 +39,7 @@ class Cursor:
         return self._window[first - self._start : self.position - self._start]
 
     def number(self, code: str) -> Any:
-        """One value, by its letter in `struct`."""
+        """Read one value, by its letter in `struct`."""
         return struct.unpack(f"<{code}", self.take(struct.calcsize(f"<{code}")))[0]
 
     def name(self, length_code: str = "Q") -> str:
@@ -48,7 +48,7 @@ class Cursor:
         return self.take(length).decode(errors="surrogateescape")
 
     def skip_strings(self, count: int) -> None:
-        """A tokenizer has up to a million strings, so the inner loop does all it can alone."""
+        """Skip strings. A tokenizer has up to a million, so the inner loop does all it can."""
         unpack = _LENGTH.unpack_from
         while count:
             self.skip(self.number("Q"))  # moves the window, if need be

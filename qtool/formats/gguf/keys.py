@@ -59,7 +59,7 @@ def read_keys(cursor: Cursor, count: int) -> dict[str, Key]:
 
 
 def whole_number(keys: Mapping[str, Key], name: str, default: int = 0) -> int:
-    """A key's value if it is an integer. Of one for each layer, the first."""
+    """Return a key's value if it is an integer, or the first if it has one for each layer."""
     key = keys.get(name)
     if key is None or "int" not in key.kind or key.length == 0:
         return default
@@ -78,7 +78,7 @@ def alignment(keys: Mapping[str, Key], label: str) -> int:
 
 
 def key_from_text(name: str, text: str | Key, earlier: Key | None) -> Key:
-    """The key for `--metadata NAME=TEXT`. Without a prefix, it keeps the type that it had."""
+    """Make the key for `--metadata NAME=TEXT`. Without a prefix, it keeps the type it had."""
     if isinstance(text, Key):  # qtool's own, which text could not describe
         return text
     where = f"--metadata {name!r}"
@@ -141,7 +141,7 @@ def _value(cursor: Cursor, kind: str, name: str, depth: int) -> Any:
 
 
 def _array(cursor: Cursor, name: str, depth: int) -> tuple[str, list[Any], int]:
-    """The type of its items, the first of them, and their number."""
+    """Read an array, and return the type of its items, the first of them, and their number."""
     limits.at_most(depth, limits.NESTING, "levels of arrays", f"{cursor.file.label}: {name!r:.80}")
     kind, length = _kind(cursor, name), cursor.number("Q")
     first = [_value(cursor, kind, name, depth) for _ in range(min(length, HELD_ITEMS))]

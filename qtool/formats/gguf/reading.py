@@ -91,7 +91,7 @@ def part_name(path: str, index: int, count: int) -> str:
 
 
 def _parts(named: FileHeader, opened: ExitStack) -> Iterator[FileHeader]:
-    """The headers of all files of the model, in order. Any one of them names the model."""
+    """Yield the headers of all files of the model, in order. Any one of them names the model."""
     label = named.file.label
     count, own = whole_number(named.keys, "split.count"), whole_number(named.keys, "split.no")
     if count <= 1:

@@ -78,6 +78,6 @@ class Predictions:
 
 
 def _centred(logits: Any, possible: Any) -> Any:
-    """A number that is added to all logits changes no prediction, so their mean is taken out."""
+    """Take out the mean of the logits, since a number added to all changes no prediction."""
     kept = logits.where(possible, 0)
     return (kept - kept.sum(-1, keepdim=True) / possible.sum(-1, keepdim=True)).where(possible, 0)

@@ -29,7 +29,7 @@ class Sample(NamedTuple):
 
 
 def kind_of(model: Any) -> str:
-    """Causal, masked, sequence-to-sequence, text, speech, vision or image-text."""
+    """Return causal, masked, sequence-to-sequence, text, speech, vision or image-text."""
     takes = inspect.signature(model.forward).parameters
     main, writes = model.main_input_name, model.can_generate()
     if main in ("input_features", "input_values") and (
@@ -109,7 +109,7 @@ def _noise(seed: int, *shape: int) -> Any:
 
 
 def _picture(config: Any, seed: int = 0) -> Any:
-    """Patches of colour of several sizes, as a photograph has, in about the range of one."""
+    """Make patches of colour of several sizes, in about the range of a photograph's values."""
     size = getattr(config, "image_size", None) or 224
     size = [size, size] if isinstance(size, int) else list(size)
     channels = getattr(config, "num_channels", 3)
@@ -141,7 +141,7 @@ def _mel(config: Any) -> Any:
 
 
 def _sound(model: Any, folder: str) -> dict[str, Any]:
-    """A rising hum that comes in syllables, through the model's feature extractor if it has one."""
+    """Make a rising hum in syllables, and pass it through the model's feature extractor."""
     time = torch.arange(SECONDS * SAMPLING_RATE) / SAMPLING_RATE
     turns = 2 * torch.pi * (110 * time + 15 * time**2)
     hum = sum(torch.sin(overtone * turns) / overtone for overtone in range(1, 20))

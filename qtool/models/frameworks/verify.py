@@ -218,7 +218,7 @@ class _Comparison:
                 self.energies[prefix + name].add(a[a.isfinite()], b[a.isfinite()])
 
     def _check_weights(self) -> None:
-        """The samples need not reach every expert. By now the weights are decompressed."""
+        """Look for NaN in the weights, now decompressed, since samples may miss an expert."""
         weights = self.converted.model.state_dict()
         broken = [
             name
@@ -230,7 +230,7 @@ class _Comparison:
 
 
 def _second_half(sample: Sample) -> Sample:
-    """A window of two tokens has only one prediction, which stays."""
+    """Keep the predictions of the second half. A window of two tokens keeps its only one."""
     length = sample.inputs["input_ids"].numel()
     first = min(length // 2, length - 2)
     targets = None if sample.targets is None else sample.targets[first:]

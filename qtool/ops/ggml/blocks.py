@@ -21,7 +21,7 @@ WEIGHTED_SWEEP = Sweep(first=-0.9, step=0.05, tries=37)  # with importance, for 
 
 
 def encode(dtype: GgmlType, values: NDArray, importance: NDArray | None) -> Blocks:
-    """`values` are flat float32: whole blocks, or with each column's `importance` whole rows."""
+    """Choose the fields for flat float32 values. With `importance`, they are whole rows."""
 
     def laid_out(flat: NDArray) -> NDArray:
         return np.ascontiguousarray(flat.reshape(-1, dtype.sub_blocks, dtype.sub_block).T)
@@ -47,7 +47,7 @@ def encode(dtype: GgmlType, values: NDArray, importance: NDArray | None) -> Bloc
 
 
 def _finite(codes: NDArray) -> NDArray:
-    """A subnormal scale has an infinite inverse, and x86 then makes every code 0."""
+    """Give 0 for the codes of a subnormal scale, whose inverse is infinite, as x86 does."""
     return np.where(np.isfinite(codes), codes, F32(0))
 
 
@@ -81,7 +81,7 @@ def _with_min(dtype: GgmlType, x: NDArray, w: NDArray | None) -> Blocks:
 
 
 def _power_of_two(dtype: GgmlType, x: NDArray, w: NDArray | None) -> Blocks:
-    """The exponent is floor(log2(largest)) - 2, where the logarithm is a float32 number.
+    """Choose the exponent floor(log2(largest)) - 2, where the logarithm is a float32 number.
 
     Just below a power of two that rounds up, and there it equals its tangent.
     """
@@ -129,7 +129,7 @@ def _k_with_min(dtype: GgmlType, x: NDArray, w: NDArray | None) -> Blocks:
 
 
 def _within_bits(dtype: GgmlType, scales: NDArray, mins: NDArray, weighted: bool) -> NDArray:
-    """What becomes of codes that wrapped around: ggml caps them, or lets their top bits spill."""
+    """Treat codes that wrapped around as ggml does: cap them, or let their top bits spill."""
     assert dtype.search
     both, spill = np.stack([scales, mins]).astype(np.uint8), dtype.search.spill
     if spill is Spill.INTO_MINS:
@@ -142,7 +142,7 @@ def _within_bits(dtype: GgmlType, scales: NDArray, mins: NDArray, weighted: bool
 
 
 def _by_peak(scales: NDArray, half: int) -> tuple[NDArray, NDArray]:
-    """A block's scale, with which the peak of `scales` is -half, and their integers."""
+    """Return the block's scale with which the peak of `scales` is -half, and their integers."""
     inverse = -half / peak(scales)
     return 1 / inverse, nearest(inverse * scales, -half, half - 1)
 
@@ -170,7 +170,7 @@ def _six_bits(dtype: GgmlType, x: NDArray, w: NDArray | None) -> Blocks:
 
 
 def _uneven(dtype: GgmlType, x: NDArray, w: NDArray | None) -> Blocks:
-    """iq4_nl and iq4_xs. Their codes come from scales that are not yet rounded to float16."""
+    """Fit iq4_nl and iq4_xs, whose codes come from scales that are not yet rounded to float16."""
     levels = dtype.element.levels
     scale = step = fits.fit_uneven(x, x * x if w is None else w, levels)
     sub_scales = None

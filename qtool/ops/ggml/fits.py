@@ -29,7 +29,7 @@ class BlockFit(NamedTuple):
 
 
 def total(terms: NDArray, start: float = 0.0) -> NDArray:
-    """The sum along axis 0, by index. NumPy's own sum may add in pairs."""
+    """Add up along axis 0, by index. NumPy's own sum may add in pairs."""
     return np.asarray(sum(terms, F32(start)))
 
 
@@ -44,7 +44,7 @@ def nearest(x: NDArray, lowest: float = -np.inf, highest: float = np.inf) -> NDA
 
 
 def nearest_code(levels: Sequence[float], x: NDArray) -> NDArray:
-    """The index of the nearest of the ascending levels: the upper on a tie, the last for NaN."""
+    """Return the index of the nearest level: the upper on a tie, and the last for NaN."""
     midpoints = np.array([(low + high) / 2 for low, high in pairwise(levels)], F32)
     return np.searchsorted(midpoints, x, side="right")
 
@@ -55,18 +55,18 @@ def pick(x: NDArray, index: NDArray) -> NDArray:
 
 
 def peak(x: NDArray) -> NDArray:
-    """The first value of the largest magnitude, with its sign. NaN is passed over."""
+    """Return the first value of the largest magnitude, with its sign. NaN is passed over."""
     x = np.where(np.abs(x) > 0, x, F32(0))
     return pick(x, np.abs(x).argmax(axis=0))
 
 
 def highest(x: NDArray) -> NDArray:
-    """The largest positive value, or else 0."""
+    """Return the largest positive value, or else 0."""
     return np.asarray(np.where(x > 0, x, F32(0)).max(axis=0))
 
 
 def ratio(top: NDArray | float, bottom: NDArray) -> NDArray:
-    """The quotient, or 0 where it would divide by 0."""
+    """Return the quotient, or 0 where it would divide by 0."""
     return np.where(bottom != 0, top / bottom, F32(0))
 
 
@@ -81,7 +81,7 @@ def low_byte(integers: NDArray) -> NDArray:
 def _best_scale(
     inverses: Iterable[NDArray], sums: Callable[[NDArray], tuple[NDArray, NDArray]]
 ) -> tuple[NDArray, NDArray]:
-    """The best scale, and the inverse scale among those tried that gave its integers.
+    """Return the best scale, and the inverse scale among those tried that gave its integers.
 
     `sums` gives xl = sum(w*x*l) and ll = sum(w*l*l) for an inverse. Least squares then has
     s = xl / ll, which takes xl^2 / ll off the error: that is the merit.
@@ -105,7 +105,7 @@ def _unless_negligible(largest: NDArray, scale: NDArray, codes: NDArray) -> Bloc
 
 
 def fit_centred(x: NDArray, w: NDArray, half: int) -> BlockFit:
-    """Integers from -half to half - 1. The peak goes to -half, or up to 0.9 to either side."""
+    """Fit integers from -half to half - 1. The peak goes to -half, or up to 0.9 to either side."""
     largest = peak(x)
 
     def sums(inverse: NDArray) -> tuple[NDArray, NDArray]:
@@ -118,7 +118,7 @@ def fit_centred(x: NDArray, w: NDArray, half: int) -> BlockFit:
 
 
 def fit_uneven(x: NDArray, w: NDArray, levels: Sequence[float]) -> NDArray:
-    """The scale for a table of levels. The peak goes to 127, and then to each of -134 to -120."""
+    """Fit the scale for a table of levels. The peak goes to 127, and then to -134 up to -120."""
     largest, table = peak(x), np.array(levels, F32)
 
     def sums(inverse: NDArray) -> tuple[NDArray, NDArray]:
@@ -151,7 +151,7 @@ def _refine(x: NDArray, w: NDArray, level: NDArray, lowest: float, top: int) -> 
 
 
 def fit_refined(x: NDArray, w: NDArray, half: int) -> BlockFit:
-    """Integers from -half to half - 1. The peak goes to -half, and then each integer is refined."""
+    """Fit integers from -half to half - 1. The peak goes to -half, and then each is refined."""
     largest = peak(x)
     level = nearest(-half / largest * x, -half, half - 1)
     scale = _refine(x, w, level, -half, half - 1)
@@ -159,7 +159,7 @@ def fit_refined(x: NDArray, w: NDArray, half: int) -> BlockFit:
 
 
 def fit_unsigned(x: NDArray, w: NDArray, top: int) -> BlockFit:
-    """Integers from 0 to `top`. The largest value goes to `top`, or up to 0.4 to either side.
+    """Fit integers from 0 to `top`. The largest value goes to `top`, or up to 0.4 to either side.
 
     A negative value, which only rounding errors bring here, wraps around to a code above `top`.
     """

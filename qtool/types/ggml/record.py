@@ -36,7 +36,7 @@ class Levels(Element):
 
     @cached_property
     def table(self) -> NDArray:
-        """A row for each code, with what it stands for."""
+        """Return a row for each code, with what it stands for."""
         return np.array(self.levels, np.float32)[:, None]
 
     def decode(self, codes: NDArray) -> NDArray:
@@ -184,5 +184,5 @@ class GgmlType(DType):
 
     @property
     def has_even_signs(self) -> bool:
-        """Whether only 7 signs of 8 are stored, and the last makes the negative ones even."""
+        """Say whether only 7 signs of 8 are stored, and the last makes the negative ones even."""
         return self.packing.field_bits.get("signs") == SIGNS_TOGETHER - 1

@@ -19,7 +19,7 @@ LAYERS_OF_70B = {"llama": 80, "llama-embed": 80, "qwen2": 80, "deci": 80, "olmo"
 
 
 def layer_of(name: str) -> int:
-    """The N of `blk.N.`, or -1."""
+    """Return the N of `blk.N.`, or -1."""
     found = re.match(r"blk\.([0-9]{1,9})", name)
     return int(found[1]) if found else -1
 
@@ -29,7 +29,7 @@ def file_order(name: str) -> tuple[int, bytes]:
 
 
 def trimmed(shape: Shape) -> Shape:
-    """The shape as ggml counts dimensions: without leading lengths of 1."""
+    """Return the shape as ggml counts dimensions: without leading lengths of 1."""
     while len(shape) > 1 and shape[0] == 1:
         shape = shape[1:]
     return shape
@@ -58,7 +58,7 @@ class LlamaCppModel:
         self._left_alone = re.compile("|".join(left_alone))
 
     def converts(self, name: str) -> bool:
-        """Whether llama-quantize would convert this tensor. Outside a model, any name will do."""
+        """Say whether llama-quantize converts this tensor. Outside a model, any name will do."""
         if self.kind in names.NO_MODELS:
             raise InputError(f"{self.source.label} is {names.NO_MODELS[self.kind]}")
         named = name.endswith("weight") or not (self.architecture or self._has_weights)
