@@ -10,6 +10,8 @@ from onnx import numpy_helper
 from onnx_models import live, quantize
 from tflite_models import Builder
 
+import qtool
+
 HARMS = ("outlier", "clipping", "unused-range", "changed")
 RANGES = {"clipping": 1 / 8, "unused-range": 64}  # times the output's own
 OUTLIER = 60  # times the layer's largest weight
@@ -47,6 +49,20 @@ def harmed_onnx(source, target, samples, name, harm, **options):
             numpy_helper.from_array(_changed(numpy_helper.to_array(tensor)), tensor.name)
         )
         onnx.save(model, target)
+
+
+def dump_with_one_scale(path, layer, samples, folder):
+    """Write the NHWC dumps of a chip that gives all filters of one layer the first one's scale."""
+    model, traced = onnx.load(path), qtool.trace(path, samples)
+    nodes = dict(zip(traced, (n for n in model.graph.node if n.op_type != "Constant"), strict=True))
+    scales = _initializer(model, nodes[layer].input[4])
+    first = np.full(scales.dims, numpy_helper.to_array(scales)[0])
+    scales.CopyFrom(numpy_helper.from_array(first, scales.name))
+    onnx.save(model, f"{folder}.onnx")
+    Path(folder).mkdir()
+    tensors = live(f"{folder}.onnx", [node.output[0] for node in nodes.values()], samples)
+    for number, array in enumerate(tensors.values()):
+        np.moveaxis(array, 1, -1).tofile(f"{folder}/layer{number}.bin")
 
 
 def _initializer(model, name):

@@ -32,6 +32,8 @@ def assert_layers_equal(report, samples, *flags):
     with np.load("layers.npz") as layers:
         for layer in found["layers"]:
             assert_same(layers[layer["name"]], wanted[layer["tensor"]])
+        last = found["layers"][-1]  # asking for all tensors must not have changed what is fused
+        assert_same(layers[last["name"]], live("m.onnx", [last["tensor"]], samples)[last["tensor"]])
     return found
 
 

@@ -1,5 +1,6 @@
 """What `trace` does around an ONNX model's layers: dumps, kept tensors, floats and refusals."""
 
+import re
 import shlex
 import subprocess
 import sys
@@ -10,7 +11,8 @@ import onnx
 import onnx_models
 import onnxruntime
 import pytest
-from conftest import assert_same
+from conftest import ROOT, assert_same
+from harmed_models import dump_with_one_scale, harmed_onnx
 from onnx_models import Network, live, quantize
 from onnxruntime import quantization
 
@@ -49,6 +51,7 @@ def test_a_fault_is_found_at_its_place_in_the_models_order(report, layers):
         "layers"
     ][1:]
     assert [first["index"] for first in layer["first"]] == [[1, 6, 2, 3]]
+    assert [axis["indices"] for axis in layer["where"]] == [[1], [6], [2], [3]]
 
 
 def test_the_cause_of_a_fault_is_named(report, layers):
@@ -109,7 +112,7 @@ def test_float_weights_a_float_bias_and_a_relu_are_fused(folder, rng):
 def test_a_relu_that_clamps_keeps_a_layer_in_floats(folder, rng):
     n = Exported(rng, 4, 30, 30)
     n.rounded(n.node("Relu", n.layer(n.rounded("x", 0.1, 60))), 0.05, 128)
-    with pytest.warns(Notice, match="runs 004_conv in floats"):
+    with pytest.warns(Notice, match="runs 001_conv in floats"):
         found, wanted = n.traced()
     assert np.mean(found != wanted) < 0.01 and found.min() == 0
 
@@ -129,7 +132,7 @@ def test_a_layer_in_floats_is_passed_over_by_expect(report, rng):
     np.save("x.npy", n.samples(1))
     with pytest.warns(Notice):
         dumps = {name: np.asarray(t) for name, t in qtool.trace("m.onnx", "x.npy").items()}
-    dumps["007_reducemean"] = np.nextafter(dumps["007_reducemean"], 9)
+    dumps["002_reducemean"] = np.nextafter(dumps["002_reducemean"], 9)
     assert "floats" in expect(report, dumps, status=0)["layers"][-1]["passed_over"]
 
 
@@ -166,3 +169,19 @@ def test_damage_never_shows_as_a_fault_in_qtool(layers, rng):
         except qtool.Error:
             refused += 1
     assert 0 < refused < 40
+
+
+def test_the_chips_guide_leads_from_the_accuracy_to_the_layer(run, rng):
+    guide = (ROOT / "docs/chips.md").read_text().split("\n## ")[1]
+    first, second = re.findall(r"(?m)^\$ qtool (.*)", guide)
+    network = onnx_models.mobilenet(rng)
+    network.save("float.onnx")
+    np.save("samples.npy", samples := network.samples(4))
+    np.save("in.npy", samples[:1])
+    harmed_onnx("float.onnx", "int8.onnx", samples, "conv0", "outlier")
+    text = run(first).stdout
+    assert "001_conv: an outlier filter sets the one scale of its weights" in text
+    quantize("float.onnx", "better.onnx", samples, "QOperator", per_channel=True)
+    dump_with_one_scale("better.onnx", "005_conv", samples[:1], "dumps")
+    text = run(second, status=1).stderr
+    assert re.search(r"cause .*", guide)[0] in text and "the first is 005_conv" in text

@@ -1,5 +1,6 @@
 """`verify` on a float graph and its quantized form, in which one layer is harmed on purpose."""
 
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,8 @@ import onnx_models
 import pytest
 from harmed_models import HARMS, harmed_onnx, tflite_pair
 from onnx_models import live, quantize
+
+import qtool
 
 COMMAND = "verify float.onnx int8.onnx --input x.npy"
 
@@ -133,3 +136,14 @@ def test_each_mistake_gets_one_error(run, rng):
     }.items():
         (message,) = run("verify", arguments, status=2).stderr.splitlines()
         assert words in message
+
+
+def test_python_takes_arrays_and_tells_of_its_progress(folder, rng):
+    samples, done = save_pair(onnx_models.attention(rng)), []
+
+    @contextmanager
+    def progress(label, total):
+        yield done.append
+        assert total / 2 < sum(done) <= total
+
+    assert qtool.verify("float.onnx", "int8.onnx", input=samples, progress=progress)["samples"] == 8

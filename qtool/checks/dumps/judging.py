@@ -222,6 +222,8 @@ class Judge:
         new = [mistake for mistake in found.mistakes if not any(mistake is m for m in self._likely)]
         self._likely += new
         self._searches += bool(new) or not found.report["causes"]
+        if target.value.stored and "where" in found.report:
+            found.report["where"] = _in_file_order(found.report["where"], target.value.stored)
         return Verdict(row | found.report, right, found.only_stored, _is_explained(found.report))
 
     def _with_upstream(self, target: Target, verdict: Verdict, own: Result) -> Verdict:
@@ -280,6 +282,13 @@ def _difference(result: Reader, dump: Reader) -> Difference:
     for part in cut(range(result.size), 4 * STEP):
         difference.add(part.start, read_span(result, part), read_span(dump, part))
     return difference
+
+
+def _in_file_order(where: Sequence[Report], stored: Value) -> list[Report]:
+    """Number an image's axes as a file has them, whose channels come first."""
+    *leading, height, width, channels = where
+    sides = [height, width][-len(stored.shape[2:]) :]
+    return [each | {"axis": axis} for axis, each in enumerate([*leading, channels, *sides])]
 
 
 def _is_explained(row: Report) -> bool:

@@ -106,7 +106,8 @@ def stored_graph(
     # Constants come first, since a Clip's limits may stand after the node that it clamps.
     rest = [each for each in operations if not builder.folds(each)]
     inputs = [builder.input(info) for info in graph.input if info.name not in file.tensors]
-    nodes = [builder.node(each) for each in rest if not builder.folds(each)]
+    computed = (each for each in rest if not builder.folds(each))
+    nodes = [builder.node(each, index) for index, each in enumerate(computed)]
     outputs = [builder.value(info.name) for info in graph.output]
     return StoredGraph(tuple(builder.values.values()), tuple(nodes), tuple(inputs), tuple(outputs))
 
@@ -163,7 +164,7 @@ class _Builder:
             self.values[value.name] = Constant.of(value.name, reader)
         return True
 
-    def node(self, operation: Operation) -> OnnxNode:
+    def node(self, operation: Operation, index: int = 0) -> OnnxNode:
         stated, proto = operation.stated, operation.proto
         inputs = [self._scaled(self.value(o.name), o) if o.name else None for o in operation.inputs]
         problem = None
@@ -176,6 +177,8 @@ class _Builder:
             operation = self._with_scaled_bias(operation, inputs)
         if any(attribute.type in GRAPHS for attribute in proto.attribute):
             problem = "control flow"
+        if any(attribute.t.external_data for attribute in proto.attribute):
+            problem = "an attribute in external data"
         types = self._inferred(operation, inputs)
         outputs = [self._output(o, types.get(n), inputs) for o, n in self._results(operation)]
         self.values |= {value.name: value for value in outputs}
@@ -184,7 +187,7 @@ class _Builder:
         last = operation.clamp or stated
         names = stated.name, last.name, *last.output[:1]
         return OnnxNode(
-            operation.position,
+            index,
             stated.name or outputs[0].name,
             proto.op_type if is_custom else operator,
             tuple(inputs),

@@ -28,8 +28,7 @@ class Operand(NamedTuple):
 
 
 class Operation(NamedTuple):
-    position: int  # of `stated` among the file's nodes
-    stated: NodeProto
+    stated: NodeProto  # as the file has it
     proto: NodeProto  # what it does to real values. A lone conversion is an Identity
     inputs: Sequence[Operand]
     outputs: Sequence[Operand]
@@ -80,7 +79,7 @@ def operations(graph: GraphProto) -> list[Operation]:
         return readers[name][0] if is_alone and readers[name][0].op_type in operators else None
 
     found, absorbed = [], set[str]()
-    for position, node in enumerate(graph.node):
+    for node in graph.node:
         inputs = [decoded.get(name, Operand(name)) for name in node.input]
         outputs, proto, clamp = [Operand(name) for name in node.output], node, None
         if absorbed.intersection(node.output):
@@ -99,7 +98,7 @@ def operations(graph: GraphProto) -> list[Operation]:
                 if last := only_reader(between.output[0] if between else name, QUANTIZE):
                     outputs[i], clamp = _codes(last.output[0], last), between
                     absorbed.update([last.input[0], last.output[0]])
-        found.append(Operation(position, node, proto, inputs, outputs, clamp))
+        found.append(Operation(node, proto, inputs, outputs, clamp))
     return found
 
 

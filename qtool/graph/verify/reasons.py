@@ -16,7 +16,7 @@ from qtool.graph.model import Value
 from qtool.graph.verify.pairs import Pair, real_values
 from qtool.graph.verify.trials import Rounding, Trial, Trials, decibels
 
-MOSTLY_UNUSED = 0.25  # a range of which less is used wastes two bits
+MOSTLY_UNUSED = 0.5  # a range of which less is used wastes a bit or more
 OUTLIER = 4  # times the typical filter's largest weight
 HELPS = 0.8  # a remedy must leave at most this part of the error, which is a gain of 1 dB
 FILTER_AXES = {"depthwise_conv_2d": 3, "convtranspose": 1, "matmul": -1, "gemm": 1}
@@ -147,7 +147,7 @@ def _of_constant(pair: Pair, twin: Value) -> Reason:
     if clipped := np.mean((wanted < lowest - slack) | (wanted > highest + slack)):
         text = f"the range of its {role} clips: {_percent(clipped)} of them lie outside it"
         return Reason("clipping", text, refitted)
-    used = float(np.ptp(np.append(wanted, codes.offsets))) / (highest - lowest)
+    used = 2 * float(np.abs(wanted - codes.spread(codes.offsets)).max()) / (highest - lowest)
     if used < MOSTLY_UNUSED and codes.dtype.bits < 32:
         text = f"the range of its {role} is mostly unused: they take up {_percent(used)} of it"
         return Reason("unused-range", text, refitted)

@@ -43,10 +43,11 @@ class Rounding(NamedTuple):
         return cls(step, *((end - codes.offset) * step for end in (dtype.lowest, dtype.highest)))
 
     def __call__(self, x: NDArray) -> NDArray:
-        y = np.array(x / self.step if self.step else x, copy=None if self.step else True)
-        if self.step:
-            np.rint(y, out=y)
-            y *= self.step
+        if not self.step:
+            return np.asarray(x.clip(self.lowest, self.highest))
+        y = np.asarray(x / self.step)
+        np.rint(y, out=y)
+        y *= self.step
         return np.clip(y, self.lowest, self.highest, out=y)
 
 
