@@ -36,6 +36,8 @@ LARGEST_PICTURE = 1 << 24  # values
 STORING = frozenset(["recode", "swapped", "reversed", "axes"])
 AFTERWARDS = STORING | {"limits", "stuck"}
 
+Found = dict[str, tuple[Mistake, str]]  # for each kind, a mistake that gives a dump, and its text
+
 
 class Diagnosis(NamedTuple):
     report: dict[str, Any]  # `causes`, `histogram`, `where` and so on
@@ -50,44 +52,47 @@ def diagnose(
 
     The `likely` mistakes are tried first. Unless the search is `thorough`, no others are.
     """
-    found: list[tuple[Mistake, str]] = []
     with np.errstate(all="ignore"):
         pattern = Pattern(subject.result, dump, subject.channel_axis, subject.known)
-        is_scant = pattern.differing < SCANT
-        if pattern.constant is None:  # many mistakes give a constant, and so does no run at all
-            search = _MistakeSearch(subject, dump, pattern.first)
-            found = search.all_of(likely)
-            if thorough and not found:
-                found = search.all_of(mistakes_for(subject.result))
-                if found and all(mistake.change.get("clamp") == "other" for mistake, _ in found):
-                    # If no code is too large for it, that is only a clamp at 0.
-                    found = search.all_of(fitted.tight_clamp(pattern)) or found
-                if is_scant or not found:
-                    found += search.all_of(_fitted(subject, dump, pattern, search.part))
-        causes = {mistake.kind: text for mistake, text in reversed(found)}
-        causes = dict(reversed(causes.items())) or _memory_fault(subject, dump, pattern)
-    is_fit = all(m.kind in ("clamp", "stuck-bit", "input-channels", "seam") for m, _ in found)
-    unsure = (is_scant and len(causes) > 1) or (found and is_fit and pattern.differing < EVIDENCE)
+        found, is_sure = _mistakes(subject, dump, pattern, likely, thorough)
+        causes = {kind: text for kind, (_, text) in found.items()}
+        causes = causes or _memory_fault(subject, dump, pattern)
     if not causes and (text := pattern.channels()):
         causes["channels"] = text
     listed = [{"kind": kind, "text": text} for kind, text in causes.items()]
-    report = {"causes": [] if unsure else listed, "possible": listed if unsure else []}
-    only_stored = OVERWRITTEN in causes or any(m.change.keys() & STORING for m, _ in found)
-    return Diagnosis(report | pattern.report(), only_stored, [m for m, _ in found if not unsure])
+    report = {"causes": listed if is_sure else [], "possible": [] if is_sure else listed}
+    mistakes = [mistake for mistake, _ in found.values()]
+    only_stored = OVERWRITTEN in causes or any(m.change.keys() & STORING for m in mistakes)
+    return Diagnosis(report | pattern.report(), only_stored, mistakes if is_sure else [])
 
 
-def _fitted(subject: Subject, dump: Reader, pattern: Pattern, part: range) -> Iterator[Mistake]:
-    """Yield the faults whose numbers come from the dump, and then those that are swept."""
-    right, found = read_span(subject.result, part), read_span(dump, part)
+def _mistakes(
+    subject: Subject, dump: Reader, pattern: Pattern, likely: Sequence[Mistake], thorough: bool
+) -> tuple[Found, bool]:
+    """Return the mistakes that give the dump, and whether the dump leaves no doubt of them."""
+    if pattern.constant is not None:  # many mistakes give a constant, and so does no run at all
+        return {}, True
+    search = _MistakeSearch(subject, dump, pattern.first)
+    found = search.all_of(likely)
+    if found or not thorough:
+        return found, True
+    usual = search.all_of(mistakes_for(subject.result))
     if not subject.result.dtype.is_integer or not np.isfinite(pattern.dump_range).all():
-        return iter(())
-    return chain(
-        fitted.tight_clamp(pattern),
-        fitted.any_clamp(pattern),
-        fitted.stuck_bits(pattern, subject.result.dtype),
-        subject.fitted(part, found, right != found),
-        SWEPT,
-    )
+        return usual, True
+    of_codes = chain(fitted.tight_clamp(pattern), fitted.stuck_bits(pattern, subject.result.dtype))
+    fits = search.all_of(of_codes)
+    if "clamp" in fits:  # where no code is too large for them, wrong limits are only this clamp
+        usual = {kind: own for kind, own in usual.items() if "clamp" not in own[0].change}
+    is_scant = pattern.differing < SCANT
+    if is_scant or not (usual or fits):
+        right, dumped = read_span(subject.result, search.part), read_span(dump, search.part)
+        of_layer = subject.fitted(search.part, dumped, right != dumped)
+        fits = search.all_of(chain(fitted.any_clamp(pattern), of_layer, SWEPT)) | fits
+    found = usual | {kind: own for kind, own in fits.items() if kind not in usual}
+    if len(found) > 1 and (is_scant or fits):
+        return found, False
+    has_free_numbers = bool(fits.keys() - {"multiplier"})
+    return found, pattern.differing >= EVIDENCE or not has_free_numbers
 
 
 def _memory_fault(subject: Subject, dump: Reader, pattern: Pattern) -> dict[str, str]:
@@ -125,13 +130,13 @@ class _MistakeSearch:
         if "output_offset" in subject.numbers:
             self.numbers["added_offset"] = subject.numbers["output_offset"]
 
-    def all_of(self, mistakes: Iterable[Mistake]) -> list[tuple[Mistake, str]]:
+    def all_of(self, mistakes: Iterable[Mistake]) -> Found:
         """Return the first mistake of each kind that reproduces the dump, with its text."""
-        found: dict[str, tuple[Mistake, str]] = {}
+        found: Found = {}
         for mistake in mistakes:
             if mistake.kind not in found and (text := self._attempt(mistake)):
                 found[mistake.kind] = mistake, text
-        return list(found.values())
+        return found
 
     def _attempt(self, mistake: Mistake) -> str | None:
         if not mistake.change.keys() <= self.changes | AFTERWARDS:

@@ -51,8 +51,10 @@ def memory_fault(picture: Picture) -> tuple[str, str] | None:
         return None
     if text := _displaced(right, found, np.flatnonzero(differs)):
         return DISPLACED, text
-    own = Source(STALE, "another part of this result", right)
-    pieces = _pieces(right, found, differs, [own, *picture.sources()])
+    last, sources = int(np.flatnonzero(differs)[-1]), list(picture.sources())
+    if 2 * (last - differs.argmax()) < right.size:  # a tile's buffer may hold the tile before it
+        sources.insert(0, Source(STALE, "another part of this result", right))
+    pieces = _pieces(right, found, differs, sources)
     weights: Counter[str] = Counter()
     for piece in pieces:
         weights[piece.source.kind] += round(piece.evidence)
@@ -61,7 +63,6 @@ def memory_fault(picture: Picture) -> tuple[str, str] | None:
         return None
     best_first = sorted(pieces, key=lambda piece: -piece.evidence)
     names = dict.fromkeys(piece.source.name for piece in best_first if piece.source.kind == kind)
-    last = found.size - 1 - int(differs[::-1].argmax())
     place, what = f"bytes {pieces[0].start:,} to {last:,}", listed(names, 3, str)
     if kind == STALE:
         return kind, f"{place} were not written, and hold what was left from {what}"
@@ -98,17 +99,16 @@ def _pieces(
     memory, ends = b"".join(parts), np.cumsum([len(part) for part in parts])
     counts = np.bincount(right, minlength=256) + 1
     surprise = np.log2(counts.sum() / counts).clip(max=10)[found] * differs
-    cost, pieces, start, credit = np.log2(len(memory)) + 4, [], 0, 0.0
+    cost, pieces, start, credit = np.log2(max(len(memory), 256)) + 4, [], 0, 0.0
     while differs[start:].any():
         start += int(differs[start:].argmax())
         place, length = _longest_copy(memory, found[start:])
         run = _common_length(found[start:], np.full(found.size - start, found[start]))
-        source = sources[int(np.searchsorted(ends, place + length // 2, "right"))]
-        if not differs[start + run : start + length].any():
-            source, length = (
-                Source(STALE, f"a fill with 0x{found[start]:02x}", found[:0]),
-                max(run, length),
-            )
+        if differs[start + run : start + length].any():
+            source = sources[int(np.searchsorted(ends, place + length // 2, "right"))]
+        else:
+            source = Source(STALE, f"a fill with 0x{found[start]:02x}", found[:0])
+            length = max(run, length)
         pieces.append(_Piece(source, start, start + length, surprise[start : start + length].sum()))
         start, credit = start + length, credit + pieces[-1].evidence - cost
         if credit < -3 * cost or len(pieces) > max(MOST_PIECES.values()):

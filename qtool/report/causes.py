@@ -17,7 +17,7 @@ def cause_lines(found: Report) -> list[str]:
     """Describe the causes; and unless one reproduces the dump, the differences."""
     lines = [f"cause ({cause['kind']}): {cause['text']}" for cause in found["causes"]]
     if found.get("possible"):
-        lines.append("too few values differ to be sure of a cause, so dump more inputs. These fit:")
+        lines.append("these values do not settle the cause, so dump more inputs. These faults fit:")
         lines += [f"  {cause['text']}" for cause in found["possible"]]
         return lines
     explained = found["reproduced_by"] or any(c["kind"] != "channels" for c in found["causes"])

@@ -84,6 +84,16 @@ def test_dumps_that_later_layers_overwrote(form, chip, report):
     assert blamed(expect) == {name: ["overwritten"] for name in chip.names[:5]}
 
 
+def test_faults_that_give_the_same_dump_are_only_possible(chip, report):
+    np.save("in.npy", np.load("in.npy") // 64 - 7)
+    y = chip.run(np.load("in.npy"))[0]
+    assert y.max() < 0  # so that clearing the top bit is adding 128
+    outputs = chip.run(np.load("in.npy"), {0: {"output": lambda y, chip: y & 127}})
+    np.savez("dumps.npz", **dict(zip(chip.names, outputs, strict=True)))
+    [row, *_] = report(TRACE, "dumps.npz", status=1)["expect"]["layers"]
+    assert not row["causes"] and {"stuck-bit", "signedness"} <= {c["kind"] for c in row["possible"]}
+
+
 def test_a_stretch_that_is_left_from_the_input_before(chip, report):
     images = np.random.default_rng(3).integers(-128, 128, (2, 1, 8, 6, 3), np.int8)
     np.save("in.npy", images[:, 0])

@@ -96,6 +96,14 @@ class Tiles(NamedTuple):
     of_outputs: NDArray
     of_inputs: NDArray
     seams: NDArray  # whether an output's window reaches into a tile that it cannot see
+    reach: int  # how many tiles far a window reaches
+
+    def turns(self, sees: tuple[int, ...]) -> Iterator[tuple[NDArray, NDArray]]:
+        """Yield the outputs of tiles too far apart to meet, and the inputs that they see."""
+        period = 2 * self.reach + 1
+        for turn in range(min(period, len(self.cuts) + 1)):
+            distance = (self.of_inputs - turn + self.reach) % period - self.reach
+            yield self.of_outputs % period == turn, np.isin(distance, sees)
 
 
 class Tiling(NamedTuple):
@@ -107,19 +115,16 @@ class Tiling(NamedTuple):
     fill: int
 
     def computed(self, run: Callable[[NDArray], NDArray], x: NDArray) -> NDArray:
-        """Run the layer so. Tiles that lie three apart cannot meet, so they run together."""
+        """Run the layer so. Tiles that cannot meet run together."""
         down, across = self.down, self.across
         images = x.reshape(-1, down.of_inputs.size, across.of_inputs.size, x.shape[-1])
         shape = len(images), down.of_outputs.size, across.of_outputs.size, -1
         result = np.zeros(1, np.int64)
-        for i, j in product(*(range(min(3, len(tiles.cuts) + 1)) for tiles in (down, across))):
-            rows, columns = (
-                np.isin((tiles.of_inputs - k + 1) % 3 - 1, self.sees)
-                for tiles, k in ((down, i), (across, j))
-            )
-            seen = np.where(np.outer(rows, columns)[..., None], images, x.dtype.type(self.fill))
-            own = np.outer(down.of_outputs % 3 == i, across.of_outputs % 3 == j)[..., None]
-            result = np.where(own, run(seen.reshape(x.shape)).reshape(shape), result)
+        for own_rows, rows in down.turns(self.sees):
+            for own_columns, columns in across.turns(self.sees):
+                seen = np.where(np.outer(rows, columns)[..., None], images, x.dtype.type(self.fill))
+                own = np.outer(own_rows, own_columns)[..., None]
+                result = np.where(own, run(seen.reshape(x.shape)).reshape(shape), result)
         return result.reshape(-1)
 
 
@@ -128,8 +133,10 @@ def seams(window: tuple[Axis, Axis], fills: list[int], differs: NDArray) -> Iter
     down, across = window
     pixels = differs.reshape(-1, down.outputs, across.outputs, differs.shape[-1]).any(axis=(0, 3))
     ranked = []
-    for shift, sees in product(range(max(down.taps, across.taps)), NEIGHBOURS.values()):
-        choices = [list(_tilings(axis, shift, sees)) for axis in window]
+    # A tile's inputs start where its first output lies, or at any tap of that output's window.
+    shifts = [(down.before, across.before), *((tap, tap) for tap in range(down.taps))]
+    for shift, sees in product(dict.fromkeys(shifts), NEIGHBOURS.values()):
+        choices = [list(_tilings(axis, own, sees)) for axis, own in zip(window, shift, strict=True)]
         rows, columns = (~np.array([tiles.seams for tiles in found]) for found in choices)
         missed = rows.astype(np.float32) @ pixels @ columns.T
         spared = np.outer(rows.sum(axis=1), columns.sum(axis=1)) * (missed == 0)
@@ -139,14 +146,11 @@ def seams(window: tuple[Axis, Axis], fills: list[int], differs: NDArray) -> Iter
                 ranked.append((-spared[i, j], len(sees), choices[0][i], choices[1][j], sees))
     ranked.sort(key=lambda found: found[:2])
     for (*_, rows_cut, columns_cut, sees), fill in product(ranked[: 2 * MOST_TRIED], fills):
-        places = [
-            _cuts_text(t.cuts, word) for t, word in ((rows_cut, "row"), (columns_cut, "column"))
-        ]
-        text = (
-            f"tiles meet at {' and at '.join(filter(None, places))}, and read {fill} in place of "
-        )
+        places = _cuts_text(rows_cut.cuts, "row"), _cuts_text(columns_cut.cuts, "column")
+        where = " and at ".join(filter(None, places))
+        text = f"tiles meet at {where}, and read {fill} in place of their neighbour's edge"
         tiling = Tiling(rows_cut, columns_cut, sees, fill)
-        yield Mistake("seam", f"{text}their neighbour's edge", {"tiling": tiling})
+        yield Mistake("seam", text, {"tiling": tiling})
 
 
 def _tilings(axis: Axis, shift: int, sees: tuple[int, ...]) -> Iterator[Tiles]:
@@ -159,9 +163,8 @@ def _tilings(axis: Axis, shift: int, sees: tuple[int, ...]) -> Iterator[Tiles]:
         of_outputs = starts.searchsorted(np.arange(length), "right")
         of_inputs = inputs[starts, shift % axis.taps].searchsorted(np.arange(axis.inputs), "right")
         distance = of_inputs.take(inputs, mode="clip") - of_outputs[:, None]
-        yield Tiles(
-            cuts, of_outputs, of_inputs, ((distance < sees[0]) | (distance > sees[-1])).any(axis=1)
-        )
+        on_seam = ((distance < sees[0]) | (distance > sees[-1])).any(axis=1)
+        yield Tiles(cuts, of_outputs, of_inputs, on_seam, int(np.abs(distance).max()))
 
 
 def _places(axis: Axis) -> NDArray:

@@ -37,7 +37,11 @@ class Choice(NamedTuple):
             return bool(simpler.matches.unmatched) and not self.matches.unmatched
         if self.equal != simpler.equal:
             return self.equal > simpler.equal
-        return self.likeness > simpler.likeness + MARGIN
+        if abs(self.likeness - simpler.likeness) > MARGIN:
+            return self.likeness > simpler.likeness
+        # A fault in the first layer may leave no dump like its layer, but their sizes still tell.
+        more, fewer = (sum(map(bool, choice.readings.values())) for choice in (self, simpler))
+        return more > fewer + 1
 
 
 class Matcher:
@@ -119,6 +123,7 @@ class Matcher:
         readings = {target: next(iter(found), None) for target, found in options.items()}
         waiting = [target for target, found in options.items() if found and not target.is_constant]
         known, equal, likeness = dict(self.reference), 0, 0.0
+        has_reals = any(all(r.way.is_real for r in found) for found in options.values() if found)
         for layer in (None, *self.layers):
             step = self.steps.get(layer) if layer else None
             if step and all(value in known or value.data is not None for value in step.reads):
@@ -129,9 +134,7 @@ class Matcher:
             for target in [target for target in waiting if target.layer is layer]:
                 results = self._results(target, step, known)
                 scores = {r: max(_score(r, x) for x in results) for r in options[target] if results}
-                best = readings[target] = max(
-                    scores, key=scores.__getitem__, default=options[target][0]
-                )
+                best = readings[target] = _best(options[target], scores, has_reals)
                 is_equal, like = scores.get(best, (False, 0.0))
                 equal, likeness = equal + is_equal, likeness + like
                 if not target.part and best.known is None:
@@ -156,6 +159,18 @@ class Matcher:
         with np.errstate(all="ignore"):
             dumped = reading.example(0).astype(value.dtype.storage).reshape(1, *value.shape)
         known[value] = right if right is not None and np.array_equal(right, dumped) else dumped
+
+
+def _best(
+    readings: Sequence[Reading], scores: Mapping[Reading, tuple[bool, float]], has_reals: bool
+) -> Reading:
+    """Choose a dump's reading. Whole numbers are real values only where other dumps are."""
+
+    def rank(reading: Reading) -> tuple[bool, bool, float]:
+        is_equal, likeness = scores.get(reading, (False, 0.0))
+        return is_equal, not reading.stored.is_decimal or reading.way.is_real == has_reals, likeness
+
+    return max(readings, key=rank)
 
 
 def _is_perfect(choice: Choice) -> bool:
