@@ -44,9 +44,14 @@ class Step:
     numbers: Mapping[str, ArrayLike] = field(default_factory=dict, kw_only=True)
     tail: Tail | None = field(default=None, kw_only=True)
 
-    def run(self, stream: Stream, known: Known) -> dict[Value, NDArray]:
-        """Return the layer's results, given the arrays of those `reads` that are no constants."""
-        computed = self.compute(stream, *self.arrays(known))
+    def run(
+        self, stream: Stream, known: Known, room: NDArray | None = None
+    ) -> dict[Value, NDArray]:
+        """Return the layer's results, given the arrays of those `reads` that are no constants.
+
+        `room` is where its output is wanted in the end. A step may save a copy by using it.
+        """
+        computed = self._compute_in(room, stream, *self.arrays(known))
         arrays = [computed] if isinstance(computed, np.ndarray) else computed
         results = {
             value: np.ascontiguousarray(array, value.dtype.storage).reshape(-1, *value.shape)
@@ -63,6 +68,11 @@ class Step:
 
     def compute(self, stream: Stream, *arrays: NDArray) -> NDArray | Sequence[NDArray]:
         raise NotImplementedError
+
+    def _compute_in(
+        self, room: NDArray | None, stream: Stream, *arrays: NDArray
+    ) -> NDArray | Sequence[NDArray]:
+        return self.compute(stream, *arrays)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +102,7 @@ class WeightedStep(Step):
         return replace(self.op, stage=None)
 
     def compute(self, stream: Stream, *arrays: NDArray) -> NDArray:
-        return self._convolve(stream, self.op, *arrays)
+        return self._compute_in(None, stream, *arrays)
 
     def accumulators(self, stream: Stream, known: Known) -> NDArray:
         """Return the sums before the bias is added, in the output's shape."""
@@ -101,8 +111,14 @@ class WeightedStep(Step):
     def sums(self, stream: Stream, x: NDArray) -> NDArray:
         return self._convolve(stream, self.without_stage, x)
 
-    def _convolve(self, stream: Stream, op: Convolution, x: NDArray) -> NDArray:
+    def _compute_in(self, room: NDArray | None, stream: Stream, *arrays: NDArray) -> NDArray:
+        return self._convolve(stream, self.op, arrays[0], room)
+
+    def _convolve(
+        self, stream: Stream, op: Convolution, x: NDArray, room: NDArray | None = None
+    ) -> NDArray:
         codes = np.ascontiguousarray(x, op.source.storage).reshape(-1)
-        out = np.empty((len(x), *self.layer.output.shape), op.target.storage)
-        stream.call(op, Chunk(0, out.size, codes, out.reshape(-1)))
-        return out
+        size = len(x) * self.layer.output.size
+        out = room if room is not None and room.size == size else np.empty(size, op.target.storage)
+        stream.call(op, Chunk(0, size, codes, out))
+        return out.reshape(len(x), *self.layer.output.shape)

@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from qtool.arrays import Entry, Header, Reader, Writer, copy
+from qtool.arrays import Entry, Header, Memory, Reader, Writer, copy
 from qtool.errors import InputError
 from qtool.formats.base import listed
 from qtool.graph.channels import to_file
@@ -158,7 +158,7 @@ class Trace:
 
         def write(name: str, part: range, array: NDArray) -> None:
             if name in writers:
-                whole = np.broadcast_to(array, (len(part), *array.shape[1:]))
+                whole = array if len(array) == len(part) else array.repeat(len(part), 0)
                 writers[name].values.write(part.start * array[0].size, whole.ravel())
 
         def write_all(step: Step, part: range, known: Known) -> None:
@@ -168,7 +168,13 @@ class Trace:
                 sums = step.accumulators(stream, known)
                 write(_accumulators(step), part, to_file(step.layer.output, sums))
 
-        self.execute(stream, self.needed_for(writers), write_all)
+        def room_for(step: Step, part: range) -> NDArray | None:
+            value, out = step.layer.outputs[0], writers.get(step.layer.name)
+            if out and isinstance(out.values, Memory) and value.in_file is value:
+                return out.values.view(part.start * value.size, len(part) * value.size)
+            return None
+
+        self.execute(stream, self.needed_for(writers), write_all, room_for)
 
     def state_history(self, stream: Stream) -> dict[Value, NDArray]:
         """Return what each state holds before each example, for work that goes layer by layer."""
@@ -186,7 +192,11 @@ class Trace:
         return history
 
     def execute(
-        self, stream: Stream, steps: Sequence[Step], visit: Callable[[Step, range, Known], None]
+        self,
+        stream: Stream,
+        steps: Sequence[Step],
+        visit: Callable[[Step, range, Known], None],
+        room_for: Callable[[Step, range], NDArray | None] = lambda step, part: None,
     ) -> None:
         """Run these steps on all examples. `visit` sees each one's inputs and results."""
         if not steps:
@@ -200,7 +210,7 @@ class Trace:
         def run_part(part: range) -> None:
             known = {f.value: f.read(part if f.examples > 1 else range(1)) for f in feeds} | carried
             for step in steps:
-                known |= step.run(stream, known)
+                known |= step.run(stream, known, room_for(step, part))
                 visit(step, part, known)
                 for value in (*step.reads, *step.layer.results):
                     if last_reader.get(value, step) is step and value not in handed_on:

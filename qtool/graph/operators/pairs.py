@@ -26,6 +26,7 @@ def pairwise(layer: Layer, function: Formula, **numbers: ArrayLike) -> Step:
     x, y, output = layer.x, layer.input("y"), layer.output
     require_shape(layer, np.broadcast_shapes(x.shape, y.shape))
     has_bytes = x.dtype in BYTES and y.dtype in BYTES
+    done = 0
 
     @cache
     def table() -> NDArray:
@@ -35,9 +36,10 @@ def pairwise(layer: Layer, function: Formula, **numbers: ArrayLike) -> Step:
         )
 
     def compute(*arrays: NDArray) -> NDArray:
+        nonlocal done
         a, b = aligned(output.shape, arrays)
-        is_worth_it = table.cache_info().currsize or max(len(a), len(b)) * output.size >= 2**15
-        if has_bytes and is_worth_it:
+        done += max(len(a), len(b)) * output.size
+        if has_bytes and done >= 2**15:  # a table costs as much as twice so many values
             return looked_up(table(), a, b)
         return in_pieces(function, output, a, b)
 
@@ -46,7 +48,7 @@ def pairwise(layer: Layer, function: Formula, **numbers: ArrayLike) -> Step:
 
 def aligned(shape: tuple[int, ...], arrays: tuple[NDArray, ...]) -> list[NDArray]:
     """Give arrays the axes that they lack beside a tensor's shape, after the examples' axis."""
-    return [np.expand_dims(x, tuple(range(1, 2 + len(shape) - x.ndim))) for x in arrays]
+    return [x.reshape(len(x), *[1] * (len(shape) + 1 - x.ndim), *x.shape[1:]) for x in arrays]
 
 
 def as_stored(layer: Layer, rule: Rule, formula: Formula) -> Step:
