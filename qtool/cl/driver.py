@@ -25,14 +25,19 @@ GROUP_SIZE = 128  # work-items in a work-group, where the driver allows so many
 
 @contextmanager
 def _default_variable(name: str, value: str) -> Iterator[None]:
-    """Set an environment variable that a library reads as it starts, unless the user has."""
-    unset = name not in os.environ
-    os.environ.setdefault(name, value)
+    """Set an environment variable that a library reads as it starts, unless the user has.
+
+    An empty one is hidden from it: with an empty OCL_ICD_FILENAMES, the loader corrupts memory.
+    """
+    given = os.environ.pop(name, None)
+    if wanted := value if given is None else given:
+        os.environ[name] = wanted
     try:
         yield
     finally:
-        if unset:
-            del os.environ[name]
+        os.environ.pop(name, None)
+        if given is not None:
+            os.environ[name] = given
 
 
 # pyopencl's own caches fail when they are damaged or read-only, and qtool has one that does not.

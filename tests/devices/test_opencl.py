@@ -423,6 +423,27 @@ def test_without_a_driver_the_message_says_how_to_get_one(convert, folder):
     convert(device="auto", **hidden)
 
 
+@pytest.mark.parametrize(
+    "given, extra, seen",
+    [(None, "", None), ("", "a.so", None), (None, "a.so", "a.so"), ("b.so", "a.so", "b.so")],
+)
+def test_the_loader_never_gets_an_empty_list_of_drivers(monkeypatch, given, extra, seen):
+    from qtool.cl import driver
+
+    def get_platforms():
+        assert os.environ.get("OCL_ICD_FILENAMES") == seen
+        return []
+
+    monkeypatch.delenv("OCL_ICD_FILENAMES", raising=False)
+    if given is not None:
+        monkeypatch.setenv("OCL_ICD_FILENAMES", given)
+    monkeypatch.setattr(driver, "_driver_of_the_extra", lambda: extra)
+    monkeypatch.setattr(driver.cl, "get_platforms", get_platforms)
+    with pytest.raises(DeviceError, match="there is no OpenCL device"):
+        driver.devices.__wrapped__()
+    assert os.environ.get("OCL_ICD_FILENAMES") == given
+
+
 def test_pocl_without_a_linker_names_binutils(cl, convert, folder):
     from qtool.devices.opencl import list_devices
 
