@@ -10,21 +10,18 @@ from pydoc_data.topics import topics
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.checkpoint import report, snapshot
+from benchmarks.checkpoint import report
+from benchmarks.divergence import checkpoint
 
 SCHEMES = [
-    "--dtype int8 --calibrate minmax",
-    "--dtype fp8 --calibrate minmax",
-    "--dtype fp8 --block-size 128x128 --calibrate minmax",
-    "--dtype mxfp8 --calibrate minmax",
+    "--dtype int8",
+    "--dtype fp8",
+    "--dtype mxfp8",
+    "--dtype int4 --block-size 32",
     "--dtype int4 --block-size 32 --calibrate minmax",
-    "--dtype int4 --block-size 32 --calibrate mse --no-signed-scales",
-    "--dtype int4 --block-size 32 --asymmetric --calibrate minmax",
-    "--dtype int4 --block-size 32 --asymmetric --calibrate mse",
-    "--dtype mxfp4 --calibrate minmax",
-    "--dtype mxfp4 --calibrate mse",
-    "--dtype nvfp4 --calibrate minmax",
-    "--dtype nvfp4 --calibrate mse",
+    "--dtype int4 --block-size 32 --asymmetric",
+    "--dtype mxfp4",
+    "--dtype nvfp4",
 ]
 WINDOWS, WINDOW = 8, 512
 PROMPT = "The capital of France is"
@@ -47,7 +44,7 @@ def evaluate(path, tokenizer):
 
 
 def main():
-    model = snapshot()
+    model = checkpoint("135m")
     tokenizer = AutoTokenizer.from_pretrained(model)
     print(
         "| options | bits a value | file, MB | median SQNR, dB | worst, dB | perplexity |\n"

@@ -117,7 +117,7 @@ ROWS = {
     "nvfp4-gptq": ours(*NVFP4, statistics=True),
     "nvfp4-best": ours(*NVFP4, *BEST),
 }
-GGUF_ROWS = ("llama-quantize", "gptq", "best")
+GGUF_ROWS = ("llama-quantize", "mse", "gptq", "best")
 
 
 def int4_table(model, *rows):
@@ -141,8 +141,10 @@ def gguf_table(model, mix, *rows):
         if row == "llama-quantize":
             matrix = ("--imatrix", observed(model, ".gguf"))
             return timed(LLAMA_CPP / "bin" / row, *matrix, gguf(model), output, mix, THREADS)
-        flags = (*BEST, "--model", checkpoint(model))
-        flags = flags if row == "best" else ("--activations", observed(model))
+        if row == "best":
+            flags = (*BEST, "--model", checkpoint(model))
+        else:
+            flags = ("--activations", observed(model), "--calibrate", row)
         return timed(*QTOOL, "quantize", gguf(model), "-o", output, "--scheme", mix, *flags)
 
     print(f"\n| {model}, {mix}, {TOKENS:,} tokens | MB | KL |")

@@ -9,12 +9,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
+from benchmarks.divergence import checkpoint
 from benchmarks.harness import Goal, Row, Timing
 from benchmarks.processes import QTOOL, compile_package, fresh_race, measured, peak_mib
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINMAX = ("--calibrate", "minmax")  # as llm-compressor does without data
 INT4 = ("--dtype", "int4", "--block-size", "32", "--layout", "compressed-tensors", "-q")
 # llm-compressor pins its own dependencies, so it may live in another environment.
@@ -50,10 +48,6 @@ with open(log, "a") as file:
 """
 
 
-def snapshot():
-    return Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
-
-
 def report(*arguments):
     command = [QTOOL, *map(str, arguments), "--json"]
     return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
@@ -69,7 +63,7 @@ def median_sqnr(model, converted):
 
 def rows():
     compile_package()
-    model = snapshot()
+    model = checkpoint("135m")
     yield from int4_rows(model)
     for name in ("FP8_DYNAMIC", "W4A16"):
         yield scheme_row(model, name)

@@ -24,6 +24,7 @@ MODELS = {
     "pythia": "EleutherAI/pythia-160m",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
+FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
 CACHE = Path(os.environ.get("QTOOL_BENCHMARK_CACHE") or Path(tempfile.gettempdir(), "qtool-kl"))
 LLAMA_CPP = Path(os.environ.get("LLAMA_CPP") or Path(__file__).parents[1] / ".llama-cpp").resolve()
 THREADS = os.environ.get("OMP_NUM_THREADS") or os.cpu_count()
@@ -83,10 +84,10 @@ def held_out(kind):
 
 def checkpoint(model):
     def download(path):
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import hf_hub_download
 
-        files = ["*config.json", "tokenizer.json", "special_tokens_map.json", "model.safetensors"]
-        snapshot_download(MODELS[model], allow_patterns=files, local_dir=path)
+        for name in FILES:
+            hf_hub_download(MODELS[model], name, local_dir=path)
 
     return cached(model, download)
 
@@ -149,7 +150,7 @@ def gguf_divergence(model, file):
         text.write_text(tokenizer.decode(windows.flatten()), "utf-8")
         llama("llama-perplexity", "-m", gguf(model), "-f", text, "--kl-divergence-base", path)
 
-    original = cached(f"{model}-logits.bin", save_original)
+    original = cached(f"{model}-{WINDOWS}-logits.bin", save_original)
     log = llama("llama-perplexity", "-m", file, "--kl-divergence-base", original, "--kl-divergence")
     return tuple(map(float, re.search(r"Mean +KLD: +(\S+) ± +(\S+)", log).groups()))
 

@@ -3,28 +3,21 @@
     python -m benchmarks.size MODEL ROW...
 
 Each ROW is a mix, or a size such as 80MB. `=Q4_K_M` is the size of that mix's file. All rows have
-the same statistics, from 16,384 tokens that the model writes. divergence.py has the texts.
+the statistics of calibration.py, and divergence.py has the texts.
 """
 
 import json
 import sys
-from pathlib import Path
 
-from benchmarks.divergence import cached, checkpoint, gguf, gguf_divergence, output_of
+from benchmarks.calibration import TOKENS, observed
+from benchmarks.divergence import cached, gguf, gguf_divergence, output_of
 from benchmarks.processes import QTOOL
-
-TOKENS = 16_384
 
 
 def quantized(model, *flags):
     """Return the report of one conversion."""
-
-    def observe(path):
-        output_of(QTOOL, "observe", checkpoint(model), "--max-tokens", TOKENS, "-o", path)
-
-    statistics = cached(f"{model}-{TOKENS}-statistics.safetensors", observe)
-    command = (QTOOL, "quantize", gguf(model), "--activations", statistics, "--json", "--no-stats")
-    return json.loads(output_of(*command, *flags))
+    command = QTOOL, "quantize", gguf(model), "--activations", observed(model)
+    return json.loads(output_of(*command, "--json", "--no-stats", *flags))
 
 
 def figures(model, row):
@@ -36,7 +29,7 @@ def figures(model, row):
         size = quantized(model, *flags, "-o", file)["file_bytes"]
         path.write_text(json.dumps([size, *gguf_divergence(model, file)]), "utf-8")
 
-    return json.loads(Path(cached(f"{model}-size-{row}.json", measure)).read_bytes())
+    return json.loads(cached(f"{model}-{TOKENS}-size-{row}.json", measure).read_bytes())
 
 
 def main():
