@@ -46,7 +46,7 @@ def trace(
     threads: int | None = None,
     input_dtype: object = None,
 ) -> dict[str, Tensor]:
-    """Each layer's output by name, for a model's file, and an array or a file for each input."""
+    """Run a model's file on an array or a file for each input, and return each layer by name."""
     kept = _kept(keep)
     with file_errors(), closing(Files(read_options())) as files:
         graph = open_model(files, model)
@@ -167,7 +167,7 @@ def open_feeds(
 
 
 def _read_input(files: Files, spec: str, value: Value, stated: DType | None) -> Entry[Reader]:
-    """A file that has no type, such as raw values, takes the stated one or the model's."""
+    """Read an input. One that has no type, such as raw values, takes the stated or the model's."""
     typed = Files(files.options._replace(dtype=stated), files.inputs)
     source = typed.open_like(spec, Header(stated or value.dtype, value.shape), stacked=True)
     source.spool()

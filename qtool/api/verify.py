@@ -133,7 +133,7 @@ def _stored(path: str, files: Files) -> _Stored:
 def _compare_models(
     models: list[_Stored], text: Text, max_kl: float | None, progress: Progress
 ) -> dict[str, Any]:
-    """The first model is the original. One conversion at a time is in memory beside it."""
+    """Run each conversion beside the first model, with one of them in memory at a time."""
     first, *others = models
     conversions, stderr = [], sys.stderr
     with (

@@ -37,7 +37,7 @@ def inspect(source: Input, stream: Stream) -> dict[str, Any]:
 
 
 def _describe(entry: Entry[Reader], stream: Stream) -> dict[str, Any]:
-    """The range is that of the finite stored values: of the codes, if it has parameters."""
+    """Describe a tensor. Its range is that of the finite stored values, so of the codes if any."""
     reader = entry.values
     ends: list[Any] = []
     counts = [(0, 0)]
@@ -69,7 +69,7 @@ def _describe(entry: Entry[Reader], stream: Stream) -> dict[str, Any]:
 
 
 def _histogram(reader: Reader, low: float, high: float, stream: Stream) -> dict[str, Any]:
-    """Each bin begins at its edge. Bins of integers hold equally many different values."""
+    """Count the values in bins that begin at their edges. Bins of integers are equally wide."""
     real = reader.dtype.widened.kind == "f"
     if real:
         shares = np.arange(BINS if low < high else 1) / BINS

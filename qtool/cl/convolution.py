@@ -41,7 +41,7 @@ class ConvolutionLauncher:
 
 
 def _stage_struct(stage: Stage | None, chunk: Chunk) -> object:
-    """`Stage` of result.cl."""
+    """Return the bytes of the structure `Stage` in result.cl."""
     bits = 8 * chunk.out.itemsize
     if stage is None:
         return np.array([-1, 0, 0, 0, bits, 1, 0], np.int32)

@@ -75,7 +75,7 @@ def check(traits: Traits, op: Op) -> None:
 
 
 def _needs_denormals(codes: DType) -> bool:
-    """Whether a value below 2^-126 can get another code than the zero of the same sign."""
+    """Return whether a value below 2^-126 can get another code than the zero of the same sign."""
     adds_zero = bool(kernel_type(codes).adds_zero)
     return codes.is_float and (adds_zero or codes.as_float.smallest * SMALLEST_SCALE < 2.0**-125)
 

@@ -57,7 +57,7 @@ TOTALS = (32, 32)  # sets of counters, and the words from one to the next
 
 
 def constant(name: str, prefix: str = "") -> str:
-    """The name that arithmetic.h has for one of Python's literals."""
+    """Return the name that arithmetic.h has for one of Python's literals."""
     return f"QT_{prefix}{name}".upper().replace("-", "_")
 
 
@@ -83,7 +83,7 @@ def _text(name: str) -> str:
 
 
 def source(name: str, defines: Defines, traits: Traits) -> str:
-    """The whole text of the program that holds this kernel."""
+    """Return the whole text of the program that holds this kernel."""
     defaults: Defines = {
         "HAS_DIVISION": traits.division,
         "HAS_FLOAT64": traits.float64,
@@ -126,7 +126,7 @@ class Programs:
     def kernel(
         self, name: str, defines: Defines, traits: Traits, arguments: Iterable[object]
     ) -> Any:
-        """The kernel, for arguments like these. Its program is built only once."""
+        """Return the kernel, for arguments like these. Its program is built only once."""
         text = source(name, defines, traits)
         # pyopencl warns of a driver's remarks, and its older versions of a kernel's reused name.
         with self._lock, warnings.catch_warnings(action="ignore"):

@@ -25,7 +25,7 @@ CLICK_TYPES = {"integer": int, "real": float}
 
 
 def flags(kind: type[Any], *only: str, **changes: Values) -> Callable[[Any], Any]:
-    """The click options for an operation's options: all, or those that are named.
+    """Make click's options for an operation's options: all, or those that are named.
 
     `changes` gives an option another `help` or other `choices` in this command.
     """

@@ -22,7 +22,7 @@ def model_option(keyword: str) -> Callable[[Any], Any]:
 
 
 def text_options(default: str) -> Callable[[Any], Any]:
-    """`default` says what the command uses without --text."""
+    """Add the options for text to a command, which uses `default` without --text."""
     return stack(
         click.option(
             "--text",

@@ -87,7 +87,7 @@ def load(isa: str) -> Core:
 
 @cache
 def supported() -> list[str]:
-    """The instruction sets that are built and that this CPU has, the best last."""
+    """Return the instruction sets that are built and that this CPU has, the best last."""
     built = [isa for isa in INSTRUCTION_SETS if os.path.exists(_path(isa))]
     if not built and os.path.exists(os.path.join(FOLDER, "..", "..", "CMakeLists.txt")):
         raise DeviceError(

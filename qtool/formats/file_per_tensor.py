@@ -42,7 +42,7 @@ def check(output: Output) -> dict[str, Output]:
 
 @contextmanager
 def write(output: Output) -> Iterator[Writers]:
-    """The tensors wait in one spool file, so that only one output is open at a time."""
+    """Write the files. The tensors wait in one spool file, so only one is open at a time."""
     folder, module = (
         os.path.dirname(output.target),
         table.BY_SUFFIX[suffix_of(output.target)].module,

@@ -87,7 +87,7 @@ class Value:
         return Memory(self.dtype, self.shape, self.data.view(self.dtype.storage))
 
     def entry(self, name: str, shape: Shape | None = None) -> Entry[Header]:
-        """Its header under another name or shape. The parameters are Readers."""
+        """Return this tensor's header under another name or shape. Its parameters are Readers."""
         header = Header(self.dtype, self.shape if shape is None else shape)
         if self.axis is None:
             return Entry(name, header, PER_TENSOR, self.parameters())
@@ -95,7 +95,7 @@ class Value:
         return Entry(name, header, Granularity(axis=axis), self.parameters())
 
     def parameters(self) -> dict[str, Reader]:
-        """Its scale and offset, if qtool takes its type as codes, which int64 is not."""
+        """Return the scale and offset, if qtool takes this type as codes, which int64 is not."""
         if not (self.scales.size and self.dtype.quantized):
             return {}
         shape = () if self.axis is None else (-1,)

@@ -12,7 +12,7 @@ from qtool.storage.input_file import InputFile
 
 
 def read(file: InputFile, options: ReadOptions) -> Input:
-    """The whole file is held in memory, since the schema library reads from there."""
+    """Open a model's constants. The whole file is held in memory for the schema library."""
     return GraphInput(file, ".tflite", parse(bytes(file.read(0, file.size)), file.label))
 
 

@@ -35,7 +35,7 @@ NEWER_FIELDS = {("Tensor", 10): "external_buffer", ("FullyConnectedOptions", 5):
 
 
 def parse(content: bytes, label: str) -> StoredGraph:
-    """The schema library checks nothing, so damage shows as any of several exceptions."""
+    """Read a model. The schema library checks nothing, so damage raises any of several errors."""
     try:
         if content[4:8] != b"TFL3":
             raise InputError(f"it starts with {content[:8]!r}")
@@ -100,7 +100,7 @@ def _value(index: int, name: str, tensor: Any, root: Any, content: bytes) -> Val
 
 
 def _data(index: int, root: Any, content: bytes) -> NDArray | None:
-    """A buffer's bytes. Large models keep them after the schema's part, at an offset."""
+    """Return a buffer's bytes. Large models keep them after the schema's part, at an offset."""
     if index == 0:  # always empty
         return None
     if index >= root.BuffersLength():
@@ -169,7 +169,7 @@ def _unknown_field(table: Any) -> str | None:
 
 @cache
 def _field_count(kind: str) -> int:
-    """The library states this only when it starts to build such a table."""
+    """Return how many fields the library knows of a table. It tells only as it builds one."""
     counts: list[int] = []
     getattr(tflite, f"{kind}Start")(SimpleNamespace(StartObject=counts.append))
     return counts[0]
@@ -199,7 +199,7 @@ def _options(stored: Any) -> dict[str, Any]:
 
 @cache
 def _fields(kind: str) -> dict[str, str]:
-    """The fields of a table of options, each with the method that reads it."""
+    """Return the fields of a table of options, each with the method that reads it."""
     fields = {}
     for name, method in vars(getattr(tflite, kind)).items():
         is_getter = hasattr(method, "__code__") and method.__code__.co_argcount == 1
@@ -234,7 +234,7 @@ def _indices(length: int, content: bytes) -> range:
 
 
 def _vector(found: object) -> NDArray:
-    """The library gives 0 for a vector that is absent."""
+    """Read a vector of a table. The library gives 0 for one that is absent."""
     return found if isinstance(found, np.ndarray) else np.zeros(0, np.int32)
 
 

@@ -41,7 +41,7 @@ def _offsets(layer: Layer) -> Numbers:
 
 
 def _geometry(layer: Layer) -> Numbers:
-    """Each is down and across. The padding is above, below, left and right."""
+    """Return a window's numbers, each down and across. Padding is above, below, left, right."""
     if "window" not in layer.options:
         return {}
     axes = layer.options["window"]

@@ -24,7 +24,7 @@ class ModelInput(NamedTuple):
     examples: int
 
     def read(self, part: range) -> NDArray:
-        """These examples, in the type of the model's input."""
+        """Return these examples, in the type of the model's input."""
         given, dtype, size = self.entry.values, self.value.dtype, self.value.size
         start = part.start * size - part.start * size % given.group
         count = part.stop * size - start
@@ -90,7 +90,7 @@ def _examples(value: Value, entry: Entry[Reader]) -> int:
 
 
 def _fits(shape: Shape, value: Value) -> bool:
-    """Whether an array has the wanted shape, apart from axes of length 1; or is that shape, flat
+    """Return whether an array has the wanted shape, apart from axes of length 1, or is flat.
     or in rows, as a text file holds it.
     """
     given, wanted = ([n for n in lengths if n != 1] for lengths in (shape, value.shape))

@@ -126,5 +126,5 @@ def exact(
     types: Collection[DType] = ANY_TYPE,
     mistakes: Collection[str] = (),
 ) -> Operator:
-    """An operator that rounds nothing, so that runtimes cannot differ."""
+    """Make an operator that rounds nothing, so that runtimes cannot differ."""
     return Operator(name, operands, [Rule(~Library(0), types, make)], mistakes)

@@ -193,12 +193,12 @@ def _convolution(layer: Layer) -> Options:
 
 
 def _depthwise(layer: Layer) -> Options:
-    """Its weights are stored as [1, height, width, filters]."""
+    """Read a depthwise layer, whose weights are stored as [1, height, width, filters]."""
     return _convolution(layer) | {"weight_axes": (3, 1, 2, 0)}
 
 
 def _transposed(layer: Layer) -> Options:
-    """Its padding is that of the convolution that leads from its output to its input."""
+    """Read a transposed layer, whose padding is that of the convolution in the other direction."""
     forward = _window(layer, layer.output, *_taps(layer))
     window = tuple(
         Axis(given, axis.inputs, axis.taps, before=axis.taps - 1 - axis.before, spacing=axis.stride)
@@ -214,7 +214,7 @@ def _fully_connected(layer: Layer) -> Options:
 
 
 def _recurrent(layer: Layer) -> Options:
-    """An LSTM's activation lies inside it, and the integer kernels of SVDF apply none."""
+    """Read an LSTM, whose activation lies inside it, or an SVDF, whose kernels apply none."""
     name = layer.options.get("fused_activation_function")
     return {"inner_activation": name, "fused_activation_function": "none"}
 
@@ -231,7 +231,7 @@ def _slice(layer: Layer) -> Options:
 
 
 def _strided_slice(layer: Layer) -> Options:
-    """Each mask has one bit for each index."""
+    """Read a strided slice, each of whose masks has one bit for each index."""
     index: list[object] = []
     bounds = (integers(layer.input(name)).tolist() for name in ("begin", "end", "strides"))
     for bit, (first, stop, stride) in enumerate(zip(*bounds, strict=True)):

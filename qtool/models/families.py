@@ -165,7 +165,7 @@ KNOWN = _by_type()
 
 
 def model_types(config: dict[str, Any]) -> Iterator[str]:
-    """The model's type, and those of its parts, such as its `text_config`."""
+    """Return the model's type, and those of its parts, such as its `text_config`."""
     for key, value in config.items():
         if key == "model_type" and isinstance(value, str):
             yield value
@@ -174,7 +174,7 @@ def model_types(config: dict[str, Any]) -> Iterator[str]:
 
 
 def family_of(config: dict[str, Any]) -> Family:
-    """All that the table says of a model and of its parts."""
+    """Return all that the table says of a model and of its parts."""
     merged = Family()._asdict()
     for name in dict.fromkeys(model_types(config)):
         for row in KNOWN.get(name, ()):
@@ -185,7 +185,7 @@ def family_of(config: dict[str, Any]) -> Family:
 
 
 def unknown_type(config: dict[str, Any]) -> str | None:
-    """The type of the model, or of its language model, if the table does not have it."""
+    """Return the type of the model, or of its language model, if the table lacks it."""
     parts = [config, config.get("text_config")]
     names = [part.get("model_type") for part in parts if isinstance(part, dict)]
     names[0] = names[0] or config.get("_class_name") or config.get("architectures")
@@ -193,7 +193,7 @@ def unknown_type(config: dict[str, Any]) -> str | None:
 
 
 def renamed(module: str, family: Family) -> str:
-    """The name that transformers gives a checkpoint's module, apart from its first words."""
+    """Return the name that transformers gives a checkpoint's module, less its first words."""
     for pattern, replacement in family.renames:
         module = re.sub(rf"\b{pattern}\b", replacement, module)
     return module

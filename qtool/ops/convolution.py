@@ -39,12 +39,12 @@ class Axis(NamedTuple):
         return max(0, self.places - self.before - (self.inputs - 1) * self.spacing - 1)
 
     def tap(self, index: int) -> slice:
-        """The place that this tap reads, for each output."""
+        """Return the place that this tap reads, for each output."""
         first = index * self.dilation
         return slice(first, first + (self.outputs - 1) * self.stride + 1, self.stride)
 
     def covered(self) -> tuple[slice, slice]:
-        """The inputs that lie within `places`, and where they lie."""
+        """Return the inputs that lie within `places`, and where they lie."""
         first = max(0, -(self.before // self.spacing))
         stop = max(first, min(self.inputs, -((self.before - self.places) // self.spacing)))
         start = self.before + first * self.spacing
@@ -90,7 +90,7 @@ class Convolution(Op):
         return self.stage.target if self.stage else self.accumulator
 
     def fields(self) -> list[int]:
-        """Its numbers, in the order in which the fast devices take them."""
+        """Return the op's numbers, in the order in which the fast devices take them."""
         counts = self.filters, self.groups, self.channels // self.groups
         return [*self.down, *self.across, *counts, self.offset, self.padding, self.accumulator.bits]
 
@@ -116,12 +116,12 @@ class Convolution(Op):
 
 
 def is_convolution(op: Op) -> TypeGuard[Convolution | Product]:
-    """Whether the fast devices run it as one."""
+    """Return whether the fast devices run this op as a convolution."""
     return isinstance(op, Convolution) or (isinstance(op, Product) and op.accumulator is INT64)
 
 
 def as_convolution(op: Product) -> Convolution:
-    """A product with int16 A, in which each row of A is an image of one pixel. It reads B."""
+    """Read B, and make a product with int16 A a convolution of images of one pixel."""
     weights = np.empty((op.columns, 1, 1, op.depth), np.int16)
     for inner, columns, b in op.panels(1 << 20):
         weights[columns, 0, 0, inner] = (b - op.b_offset[columns]).T

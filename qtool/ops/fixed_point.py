@@ -14,23 +14,23 @@ from qtool.types.dtype import NDArray
 
 
 def constant(x: float, bits: int, integer_bits: int = 0) -> int:
-    """The nearest number. For 1 without integer bits, that is just below it."""
+    """Return the nearest fixed-point number. For 1 without integer bits, it is just below."""
     return min(round(math.ldexp(x, bits - 1 - integer_bits)), (1 << bits - 1) - 1)
 
 
 def times(a: NDArray, b: NDArray | int, bits: int) -> NDArray:
-    """The rounded high half of `2 * a * b`. Its integer bits are those of both together."""
+    """Return the rounded high half of `2 * a * b`, which has the integer bits of both."""
     high = (np.multiply(a, b) + (1 << bits - 2)) >> bits - 1
     return np.asarray(np.minimum(high, 2 ** (bits - 1) - 1))
 
 
 def doubled(x: NDArray, count: int, bits: int) -> NDArray:
-    """`x * 2^count`, saturating."""
+    """Return `x * 2^count`, saturating."""
     return np.asarray(np.clip(x << min(count, bits - 1), -(2 ** (bits - 1)), 2 ** (bits - 1) - 1))
 
 
 def exp_of_negative(x: NDArray, integer_bits: int, bits: int) -> NDArray:
-    """`exp(x)` for `x <= 0`, with up to 5 integer bits.
+    """Return `exp(x)` for `x <= 0`, which has up to 5 integer bits.
 
     x is a part in [-1/4, 0), less whole quarters. The part goes through a Taylor series around
     -1/8, and each bit of the quarters multiplies the result by a constant.
@@ -50,7 +50,7 @@ def exp_of_negative(x: NDArray, integer_bits: int, bits: int) -> NDArray:
 
 
 def _two_over_one_plus(x: NDArray, bits: int) -> NDArray:
-    """`2 / (1 + x)` for x in [0, 1], with 2 integer bits: three steps of Newton's method."""
+    """Return `2 / (1 + x)` for x in [0, 1], with 2 integer bits, by three of Newton's steps."""
     half = (x + constant(1, bits) + 1) >> 1
     guess = constant(48 / 17, bits, 2) + times(half, constant(-32 / 17, bits, 2), bits)
     for _ in range(3):
@@ -64,13 +64,13 @@ def one_over_one_plus(x: NDArray, bits: int) -> NDArray:
 
 
 def logistic(x: NDArray, integer_bits: int, bits: int) -> NDArray:
-    """`1 / (1 + exp(-|x|))`, mirrored for negative x."""
+    """Return `1 / (1 + exp(-|x|))`, mirrored for negative x."""
     upper = one_over_one_plus(exp_of_negative(-np.abs(x), integer_bits, bits), bits)
     return np.select([x > 0, x < 0], [upper, constant(1, bits) - upper], constant(1 / 2, bits))
 
 
 def tanh(x: NDArray, integer_bits: int, bits: int) -> NDArray:
-    """`2 / (1 + exp(-2|x|)) - 1`, with the sign of x. One more integer bit does the doubling."""
+    """Return `2 / (1 + exp(-2|x|)) - 1` with the sign of x. One more integer bit doubles x."""
     ratio = _two_over_one_plus(exp_of_negative(-np.abs(x), integer_bits + 1, bits), bits)
     return np.asarray(np.sign(x) * doubled(ratio - constant(1, bits, 2), 2, bits))
 

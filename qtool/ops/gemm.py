@@ -59,7 +59,7 @@ class Stage(Op):
         return Tally(saturated=saturated)
 
     def scaled(self, accumulators: NDArray, column: NDArray) -> NDArray:
-        """The codes before the clamp, for accumulators of these columns."""
+        """Return the codes before the clamp, for accumulators of these columns."""
         a = accumulators.astype(np.int32) + self.bias[column]
         m, n = self.multiplier[column], self.shift[column].astype(np.int64)
         return scaled_by(self.variant, a, m, n, self.offset)
@@ -138,7 +138,7 @@ def accumulator_of(a_dtype: DType) -> DType:
 
 
 def scaled_by(variant: Variant, a: NDArray, m: NDArray, n: NDArray, z: int) -> NDArray:
-    """A stage before its clamp. M is `m` in the float variants, and else `m * 2^(-31 - n)`."""
+    """Apply a stage without its clamp. M is `m` in the float variants, else `m * 2^(-31 - n)`."""
     wide = a.astype(np.int64)
     match variant:
         case "float":
@@ -193,7 +193,7 @@ def real_multiplier(a_scale: NDArray, b_scale: NDArray, scale: NDArray, wide: bo
 
 
 def bias_codes(bias: NDArray, a_scale: NDArray, b_scale: NDArray) -> NDArray:
-    """A real bias in the accumulators' steps, `even(bias / (a_scale * b_scale))`, as float64."""
+    """Return a real bias in the accumulators' steps, `even(bias / (a_scale * b_scale))`."""
     with np.errstate(all="ignore"):
         return np.asarray(np.rint(bias.astype(np.float32) / (a_scale * b_scale)), np.float64)
 
@@ -212,5 +212,5 @@ def fixed_point(multiplier: float) -> tuple[int, int]:
 
 
 def shift_away(values: NDArray, shift: NDArray | int) -> NDArray:
-    """`values / 2^shift`, with ties away from zero."""
+    """Return `values / 2^shift`, with ties away from zero."""
     return np.asarray(np.sign(values) * ((np.abs(values) + (1 << shift >> 1)) >> shift))

@@ -55,7 +55,7 @@ def _fixed_point(op: Quantize, scale: float, variant: Variant) -> Shortcut:
 
 
 def _eight_bit_fraction(op: Quantize, scale: float) -> Shortcut:
-    """With a shift of -23, the single stage is `(a * m + 2^7) >> 8`."""
+    """Make a stage that computes `(a * m + 2^7) >> 8`: the single one, with a shift of -23."""
     if fixed_point(op.source.scale / scale)[1] < -22:
         raise _too_far_apart(op, scale)
     multiplier = np.rint(np.float32(op.source.scale) / np.float32(scale) * 256)
@@ -63,7 +63,7 @@ def _eight_bit_fraction(op: Quantize, scale: float) -> Shortcut:
 
 
 def _stage(op: Quantize, variant: Variant, multiplier: int, shift: int) -> Shortcut:
-    """An output stage whose accumulators are `q - zi`."""
+    """Make an output stage whose accumulators are `q - zi`."""
     source, encoding = op.source, op.encoding
     bias, m, n = np.array([[-source.offset], [multiplier], [shift]], np.int32)
     limits = int(encoding.offset or 0), int(encoding.lowest), int(encoding.dtype.highest)

@@ -33,7 +33,7 @@ class Rule(NamedTuple):
     def codes(
         self, x: NDArray, scale: NDArray, offset: NDArray, encoding: Encoding
     ) -> tuple[NDArray, int]:
-        """The codes' values as float64, and how many were clamped. Small floats take `x / s`."""
+        """Return the codes' values as float64, and how many were clamped."""
         dtype = encoding.dtype
         if dtype.is_float:
             adds_zero = dtype.scaling and dtype.scaling.adds_zero
@@ -51,12 +51,12 @@ class Rule(NamedTuple):
 
 
 def _inverse(scale: NDArray) -> NDArray:
-    """That of a subnormal scale stays finite, so that 0 still gives z."""
+    """Return `1 / scale`, kept finite for a subnormal scale so that 0 still gives z."""
     return np.minimum(1 / scale, np.finfo(np.float32).max)
 
 
 def fma(a: NDArray, b: NDArray | np.float32, c: NDArray | np.float32) -> NDArray:
-    """`a * b + c` in float32 with one rounding.
+    """Return `a * b + c` in float32, with one rounding.
 
     The product is exact in float64. The sum is rounded to odd there, which keeps enough of what
     was lost for the rounding to float32 to be right.

@@ -20,7 +20,7 @@ def _toward_zero(values: NDArray, shift: NDArray) -> NDArray:
 
 
 def _high(a: NDArray, m: NDArray, n: NDArray, nudge: int) -> NDArray:
-    """The first step of the double stage, which rounds with a nudge of 2^30."""
+    """Take the first step of the double stage, which rounds with a nudge of 2^30."""
     return np.asarray(((a << np.maximum(-n, 0)) * m + nudge) >> 31)
 
 

@@ -106,7 +106,7 @@ class CodesPlanner(Planner):
         return type(self)(replace(self.options, fake=False, stats=False, min_sqnr=None))
 
     def plan(self, entry: Entry[Reader], peers: Sequence[Entry[Reader]] = ()) -> Job:
-        """`peers` are the tensors that share one global scale with it, if the type has one."""
+        """Plan a tensor. Its `peers` share one global scale with it, if the type has one."""
         if self.method.runs_model and len(entry.values.shape) > 1 and entry.values.size:
             alike = Memory.of(np.ones(entry.values.shape[-1]), FLOAT32)
             job: Job = replace(self.job(entry, peers, alike), weighted=True)

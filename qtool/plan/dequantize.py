@@ -86,11 +86,9 @@ class DequantizePlanner(Planner):
         )
 
     def _plan_blocks(self, entry: Entry[Reader], codes: GgmlType) -> DequantizeJob:
-        given = {name: value for name, value in vars(self.options).items() if name != "dtype"}
-        refuse_unused(
-            f"does not apply to {codes}, whose scales lie in its blocks",
-            **{"input_" * self.for_quantize + name: value for name, value in given.items()},
-        )
+        prefix, options = "input_" if self.for_quantize else "", vars(self.options)
+        given = {prefix + name: value for name, value in options.items() if name != "dtype"}
+        refuse_unused(f"does not apply to {codes}, whose scales lie in its blocks", **given)
         codes.check_rows(entry.values.shape)
         op = DecodeBlocks(codes, self.dtype)
         return DequantizeJob(

@@ -22,7 +22,7 @@ class FilePlan(NamedTuple):
 
 
 def plan_files(planners: Mapping[str, Planner], layout: Layout, output: Output) -> FilePlan:
-    """`output` names the source, and says where and how to write. Its entries are filled in."""
+    """Plan a run. `output` names the source and the place to write, and gets its entries here."""
     source = output.source
     assert source
     plan, jobs = Plan((), source.label, source.container), []

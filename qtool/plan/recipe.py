@@ -47,7 +47,7 @@ class RecipeEntry(NamedTuple):
 def read_recipe(
     path: str, content: bytes, numbers: Callable[[str, str, Path], Numbers | None]
 ) -> list[RecipeEntry]:
-    """`numbers` reads a value that is text, which may name a file beside the recipe."""
+    """Read a recipe. `numbers` reads a value that is text, which may name a file beside it."""
     document = _parsed(path, content)
     tables = document.pop("rule", None)
     if document:

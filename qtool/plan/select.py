@@ -117,7 +117,7 @@ def in_modules(source: Input, glob: str) -> list[str]:
 
 
 def _matches(source: Input, glob: str, option: str | None) -> list[str]:
-    """A name that exists as typed wins, since brackets in a glob would mean something else."""
+    """Return the names that a glob matches. One that exists as typed wins, brackets and all."""
     for exact in (glob, glob.removeprefix("/")):
         if exact in source.entries or exact in source.aliases:
             return [source.aliases.get(exact, exact)]

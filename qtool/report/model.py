@@ -19,7 +19,7 @@ NAME_WIDTH = 36  # with it, the tables fit 80 columns
 
 
 def in_natural_order(tensors: Sequence[Report]) -> list[Report]:
-    """By stack and part, and those outside the layers last."""
+    """Sort the kinds of module by stack and part, with those outside the layers last."""
 
     def key(tensor: Report) -> tuple[bool, str, str]:
         stack, _, part = place(tensor["name"])
@@ -29,7 +29,7 @@ def in_natural_order(tensors: Sequence[Report]) -> list[Report]:
 
 
 def model_facts(op: str, tensors: Sequence[Report]) -> Report:
-    """The keys `by_module` and, for an operation, `by_scheme`. Nothing if these are no model's."""
+    """Return the keys `by_module` and `by_scheme`, or none if these tensors are no model's."""
     if len(tensors) < 2:
         return {}
     places = {tensor["name"]: place(tensor["name"]) for tensor in tensors}
@@ -53,7 +53,7 @@ def model_facts(op: str, tensors: Sequence[Report]) -> Report:
 
 
 def module_table(groups: Sequence[Report]) -> list[Block]:
-    """With many kinds, the worst ones."""
+    """Make the table of the kinds of module, or of the worst ones if there are many."""
     worst = {group["module"] for group in sorted(groups, key=_badness)[:MOST_KINDS]}
     shown = [group for group in groups if group["module"] in worst]
     table = _table(
@@ -105,7 +105,7 @@ def _summed(tensors: Sequence[Report]) -> Report:
 
 
 def ranked(sqnr: float) -> float:
-    """An SQNR that is NaN counts as the lowest of all."""
+    """Return a key for sorting by SQNR, in which NaN is the lowest of all."""
     return -math.inf if math.isnan(sqnr) else sqnr
 
 

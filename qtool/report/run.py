@@ -55,7 +55,7 @@ class Watched(Writer):
             self.ends = [min(values), max(values)]
 
     def summary(self) -> Any:
-        """A number, or for an array its shape and range; None where it is yet to be chosen."""
+        """Return a number, an array's shape and range, or None for what is yet to be chosen."""
         low, high = self.ends or (None, None)
         return {"shape": list(self.shape), "min": low, "max": high} if self.shape else low
 

@@ -149,7 +149,7 @@ def _one_tensor(tensor: Report) -> list[Block]:
 
 
 def _plan(tensors: list[Report]) -> list[Block]:
-    """What all tensors have in common is said once, which leaves room for their names."""
+    """Describe a dry run. What all tensors share is said once, to leave room for their names."""
     columns = {
         "tensor": [t["name"] for t in tensors],
         "shape": [words.shape(t["shape"]) for t in tensors],

@@ -12,20 +12,29 @@ NOT_COPIED = (
 )
 
 
-def facts(runtime: Runtime) -> dict[str, str]:
-    quantize = (
-        f"{runtime.quantize} to {', '.join(map(str, runtime.types))}" if runtime.quantize else ""
-    )
+def _quantize_rule(runtime: Runtime) -> str:
+    parts = []
+    if runtime.quantize:
+        parts.append(f"{runtime.quantize} to {', '.join(map(str, runtime.types))}")
     if runtime.per_axis:
-        quantize += "; per axis " + (
-            "too" if runtime.per_axis == runtime.quantize else str(runtime.per_axis)
-        )
+        is_same = runtime.per_axis == runtime.quantize
+        parts.append("per axis too" if is_same else f"per axis {runtime.per_axis}")
+    if runtime.blocks:
+        parts.append("blocks too")
+    return "; ".join(parts)
+
+
+def facts(runtime: Runtime) -> dict[str, str]:
+    """Return a runtime's row of the table, by the columns' titles."""
+    stages = ", ".join(runtime.stages)
+    if runtime.float64_multiplier:
+        stages += "; M in float64"
     wide = runtime.wide_stage or ""
     return {
         "checked against": runtime.checked,
-        "quantize": quantize + "; blocks too" * runtime.blocks,
+        "quantize": _quantize_rule(runtime),
         "quantized input": runtime.requantize.formula if runtime.requantize else "",
-        "GEMM stage": ", ".join(runtime.stages) + "; M in float64" * runtime.float64_multiplier,
+        "GEMM stage": stages,
         "int64 stage": {"single": "64-bit rule"}.get(wide, wide),
         "trace": "yes" if runtime.layers else "",
         "not copied": runtime.not_copied,

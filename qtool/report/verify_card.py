@@ -30,7 +30,7 @@ def card_table(report: Report) -> str:
 
 
 def _escaped(text: str) -> str:
-    """An underscore inside a word, as in Q4_K_M, means nothing in Markdown, and stays."""
+    """Escape text for Markdown. An underscore inside a word, as in Q4_K_M, may stay."""
     return re.sub(r"[\\|*`<\[\]&~$]|\b_|_\b", r"\\\g<0>", printable(text))
 
 

@@ -72,7 +72,7 @@ class Grid(NamedTuple):
             start = stop
 
     def stride(self, group: int) -> int:
-        """By how much a span can be longer than its target."""
+        """Return by how much a span can be longer than its target."""
         size, period, unit = self._boundaries()
         if math.gcd(unit, group) == 1 < group:
             return min(size, (2 * group - 1) * unit)

@@ -138,7 +138,8 @@ def test_version_and_completion(qtool_command):
         "COMP_WORDS": "qtool quantize --match tf",
         "COMP_CWORD": "3",
     }
-    assert qtool_command(env=env).stdout.split() == [b"plain,tflite", b"plain,tflite-single"]
+    offered = qtool_command(env=env).stdout.split()
+    assert offered == [b"plain,tflite", b"plain,tflite-2026.09", b"plain,tflite-single"]
 
 
 @pytest.mark.parametrize(

@@ -70,8 +70,8 @@ def test_a_manylinux_wheel_needs_no_compiler_and_no_framework(folder):
     gguf_models.write("m.gguf", {"blk.0.attn_q.weight": gguf_models.noise("q", 4, 256)})
     call("venv/bin/qtool", "quantize", "m.gguf", "--scheme", "Q4_K_M", **bare)
     qtool.convert("quantize", "m.gguf", "ref.gguf", scheme="Q4_K_M", device="cpu-ref")
-    assert gguf_models.types_of("m.quantized.gguf") == {"blk.0.attn_q.weight": "Q4_K"}
-    assert Path("m.quantized.gguf").read_bytes() == Path("ref.gguf").read_bytes()
+    assert gguf_models.types_of("m-Q4_K_M.gguf") == {"blk.0.attn_q.weight": "Q4_K"}
+    assert Path("m-Q4_K_M.gguf").read_bytes() == Path("ref.gguf").read_bytes()
 
     stored = ROOT / "tests/data"
     np.save("image.npy", np.arange(192).astype(np.int8))

@@ -51,7 +51,7 @@ class Sources:
             self.candidates = self._in_lone_file(spec, chosen)
 
     def _in_folder(self, folder: Path) -> Iterator[Candidate]:
-        """A file goes by its name, alone or with the names of the subfolders that it lies in."""
+        """Find a folder's dumps. Each goes by its name, alone or with those of its subfolders."""
         for path in sorted(folder.rglob("*")):
             parts = path.relative_to(folder).parts
             if path.is_dir() or any(part.startswith(".") for part in parts):
@@ -69,7 +69,7 @@ class Sources:
                 yield from [found] if is_named else self._in_log(str(path)) or [found]
 
     def _in_lone_file(self, spec: str, chosen: Sequence[Target]) -> list[Candidate]:
-        """Without a name that says otherwise, one tensor is the model's output."""
+        """Find one file's dumps. A lone tensor is the output, unless its name says otherwise."""
         is_picked = not os.path.exists(spec) and spec != "-" and ":" in spec  # FILE:NAME
         name = spec.rpartition(":")[2] if is_picked else Path(spec).stem
         if not is_picked and spec != "-" and is_container(spec, None):

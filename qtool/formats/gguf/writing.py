@@ -66,7 +66,7 @@ def size(output: Output) -> int:
 
 @contextmanager
 def write(output: Output) -> Iterator[Writers]:
-    """No shard takes its name before all of them are complete."""
+    """Write the file or its shards, none of which takes its name before all are complete."""
     writers: Writers = {}
     with ExitStack() as files:
         for part in output.placement:

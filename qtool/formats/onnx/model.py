@@ -208,7 +208,7 @@ class _Builder:
 
     @staticmethod
     def _with_scaled_bias(operation: Operation, inputs: list[Value | None]) -> Operation:
-        """A QOperator's bias counts in steps of the product of the two other operands' scales."""
+        """Give a QOperator's bias its scale, which is the product of the two other operands'."""
         x, weights, bias = inputs
         assert x and weights and bias
         alpha = np.float32(attributes(operation.stated).get("alpha", 1))

@@ -49,7 +49,7 @@ def _has_bytes(value: Value) -> bool:
 
 
 def _clamps_nothing(node: OnnxNode, output: Value) -> bool:
-    """Whether saturation does all that a Relu or Clip does. Only then is that one dropped."""
+    """Return whether saturation does all that a Relu or Clip does, so that it is dropped."""
     ends = np.array(node.options.get("activation", (-math.inf, math.inf)), np.float32)
     return bool(quantized(output, ends).tolist() == [output.dtype.lowest, output.dtype.highest])
 
@@ -89,7 +89,7 @@ def _matmul(layer: Layer) -> Layer | None:
 
 
 def _multiplies(x: Value, weights: Value) -> bool:
-    """No kernel has uint8 weights for an int8 input."""
+    """Return whether a kernel multiplies these types. None has uint8 weights for int8 input."""
     return bool(weights.scales.size) and weights.dtype in (INT8, x.dtype)
 
 
@@ -174,7 +174,7 @@ def _of_one_code(layer: Layer, operator: str) -> Layer:
 
 
 def _window(layer: Layer, taps: list[int]) -> tuple[Axis, Axis]:
-    """The output's shape is known, so only the padding before the image needs working out."""
+    """Work out a window's axes. The output's shape is known, so only the first padding counts."""
     stated, axes, ones = layer.node.options, [], [1] * len(taps)
     sides = (value.in_file.shape[2:] for value in (layer.x, layer.output))
     steps = stated.get("strides", ones), stated.get("dilations", ones)

@@ -67,7 +67,7 @@ def relu(layer: Layer, rule: Rule, ends: tuple[float, float], precision: type = 
 
 
 def clamp_at_six(layer: Layer, rule: Rule) -> Step:
-    """This does not rescale, whatever the output's parameters are."""
+    """Clamp the codes, and do not rescale them, whatever the output's parameters are."""
     x = layer.x
     require_type(layer, x)
     six = int(clamped(x.offset + away(np.asarray(6 / x.scale)), x))
@@ -88,7 +88,7 @@ def leaky_relu(layer: Layer, rule: Rule, precision: type = np.float64) -> Step:
 
 
 def hard_swish(layer: Layer, rule: Rule) -> Step:
-    """`x * clamp((x + 3) / 6, 0, 1)`, in 16-bit fixed point."""
+    """Compute `x * clamp((x + 3) / 6, 0, 1)` in 16-bit fixed point."""
     x, output = layer.x, layer.output
     require_type(layer, x)
     fine = x.scale / np.float32(128)  # the scale once the codes fill 16 bits
@@ -118,7 +118,7 @@ def logistic(x: NDArray) -> NDArray:
 
 
 def sigmoid_in_32_bits(layer: Layer, rule: Rule, is_tanh: bool) -> Step:
-    """The input gets 4 integer bits. The output's scale is fixed."""
+    """Compute a sigmoid of an input with 4 integer bits. The output's scale is fixed."""
     require_type(layer, layer.x)
     multiplier = multiplier_of(float(layer.x.scale) * 2**27)
     radius = math.floor(15 * 2.0 ** (27 + multiplier[1]))
@@ -136,14 +136,14 @@ def sigmoid_in_32_bits(layer: Layer, rule: Rule, is_tanh: bool) -> Step:
 
 
 def sigmoid_in_16_bits(layer: Layer, rule: Rule, is_tanh: bool) -> Step:
-    """The input has 3 integer bits."""
+    """Compute a sigmoid in 16-bit fixed point, of an input with 3 integer bits."""
     require_type(layer, layer.x)
     function, doublings = fixed.tanh if is_tanh else fixed.logistic, math.log2(layer.x.scale) + 12
     return table_step(layer, lambda q: function(fixed.doubled(q, round(doublings), 16), 3, 16))
 
 
 def sigmoid_by_table(layer: Layer, rule: Rule, is_tanh: bool) -> Step:
-    """The input is brought to steps of `1 / (3 * 4096)`, with a multiplier of 15 bits."""
+    """Look up the input, brought to steps of `1 / (3 * 4096)` by a multiplier of 15 bits."""
     require_type(layer, layer.x)
     multiplier, shift = float(layer.x.scale) * 3 * 4096, 0
     if _has_three_integer_bits(layer, is_tanh):
@@ -176,13 +176,13 @@ def by_logistic_table(x: NDArray, is_tanh: bool) -> NDArray:
 
 @cache
 def _logistic_table() -> NDArray:
-    """`65536 * logistic(i / 24)`, each raised by half of what the line to the next falls short."""
+    """Return `65536 * logistic(i / 24)`, each raised by half the gap to the line to the next."""
     here, midway, after = (65536 / (1 + np.exp(-(np.arange(255) + d) / 24)) for d in (0, 0.5, 1))
     return np.append(np.rint(here + (midway - (here + after) / 2) / 2), 65535).astype(np.int64)
 
 
 def _has_three_integer_bits(layer: Layer, is_tanh: bool) -> bool:
-    """Whether the input's scale is 2^-12. The kernels of tanh take 2^-11 too."""
+    """Return whether the input's scale is 2^-12. The kernels of tanh take 2^-11 too."""
     return power_of_two(layer.x.scale) in ((-12, -11) if is_tanh else (-12,))
 
 

@@ -70,7 +70,7 @@ def at_common_scale(
 
 
 def by_shifts(layer: Layer, rule: Rule, sign: int = 1) -> Step:
-    """All scales are powers of two, so a rounding shift brings an input to the output's."""
+    """Bring the inputs to the output's scale by rounding shifts. All scales are powers of two."""
     *own, wanted = (round(math.log2(scale)) for scale in _scales(layer))
     if max(own) != wanted:
         raise InputError("with powers of two as scales, the output's must be the larger input's")
@@ -148,7 +148,7 @@ def squared_difference(layer: Layer, rule: Rule) -> Step:
 
 
 def prelu(layer: Layer, rule: Rule, precision: type = np.float64) -> Step:
-    """`y` is the slope below zero."""
+    """Rescale `x`, and multiply it by the slope `y` where it is below zero."""
     first, second, scale = map(precision, _scales(layer))
     above, below = multiplier_of(first / scale), multiplier_of(first * second / scale)
 
@@ -160,7 +160,7 @@ def prelu(layer: Layer, rule: Rule, precision: type = np.float64) -> Step:
 
 
 def sum_of_all(layer: Layer, rule: Rule) -> Step:
-    """All operands get the first one's scale, and its offset is taken off once too often."""
+    """Sum the operands at the first one's scale, and take its offset off once too often."""
     x, output, reads = layer.x, layer.output, tuple(layer.inputs.values())
     require_type(layer, *reads)
     for value in reads:

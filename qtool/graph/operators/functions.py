@@ -57,7 +57,7 @@ def absolute(layer: Layer, rule: Rule, precision: type = np.float64) -> Step:
 
 
 def inverse_square_root(layer: Layer, rule: Rule, precision: type = np.float64) -> Step:
-    """The root of a code has 20 bits after the point. Zero gives the highest code."""
+    """Compute `1 / sqrt(x)` with 20 bits after the point. Zero gives the highest code."""
     x, output = layer.x, layer.output
     require_type(layer, x)
     m, n = multiplier_of(1 / float(np.sqrt(precision(x.scale)) * output.scale))
@@ -77,7 +77,7 @@ def inverse_square_root_by_table(layer: Layer, rule: Rule) -> Step:
 
 
 def square_root(layer: Layer, rule: Rule) -> Step:
-    """The result is cut off, and not rounded."""
+    """Compute the square root, and cut it off without rounding."""
     x, output = layer.x, layer.output
     require_type(layer, x)
 

@@ -36,7 +36,7 @@ def gather(layer: Layer, rule: Rule) -> Step:
 
 
 def gather_nd(layer: Layer, rule: Rule) -> Step:
-    """The last axis of the indices holds coordinates along the input's first axes."""
+    """Pick slices. The indices' last axis holds coordinates along the input's first axes."""
     *outer, depth = layer.input("indices").shape
     require_shape(layer, (*outer, *layer.x.shape[depth:]))
 
@@ -48,7 +48,7 @@ def gather_nd(layer: Layer, rule: Rule) -> Step:
 
 
 def update_slice(layer: Layer, rule: Rule) -> Step:
-    """The corner is moved so far that the update fits."""
+    """Overwrite a part of the input, whose corner is moved so far that the update fits."""
     require_shape(layer, layer.x.shape)
     room = np.subtract(layer.x.shape, layer.input("update").shape)
     if room.min(initial=0) < 0 or layer.input("indices").size != room.size:

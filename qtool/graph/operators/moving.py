@@ -27,7 +27,7 @@ Move = Callable[..., NDArray | Sequence[NDArray]]
 
 
 def reshape(layer: Layer, rule: Rule) -> Step:
-    """The new shape is the one that the model states."""
+    """Give the values the shape that the model states for the output."""
     if layer.x.size != layer.output.size:
         require_shape(layer, layer.x.shape)
     return moved(layer, lambda x: x.reshape(len(x), *layer.output.shape))
@@ -39,7 +39,7 @@ def transpose(layer: Layer, rule: Rule) -> Step:
 
 
 def pad(layer: Layer, rule: Rule) -> Step:
-    """The padding holds the operand `fill` if there is one, and else the code of 0."""
+    """Pad with the operand `fill` if there is one, and else with the code of 0."""
     x, given, output = layer.x, layer.inputs.get("fill"), layer.output
     widths = integers(layer.input("widths")).reshape(len(x.shape), 2)
     require_shape(layer, tuple((x.shape + widths.sum(1)).tolist()))
@@ -83,7 +83,7 @@ def _rescaling(part: Value, output: Value) -> NDArray | None:
 
 
 def split(layer: Layer, rule: Rule) -> Step:
-    """The outputs' shapes say how long each part is."""
+    """Cut the input into parts as long as the outputs' shapes say."""
     axis = axis_of(layer.x, integers(layer.input("axis")).item())
     stops = np.cumsum([output.shape[axis - 1] for output in layer.outputs])
     return moved(layer, lambda x: np.split(x, stops[:-1], axis))
@@ -107,7 +107,7 @@ def mirror_pad(layer: Layer, rule: Rule) -> Step:
 
 
 def tile(layer: Layer, rule: Rule) -> Step:
-    """The output's shape says how often the input is repeated."""
+    """Repeat the input as often as the output's shape says."""
     counts = np.floor_divide(layer.output.shape, layer.x.shape).tolist()
     return moved(layer, lambda x: np.tile(x, (1, *counts)))
 

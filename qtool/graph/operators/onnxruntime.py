@@ -41,7 +41,7 @@ LOGISTIC_Q = (
 
 
 def add(layer: Layer, rule: Rule) -> Step:
-    """Both offsets become one constant, to which two fused multiply-adds bring the codes."""
+    """Add the codes by two fused multiply-adds to one constant, which holds both offsets."""
     x, y, output = layer.x, layer.input("y"), layer.output
     order = slice(None, None, -1 if layer.options.get("swapped") else 1)
     (of_a, za), (of_b, zb) = [(v.scale / output.scale, F32(v.offset)) for v in (x, y)][order]
@@ -116,7 +116,7 @@ def average_pool(layer: Layer, rule: Rule) -> Step:
 
 
 def softmax(layer: Layer, rule: Rule) -> Step:
-    """The table of exponentials is scaled up, nearly as far as their sum stays finite."""
+    """Compute softmax from exponentials that are scaled up nearly as far as their sum allows."""
     x, output = layer.x, layer.output
     length, apart = layer.options.get("rows", (x.shape[-1], 1))
     headroom = math.log(np.finfo(F32).max / length) - 5
@@ -178,7 +178,7 @@ def _leaky_relu(x: NDArray, layer: Layer) -> NDArray:
 
 
 def _is_onnx(layer: Layer) -> bool:
-    """Whether it comes from an ONNX model. TFLite's layers may fuse what these kernels lack."""
+    """Return whether a layer is ONNX's. TFLite's layers may fuse what these kernels lack."""
     return "definition" in layer.options
 
 

@@ -67,7 +67,7 @@ def on_numbers(formula: Formula) -> Rule:
 
 
 def compare_codes(layer: Layer, rule: Rule, formula: Formula) -> Step:
-    """Each side gets 8 spare bits, and is multiplied by its scale."""
+    """Compare the two sides, after each gets 8 spare bits and is multiplied by its scale."""
     sides = [(value.offset, multiplier_of(value.scale)) for value in (layer.x, layer.input("y"))]
 
     def real(codes: NDArray, offset: int, multiplier: tuple[int, int]) -> NDArray:

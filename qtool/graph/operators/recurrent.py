@@ -59,7 +59,7 @@ class Dense(NamedTuple):
 
 
 def lstm(layer: Layer, rule: Rule, is_micro: bool, precision: type = np.float64) -> Step:
-    """Each gate sums the input's part and the last output's, which are rescaled one by one.
+    """Run an LSTM. Each gate sums the input's part and the last output's, rescaled one by one.
 
     TFLite Micro clamps each part, and takes its sigmoids from a table. LiteRT has gemmlowp's.
     `precision` is the precision in which two scales are multiplied.
@@ -161,7 +161,7 @@ def _short(values: NDArray) -> NDArray:
 
 
 def svdf(layer: Layer, rule: Rule, precision: type = np.float64) -> Step:
-    """Each filter remembers its last results, and weighs them over time. `rank` make one unit."""
+    """Run filters that weigh their own last results over time. `rank` of them make one unit."""
     x, memory, output = layer.x, layer.input("memory"), layer.output
     features, times, bias = layer.input("features"), layer.input("times"), layer.inputs.get("bias")
     (batch, depth), (filters, length), rank = x.shape, times.shape, layer.options["rank"]

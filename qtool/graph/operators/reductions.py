@@ -44,7 +44,7 @@ from qtool.types.table import BOOL, INT8, INT16, UINT8
 
 
 def total(layer: Layer, rule: Rule, is_mean: bool) -> Step:
-    """A mean's division becomes a part of the multiplier, whose last digits it cuts off."""
+    """Sum the codes. A mean's division becomes part of the multiplier, and cuts off its digits."""
     count, (m, n) = _count(layer), ratio_of(layer)
     if is_mean:
         more = min(count.bit_length() - 1, 31 - n)
@@ -56,7 +56,7 @@ def total(layer: Layer, rule: Rule, is_mean: bool) -> Step:
 
 
 def biased_mean(layer: Layer, rule: Rule) -> Step:
-    """The input's offset is taken out afterwards, in whole steps."""
+    """Average the raw codes, and take the input's offset out afterwards, in whole steps."""
     x, output = layer.x, layer.output
     bias = output.offset - int(away(np.asarray(x.offset * x.scale / output.scale)))
     multiplier = multiplier_of(x.scale / (_count(layer) * output.scale))
@@ -106,7 +106,7 @@ def running_sum(layer: Layer, rule: Rule) -> Step:
 
 
 def l2_normalization(layer: Layer, rule: Rule) -> Step:
-    """Each row is divided by its length. The output's scale is 1/128."""
+    """Divide each row by its length. The output's scale is 1/128."""
     x, output, offset = layer.x, layer.output, layer.x.offset
     require_type(layer, x)
     require_shape(layer, x.shape)

@@ -77,7 +77,7 @@ def bilinear_in_float(layer: Layer, rule: Rule) -> Step:
 
 
 def bilinear_by_products(layer: Layer, rule: Rule) -> Step:
-    """The optimised kernel works out each corner's weight first."""
+    """Resize as the optimised kernel does, which works out each corner's weight first."""
 
     def blend(corners: list[NDArray], down: NDArray, across: NDArray) -> NDArray:
         return _blended(corners, down, across, 1) + 0.5
@@ -115,7 +115,7 @@ def _between(layer: Layer, inputs: int, outputs: int) -> Between:
 def _bilinear(
     layer: Layer, between: Callable[[int, int], Between], blend: Callable[..., NDArray]
 ) -> Step:
-    """`blend` takes the four pixels around each output, row by row, and both shares."""
+    """Resize with `blend`, which takes the four pixels around each output and both shares."""
     require_type(layer, layer.x)
     down, across = (between(*lengths) for lengths in _lengths(layer))
 

@@ -65,7 +65,7 @@ def in_fixed_point(layer: Layer, rule: Rule) -> Step:
 
 
 def logarithm_in_fixed_point(layer: Layer, rule: Rule) -> Step:
-    """The output's scale is 1/16, and its highest code stands for 0."""
+    """Compute log_softmax. The output's scale is 1/16, and its highest code stands for 0."""
     differences, table, numbers = _exponentials(layer, np.float32(1))
     terms, dtype = shift_away(table, 12), layer.output.dtype
     radius = int(np.asarray(numbers["radius"]))
@@ -79,7 +79,7 @@ def logarithm_in_fixed_point(layer: Layer, rule: Rule) -> Step:
 
 
 def logarithm_in_float(layer: Layer, rule: Rule) -> Step:
-    """This rule needs the codes themselves, and not only their differences."""
+    """Compute log_softmax in floats, from the codes themselves and not their differences."""
     x, output = layer.x, layer.output
     table, ratio = exp(-x.scale * np.arange(256, dtype=np.float32)), x.scale / output.scale
 

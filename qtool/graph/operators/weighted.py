@@ -50,12 +50,12 @@ from qtool.types.table import INT2, INT4, INT8, INT16, INT32, INT64, UINT8
 
 
 def convolution(layer: Layer, rule: Rule, precision: type = np.float64) -> Step:
-    """A filter sees as many channels as it is deep, so a depthwise one is a group of its own."""
+    """Convolve. A filter sees as many channels as it is deep, so depthwise ones are groups."""
     return _windowed(layer, rule, precision, _weights(layer, rank=4))
 
 
 def transposed(layer: Layer, rule: Rule, precision: type = np.float64) -> Step:
-    """This is an ordinary convolution, with the weights turned round, on inputs that lie apart."""
+    """Run an ordinary convolution, with the weights turned round, on inputs that lie apart."""
     weights, channels = _weights(layer, rank=4), layer.x.shape[-1]
     if channels != weights.shape[3]:
         raise InputError(f"its input has {channels} channels, and its weights {weights.shape[3]}")
@@ -63,13 +63,13 @@ def transposed(layer: Layer, rule: Rule, precision: type = np.float64) -> Step:
 
 
 def summing_in(layer: Layer, rule: Rule, make: Callable[..., Step], accumulator: DType) -> Step:
-    """Some kernels have their own accumulator for a layer without bias, whatever it asks for."""
+    """Return a convolution that sums in this type where it has no bias, whatever it asks for."""
     other = replace(layer, options={**layer.options, "accumulator": accumulator.name})
     return replace(make(other, rule), layer=layer)
 
 
 def fully_connected(layer: Layer, rule: Rule, precision: type = np.float64) -> Step:
-    """Each row of its input is an image of one pixel."""
+    """Run a convolution in which each row of the input is an image of one pixel."""
     x, weights = layer.x, _weights(layer, rank=2)
     filters, depth = weights.shape
     if x.size % depth:
@@ -120,7 +120,7 @@ def _step(
 
 
 def _stage(layer: Layer, rule: Rule, precision: type, filters: int) -> Stage:
-    """`precision` is the precision in which the input's and the weights' scales are multiplied."""
+    """Make a layer's output stage. The input's and the weights' scales multiply in `precision`."""
     x, bias, output = layer.x, layer.inputs.get("bias"), layer.output
     sums = INT32 if _sums_in_int32(layer) or rule.libraries is OPTIMISED else INT64
     if bias and (bias.dtype not in (sums, INT16) or bias.size != filters):
@@ -153,7 +153,7 @@ def _sums_in_int32(layer: Layer) -> bool:
 
 
 def _has_usual_bias(layer: Layer) -> bool:
-    """Whether an int16 layer has no int32 bias, which some kernels misread."""
+    """Return whether an int16 layer has no int32 bias, which some kernels misread."""
     return not (layer.x.dtype is INT16 and "bias" in layer.inputs and _sums_in_int32(layer))
 
 
@@ -170,7 +170,7 @@ def _has_one_scale(layer: Layer) -> bool:
 
 
 def _suits_ruy(layer: Layer) -> bool:
-    """Whether LiteRT's matrix library takes it, which sums in int32."""
+    """Return whether LiteRT's matrix library takes it, which sums in int32."""
     return _sums_in_int32(layer) and not _is_asymmetric_int16(layer)
 
 
@@ -200,18 +200,18 @@ def _has_whole_bytes(layer: Layer) -> bool:
 
 
 def _has_whole_rows(layer: Layer) -> bool:
-    """Whether each row of weights starts on a byte."""
+    """Return whether each row of weights starts on a byte."""
     weights = layer.input("weights")
     return weights.shape[-1] * weights.dtype.bits % 8 == 0
 
 
 def _reaches_every_output(layer: Layer) -> bool:
-    """Whether a transposed convolution's windows leave no rows or columns over at the end."""
+    """Return whether a transposed convolution's windows reach its last rows and columns."""
     return all(a.outputs <= (a.inputs - 1) * a.spacing + a.taps for a in layer.options["window"])
 
 
 def _has_uneven_overlaps(layer: Layer) -> bool:
-    """Whether an int8 transposed convolution has unequal strides, gaps, or strides and padding."""
+    """Return whether int8 windows have unequal strides, gaps, or both strides and padding."""
     down, across = axes = layer.options["window"]
     is_uneven = any(a.spacing > 1 and (a.taps < a.spacing or a.before < a.taps - 1) for a in axes)
     return layer.x.dtype is INT8 and (is_uneven or down.spacing != across.spacing)

@@ -49,7 +49,7 @@ class OnnxRunner(Runner):
         return self._program(self._session(model), part.inputs)
 
     def save_simplified(self, path: str) -> bool:
-        """This folds batch normalisation into the weights, as quant_pre_process does."""
+        """Save the model with its batch normalisation folded in, as quant_pre_process does."""
         basic = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         self._session(self._file(), graph_optimization_level=basic, optimized_model_filepath=path)
         return True

@@ -203,7 +203,7 @@ class Trials:
         return {output: _power(found[output] - sample[output]) for output in self.outputs}
 
     def _noise(self, errors: Mapping[Value, float]) -> float:
-        """Each output counts the same, whatever its size and its unit."""
+        """Return the outputs' error. Each counts the same, whatever its size and its unit."""
         return sum(error / self._signals[v] for v, error in errors.items()) / len(self.outputs)
 
     def _prepared(

@@ -148,7 +148,7 @@ def _own_file(
 def _imatrix(
     run: ModelRun, runner: Runner, layers: Sequence[Layer], weights: list[Weight], dataset: str
 ) -> _Contents:
-    """A checkpoint's weight gets an entry under each name that it may have in a GGUF."""
+    """Write an importance matrix, with each weight under every name that a GGUF may give it."""
     by_name, owners = {layer.name: layer for layer in layers}, dict[str, Layer]()
     for weight in weights:
         for name in [weight.name] if run.source.suffix == ".gguf" else gguf_names(weight.name):

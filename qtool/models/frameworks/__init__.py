@@ -17,7 +17,7 @@ PACKAGES = ("torch", "transformers", "accelerate", "compressed_tensors")  # of t
 
 @contextmanager
 def session(command: str, *more: str) -> Iterator[None]:
-    """In here transformers downloads nothing, and its logs and progress bars are not shown."""
+    """Keep transformers from downloading anything, and hide its logs and progress bars."""
     if missing := [name for name in (*PACKAGES, *more) if not find_spec(name)]:
         names = " ".join(name.replace("_", "-") for name in missing)
         raise InputError(

@@ -94,7 +94,7 @@ class Placement:
 
 
 def _cpu_has_bfloat16() -> bool:
-    """With such instructions it takes a third of float32's time, and without them far more."""
+    """Return whether the CPU has instructions for bfloat16, without which it is very slow."""
     able: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return bool(able.get("avx512_bf16") or able.get("amx_bf16"))
 

@@ -184,7 +184,7 @@ class _Comparison:
         self._check_weights()
 
     def judge(self, max_kl: float | None) -> None:
-        """`max_kl` takes the place of both tests for noise in the logits."""
+        """Judge a conversion's figures. `max_kl` replaces both tests for noise in the logits."""
         kl = self.predictions.as_dict()["kl"]
         if max_kl is not None and kl is None:
             raise InputError("the model predicts no classes or tokens: leave out --max-kl")

@@ -73,7 +73,7 @@ def _weight(module: str, parts: dict[str, Reader], config: Config) -> Entry[Read
 
 
 def _arguments(config: Config, module: str) -> dict[str, Any]:
-    """The weights' arguments of the group that names this module: itself, by pattern, by class."""
+    """Return the weights' arguments of the group that names a module, its pattern or its class."""
     ranked = []
     for group in config["config_groups"].values():
         for target in group["targets"] if group.get("weights") else ():

@@ -78,7 +78,7 @@ def _tile(given: object) -> tuple[int, int] | None:
 
 
 def _granularity(shape: Shape, scales: Shape, tile: tuple[int, int] | None) -> Granularity | None:
-    """The one that has scales of this shape, if any has."""
+    """Return the granularity that has scales of this shape, if any has."""
     if tile and len(shape) > 1 and Granularity(None, tile).scale_shape(shape) == scales:
         return Granularity(None, tile)
     if set(scales) <= {1}:
@@ -100,5 +100,5 @@ def _entry(name: str, codes: Reader, scale: Reader, grain: Granularity) -> Entry
 
 
 def _powers_of_two(exponents: NDArray) -> NDArray:
-    """`scale_fmt: ue8m0` stores each scale as its exponent plus 127."""
+    """Read the scales of `scale_fmt: ue8m0`, which stores each as its exponent plus 127."""
     return FLOAT32.encode(E8M0.decode(exponents, exponents.size))

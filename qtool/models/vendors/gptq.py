@@ -67,7 +67,7 @@ def _weight(tensors: Tensors, module: str, config: Config, less_one: bool) -> En
 
 
 def _own_settings(tensors: Tensors, module: str, words: Reader) -> Config:
-    """With `dynamic`, each module may have its own bits and group size, which its shapes show."""
+    """Work out a module's own bits and group size from its shapes, as `dynamic` needs."""
     groups, zero_words = part(tensors, f"{module}.qzeros", [INT32], (None, None)).shape
     bits = parts.code_type(32 * zero_words // words.shape[1]).bits
     # If the last group is partial, this size is too small, and g_idx corrects it.
@@ -81,7 +81,7 @@ def _plus_one(zeros: Reader, dtype: DType) -> Reader:
 
 
 def _as_k_by_n(entry: Entry[Reader], words: Reader) -> Entry[Reader]:
-    """The weight as GPT-2's layers keep it."""
+    """Return the weight as K x N, as GPT-2's layers keep it."""
     dtype = entry.values.dtype
     codes = Unfolded(dtype, words, dtype.bits, range(32 // dtype.bits))
     parameters = {role: Transposed(stored) for role, stored in entry.parameters.items()}

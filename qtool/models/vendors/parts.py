@@ -28,7 +28,7 @@ class Unread(Exception):
 
 
 def stems(tensors: Tensors, *suffixes: str) -> Iterator[str]:
-    """What comes before any of these suffixes in the tensors' names, once each."""
+    """Return what comes before any of these suffixes in the tensors' names, once each."""
     found = (name.removesuffix(end) for name in tensors for end in suffixes if name.endswith(end))
     return iter(dict.fromkeys(found))
 
@@ -36,7 +36,7 @@ def stems(tensors: Tensors, *suffixes: str) -> Iterator[str]:
 def part(
     tensors: Tensors, name: str, dtypes: Iterable[DType], shape: Sequence[int | None]
 ) -> Reader:
-    """The tensor `name`, which must have one of these types and this shape. None is any length."""
+    """Return the tensor `name`, if it has one of these types and this shape. None is any length."""
     if name not in tensors:
         raise damaged(f"{name!r} is missing")
     found = tensors[name]
@@ -69,7 +69,7 @@ def code_type(bits: object) -> DType:
 
 
 def group_size(config: Config, width: int) -> int:
-    """How many columns share a scale. -1 stands for a whole row."""
+    """Return how many columns share a scale. A stated -1 stands for a whole row."""
     size = config.get("group_size", 128)
     if type(size) is not int or not (size > 0 or size == -1):
         raise damaged(f"its group_size is {size!r:.20}")

@@ -19,7 +19,7 @@ _TABLES = re.compile(r"(.*\.)?(embed_tokens|embed_in|(word|position|token_type)_
 
 
 def quantization_config(model: Model, groups: Groups) -> dict[str, Any]:
-    """The last group takes the class `Linear`, and so whatever the other entries do not match."""
+    """Make the config. Its last group takes the class `Linear`, and so all that no other does."""
     members: dict[str | None, list[str]] = {None: []}  # None has what is not converted
     for module, group in dict(_modules(model, groups)).items():
         members.setdefault(json.dumps(group) if group else None, []).append(module)
@@ -52,7 +52,7 @@ def quantization_config(model: Model, groups: Groups) -> dict[str, Any]:
 
 
 def _modules(model: Model, groups: Groups) -> Iterator[tuple[str, dict[str, Any] | None]]:
-    """Each module that a consumer may take for a linear layer, with its group if it has one.
+    """List the modules that a consumer may take for linear layers, each with its group if any.
 
     Expert 0 stands for all those of its layer, as it does for vLLM.
     """

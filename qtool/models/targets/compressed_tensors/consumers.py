@@ -181,7 +181,7 @@ def _in_vllm(model: Model, groups: Groups) -> Iterator[str]:
 
 
 def _uneven_sets(model: Model, groups: Groups) -> Iterator[tuple[str, list[str]]]:
-    """Each converted weight that is fused with others which are stored in another way."""
+    """Find the converted weights that are fused with others which are stored in another way."""
     for name, own in groups.items():
         if others := [member for member in model.tensors[name].fused if groups.get(member) != own]:
             yield name, others

@@ -34,7 +34,7 @@ class WordPacking:
         )
 
     def in_step(self, start: int, count: int) -> bool:
-        """Whether these values are whole words, so that only their sign bits differ."""
+        """Return whether these values are whole words, so that only their sign bits differ."""
         return not (self.down_columns or math.gcd(start, count, self.cycle) % self.per_word)
 
     def flip(self, data: NDArray) -> NDArray:

@@ -57,7 +57,7 @@ class Patterns:
             yield from (module, renamed(module, self.family))
 
     def _ending(self, name: str) -> Ending:
-        """The most general ending of this name that matches no module of another group."""
+        """Return the most general ending of this name that matches no module of another group."""
         for numbers in range(name.count(".") + 2):
             owners = self._owners_with(numbers)
             for ending in _endings(name, numbers):
@@ -75,7 +75,7 @@ class Patterns:
 
 
 def _endings(name: str, numbers: int) -> Iterator[Ending]:
-    """The endings that match a name, the most general first. Each keeps its first `numbers`."""
+    """List the endings that match a name, the most general first, with its first `numbers` kept."""
     words = list(map(re.escape, dropwhile(WRAPPERS.__contains__, name.split("."))))
     # A tower or a set of experts goes as a whole, since consumers have their own names inside it.
     wholes = [
@@ -91,6 +91,6 @@ def _endings(name: str, numbers: int) -> Iterator[Ending]:
 
 
 def _generalised(words: list[str], numbers: int) -> Words:
-    """The words with any number in place of all but the first `numbers`."""
+    """Return the words, with a pattern for any number in place of all but the first `numbers`."""
     loose = [at for at, word in enumerate(words) if word.isdecimal()][numbers:]
     return tuple(ANY_NUMBER if at in loose else word for at, word in enumerate(words))

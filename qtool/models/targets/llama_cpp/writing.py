@@ -44,7 +44,7 @@ class LlamaCpp(Layout):
         self.model, self.intent, self.activations = model, intent, activations
 
     def arrange(self, output: Output) -> Output:
-        """A GGUF file in which no tensor changes its type keeps its order and its keys."""
+        """Set the output's order and keys. They stay as they are if no tensor changes its type."""
         entries, keys = output.entries, dict(output.metadata)
         own = self._keys_without_folders() if output.carried else {}
         if changed := _changed(output):
