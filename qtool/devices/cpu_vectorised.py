@@ -112,7 +112,8 @@ def _ggml_kernel(core: Core, op: EncodeBlocks | DecodeBlocks) -> Kernel:
 
     def kernel(chunk: Chunk) -> Tally:
         importance = chunk.given.scale if chunk.given else None
-        qt_op = QtOp(**fields, columns=0 if importance is None else importance.size)
+        columns = 0 if importance is None else importance.size
+        qt_op = QtOp(**fields, depth=table.size, columns=columns)
         return _tally(core.execute(routine, qt_op, *chunk[:4], importance, None, table))
 
     return kernel
@@ -170,7 +171,7 @@ def _tally(c: abi.QtCall) -> Tally:
 
 
 def _describe(op: Op) -> tuple[int, Fields, NDArray | None]:
-    """An op's routine, its fields of `QtOp`, and its table."""
+    """Return an op's routine, its fields of `QtOp`, and its table."""
     fields: Fields
     match op:
         case Quantize():

@@ -1,4 +1,4 @@
-/* To and from ggml's types, LANES blocks at a time. The call's `table` is a GgmlType. */
+/* To and from ggml's types, LANES blocks at a time. */
 #include "ggml_lanes.h"
 #include "ggml_layout.h"
 #include "ggml_fits.h"
@@ -44,6 +44,11 @@ static void to_rows(void *rows, i32 pitch, const void *lanes, i32 n) {
         UNROLLED for (i32 i = 0; i < LANES; i++) * (Words *)((any_u32 *)rows + i * pitch + at) =
             square[i];
     }
+}
+
+/* The call's `table` is the first `depth` words of a GgmlType, at any address. */
+static const GgmlType *copy_type(GgmlType *type, const qt_op *op, const qt_call *call) {
+    return memcpy(type, call->table, op->depth * sizeof(u32));
 }
 
 static const float ZEROS[GGML_BLOCK]; /* for the lanes that have no block */
@@ -137,7 +142,8 @@ static void store_blocks(const GgmlType *t, const Block *block, i32 live, char *
 /* With importance, the call's `scale` holds that of the op's `columns`, and the chunk whole rows.
  */
 i32 ggml_encode_chunk(const qt_op *op, qt_call *call) {
-    const GgmlType *t = call->table;
+    GgmlType type;
+    const GgmlType *t = copy_type(&type, op, call);
     Input in;
     Block block;
     Errors errors = {0};
@@ -161,7 +167,8 @@ i32 ggml_encode_chunk(const qt_op *op, qt_call *call) {
 }
 
 i32 ggml_decode_chunk(const qt_op *op, qt_call *call) {
-    const GgmlType *t = call->table;
+    GgmlType type;
+    const GgmlType *t = copy_type(&type, op, call);
     u32 copies[LANES][GGML_WORDS] ALIGNED = {0}; /* whole vectors are read, so blocks are copied */
     const void *rows[LANES];
     for (i32 i = 0; i < LANES; i++) rows[i] = copies[i];

@@ -15,10 +15,13 @@ typedef struct {
 } Sweep;
 
 /* Codes of 8 bits are signed if their levels are in two's complement, and all others unsigned. */
-typedef struct {
-    Codes codes[GGML_BLOCK], sub_scales[GGML_SUB_BLOCKS], sub_mins[GGML_SUB_BLOCKS];
-    Codes signs[GGML_BLOCK / SIGNS_TOGETHER];
-    Bits scale, min; /* the bits of floats */
+typedef union {
+    Codes numbers[GGML_BLOCK + 2 * GGML_SUB_BLOCKS + GGML_BLOCK / SIGNS_TOGETHER + 2]; /* all */
+    struct {
+        Codes codes[GGML_BLOCK], sub_scales[GGML_SUB_BLOCKS], sub_mins[GGML_SUB_BLOCKS];
+        Codes signs[GGML_BLOCK / SIGNS_TOGETHER];
+        Bits scale, min; /* the bits of floats */
+    };
 } Block;
 
 /* `count` numbers of a Block, `step` apart from its number `first` on, lie in bytes that are
@@ -49,19 +52,18 @@ typedef struct {
 
 /* The block's bytes, as little-endian words. */
 QT_INLINE void join(TABLE GgmlType *t, const Block *block, Bits *words) {
-    const Codes *numbers = (const Codes *)block;
     for (i32 i = 0; 4 * i < t->length; i++) words[i] = bits_of(splat(0));
     for (i32 i = 0; i < t->run_count; i++) {
         Run run = t->runs[i];
         EACH_NUMBER(run, number, byte) {
-            Bits part = (Bits)(numbers[number] >> run.shift & (run.mask & 255));
+            Bits part = (Bits)(block->numbers[number] >> run.shift & (run.mask & 255));
             words[byte / 4] |= part << (byte % 4 * 8 + run.bit);
         }
     }
 }
 
 QT_INLINE void split(TABLE GgmlType *t, const Bits *words, Block *block) {
-    Codes *numbers = (Codes *)block, none = to_codes(splat(0));
+    Codes none = to_codes(splat(0));
     block->scale = block->min = (Bits)none;
     for (i32 i = 0; i < t->size; i++) block->codes[i] = none;
     for (i32 s = 0; s * t->sub_block < t->size; s++)
@@ -73,7 +75,7 @@ QT_INLINE void split(TABLE GgmlType *t, const Bits *words, Block *block) {
             Bits on_top = words[byte / 4] << (24 - byte % 4 * 8);
             if (run.times != 1) on_top = (on_top & 0xff000000u) * (u32)run.times;
             Codes found = (Codes)on_top >> (24 + run.bit);
-            numbers[number] |= (Codes)((Bits)(found & run.mask) << run.shift);
+            block->numbers[number] |= (Codes)((Bits)(found & run.mask) << run.shift);
         }
     }
 }
