@@ -68,12 +68,34 @@ def compare(kind, converted, plain):
             assert weights[name].equal(weight), f"{name} differs"
     schemes = {m: getattr(m, "quantization_scheme", None) for m in model.modules()}
     if dynamic := [m for m, scheme in schemes.items() if scheme and scheme.input_activations]:
-        # A random Gemma 4 magnifies float8's rounding to 0.3. Unrelated outputs would give 1.4.
-        assert 0 < (got - want).norm() < 0.5 * want.norm(), "activations are quantized wrongly"
+        # A random Gemma 4 magnifies float8's rounding to 0.3. Unrelated outputs would give 1.4,
+        # and float4's rounding nearly does, so there each layer is judged alone.
+        in_four_bits = schemes[dynamic[0]].input_activations.num_bits == 4
+        errors = [(got - want).norm() / want.norm()]
+        if in_four_bits and "Gemma4" in kind:
+            errors = errors_of_layers(model, dynamic)
+        assert 0 < max(errors) < 0.5, "activations are quantized wrongly"
         for module in dynamic:
             module.quantization_enabled = False
         got = tiny_models.outputs(model)
     assert got.equal(want), f"outputs differ by {(got - want).norm() / want.norm():.2g}"
+
+
+def errors_of_layers(model, modules):
+    """How far quantizing its input moves each module's output, as a share of that output."""
+    errors = []
+
+    def note(module, inputs, output):
+        module.quantization_enabled = False
+        exact = module.forward(*inputs)
+        module.quantization_enabled = True
+        errors.append((output - exact).norm() / exact.norm())
+
+    hooks = [module.register_forward_hook(note) for module in modules]
+    tiny_models.outputs(model)
+    for hook in hooks:
+        hook.remove()
+    return errors
 
 
 def trial(kind, model, rules=(), **options):

@@ -95,6 +95,7 @@ class Model:
             name: role_of(names.first_expert(name), len(entry.values.shape))
             for name, entry in self.source.entries.items()
         }
+        roles |= dict.fromkeys(self._convolutions(roles), Role.CONVOLUTION)
         if Role.LINEAR in roles.values():
             return roles
         # A tower without a language model is the model.
@@ -115,6 +116,14 @@ class Model:
         """Whether it has layers, and is of a family whose names have not been tried."""
         layers = (names.place(name).layer for name in self.source.entries)
         return bool(unknown_type(self.config)) and any(layer is not None for layer in layers)
+
+    def _convolutions(self, roles: dict[str, Role]) -> list[str]:
+        """Return a checkpoint's convolution kernels, if they hold most of its values."""
+        values = {name: entry.values for name, entry in self.source.entries.items()}
+        others = (name for name, role in roles.items() if role is Role.OTHER)
+        kernels = [name for name in others if name.endswith(WEIGHT) and len(values[name].shape) > 2]
+        held, total = (sum(values[name].size for name in some) for some in (kernels, values))
+        return kernels if 2 * held > total and not self.is_gguf else []
 
     def _role(self, name: str, rank: int) -> Role:
         """Add what the family knows to what the name says."""

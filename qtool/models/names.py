@@ -21,6 +21,7 @@ class Role(StrEnum):
     ROUTER = "router"
     EMBEDDING = "embedding"
     EXPERTS = "experts"  # all of a layer's experts in one tensor
+    CONVOLUTION = "convolution"  # only in a network that consists mostly of them
     UNKNOWN = "unknown"  # a matrix that may be a linear layer or a table
     OTHER = "other"
 

@@ -199,6 +199,15 @@ def test_another_kind_of_model_keeps_its_tables(report):
     ]
 
 
+def test_a_convolutional_network_gets_a_scale_for_each_filter(report, rng):
+    shapes = {"conv.weight": (32, 32, 3, 3), "bn.weight": (32,), "fc.weight": (8, 32)}
+    qtool.save("model/", {name: rng.standard_normal(s, np.float32) for name, s in shapes.items()})
+    Path("model/config.json").write_text('{"architecture": "resnet"}')
+    found = by_name(report("quantize model --dtype int4 --fake"), "axis")
+    assert found == {"conv.weight": 0, "fc.weight": None}
+    assert list(by_name(report("quantize model -o out --scheme W8A16"), "to")) == ["fc.weight"]
+
+
 def test_the_hints_for_a_checkpoint_lead_somewhere(run):
     write_model(layers(DENSE), shape=(128, 96))
     hint = run("quantize model --scheme Q4_K_M", status=2).stderr

@@ -135,7 +135,11 @@ def test_real_models_convert_and_come_back(repository, run):
     from safetensors.numpy import load_file
 
     snapshot = downloaded(repository)
-    run("quantize", snapshot, "-o out --dtype int8 --axis 0 --scale-dtype float16")
+    run(
+        "quantize",
+        snapshot,
+        "-o out --dtype int8 --axis 0 --scale-dtype float16 --calibrate minmax",
+    )
     run("dequantize out -o back")
     before, codes, after = (
         load_file(Path(p, "model.safetensors")) for p in (snapshot, "out", "back")

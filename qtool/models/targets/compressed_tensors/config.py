@@ -61,7 +61,7 @@ def _modules(model: Model, groups: Groups) -> Iterator[tuple[str, dict[str, Any]
             parent = re.split(r"\.?\b(?:experts|input_linear|output_linear)\.", name)[0]
             if parent != name:
                 yield f"{parent}.experts.0.down_proj", None
-        elif role is not Role.OTHER:
+        elif role not in (Role.OTHER, Role.CONVOLUTION):
             yield first_expert(name.removesuffix(WEIGHT)), groups.get(name)
     # A tied head is a linear layer of the model, though the checkpoint has no tensor for it.
     converted = [f".{renamed(name, model.family)}" for name in groups if not expert_of(name)]

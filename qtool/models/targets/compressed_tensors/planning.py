@@ -87,7 +87,8 @@ class CheckpointTarget(PlainTarget):
         """Return the roles of the tensors that are converted if the user names none."""
         is_packed = self.dtype_of(asked) not in (E4M3, MXFP8)
         leaves_towers = asked.scheme or (self.model.family.fragile_tower and is_packed)
-        return (Role.LINEAR,) if leaves_towers else (Role.LINEAR, Role.TOWER)
+        roles = (Role.LINEAR,) if leaves_towers else (Role.LINEAR, Role.TOWER)
+        return roles if self.follows_layout else (*roles, Role.CONVOLUTION)
 
     def common_width(self, asked: Choice) -> int:
         """Return the greatest block size that divides the inputs of all those tensors."""
@@ -165,7 +166,7 @@ class CheckpointTarget(PlainTarget):
 
 
 class LinearPlanner(Planner):
-    """Quantizes the weights of a checkpoint's linear layers."""
+    """Quantizes the weights of a checkpoint's linear layers, or of a convolutional network."""
 
     scales = True
 
@@ -238,6 +239,9 @@ class LinearPlanner(Planner):
     def _planner_of(self, entry: Entry[Reader], peers: list[Entry[Reader]]) -> CodesPlanner:
         """Fit a granularity that the user did not give to the way in which this weight lies."""
         options, reasons = self.options, self.choice.reasons
+        is_kernel = self.model.roles[entry.name] is Role.CONVOLUTION
+        if is_kernel and reasons.get("block_size") == DEFAULT:  # its rows are only a few taps long
+            return quantize_planner(replace(options, block_size=None, axis=0))
         if self.model.tensors[entry.name].transposed:
             if reasons.get("axis") == DEFAULT:
                 return quantize_planner(replace(options, axis=-1))
@@ -252,7 +256,8 @@ class LinearPlanner(Planner):
 
     def _check_weight(self, entry: Entry[Reader], planner: CodesPlanner) -> None:
         role = self.model.roles[entry.name]
-        if role in (Role.OTHER, Role.EMBEDDING, Role.EXPERTS) or not entry.values.size:
+        others = Role.OTHER, Role.EMBEDDING, Role.EXPERTS, Role.CONVOLUTION
+        if role in others or not entry.values.size:
             raise InputError(
                 "this is not the N x K weight of a linear layer, so --layout cannot convert it"
             )
