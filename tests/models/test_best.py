@@ -177,6 +177,21 @@ def test_poor_statistics_still_give_a_sound_model(flaw, run, report):
     assert divergence(report, "best") < 1.1 * divergence(report, "plain")
 
 
+def test_a_first_token_whose_embedding_is_zero_does_not_drown_the_others(run, report):
+    def change(model):
+        model.config.rms_norm_eps = 1e-30  # two layers then magnify as much as thirty usually do
+        model.model.embed_tokens.weight[2] = 0
+
+    saved("LlamaForCausalLM", change=change)
+    run(INT4, "-o plain")
+    run("observe model -o seen.safetensors", TEXT)
+    assert all(np.isfinite(array).all() for array in load_file("seen.safetensors").values())
+    run(INT4, "-o once --activations seen.safetensors")
+    run(BEST, "-o best")
+    best, once, plain = (divergence(report, folder) for folder in ("best", "once", "plain"))
+    assert best < once < plain / 2
+
+
 def test_two_processes_share_the_windows_and_sum_their_statistics(run, report):
     saved("MixtralForCausalLM")
     Path("both.py").write_text(

@@ -164,6 +164,10 @@ class _Hooks(Watcher):
             return product
         if product._base is not None:  # a view loses its hooks if it is changed in place
             product = product.clone()
+        # Where a token's embedding is all zeros, as padding's often is, each norm magnifies the
+        # gradient until it overflows. No rounding changes such a product, so it does not count.
+        counts = product.any(dim=-2 if uses[0].on_the_left else -1, keepdim=True)
+        product.register_hook(lambda gradient: gradient.where(counts, 0))
         for use in uses:
             if use.inputs is None and not layer.is_embedding:
                 continue
