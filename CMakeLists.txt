@@ -50,7 +50,7 @@ endif()
 
 set(strip_sources
     quantize.c dequantize.c ranges.c costs.c fit.c histogram.c cast.c stage.c wide.c strip.c walk.c core.c
-    traffic.c round_tile.c ggml.c grid_tile.c)
+    traffic.c round_tile.c ggml.c grid_tile.c look_up.c)
 list(TRANSFORM strip_sources PREPEND qtool/native/)
 
 # An editable install imports qtool from the checkout, so the libraries must lie there.

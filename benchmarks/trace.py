@@ -104,8 +104,8 @@ def speed(name, path, model, inputs):
 
 def memory(name, path, inputs, folder):
     peaks = {}
-    for count in (EXAMPLES // 8, EXAMPLES):
-        np.save(folder / "in.npy", inputs[:count])
+    for count in (EXAMPLES, 2 * EXAMPLES):
+        np.save(folder / "in.npy", np.resize(inputs, (count, *inputs.shape[1:])))
         options = "-o", folder / "layers.npz", "--threads", 1, "-q"
         peaks[count] = peak_mib(measured(QTOOL, "trace", path, folder / "in.npy", *options))
         (folder / "layers.npz").unlink()

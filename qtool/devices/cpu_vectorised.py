@@ -22,6 +22,7 @@ from qtool.ops.dequantize import Dequantize
 from qtool.ops.gemm import Product, Stage, Variant, WideStage
 from qtool.ops.ggml import DecodeBlocks, EncodeBlocks
 from qtool.ops.ggml.grid_tile import RoundGridTile
+from qtool.ops.look_up import LookUp
 from qtool.ops.quantize import Quantize
 from qtool.ops.round_tile import RoundTile
 from qtool.ops.rule import Rule
@@ -197,6 +198,8 @@ def _describe(op: Op) -> tuple[int, Fields, NDArray | None]:
         case Histogram():
             fields = {"shift": op.shift, "prefixes": op.prefixes}
             return Routine.HISTOGRAM, fields | _source(op.source), None
+        case LookUp():
+            return Routine.LOOK_UP, {}, op.table
     raise DeviceError(f"cpu-vectorised has no kernel for {type(op).__name__}: use --device cpu-ref")
 
 

@@ -51,16 +51,13 @@ def table_step(layer: Layer, function: Callable[[NDArray], NDArray], **numbers: 
     )
 
 
-def looked_up(table: NDArray, *codes: NDArray) -> NDArray:
-    """Return a table's entries by the bits of one code, or of two 8-bit codes that broadcast."""
-    arrays = np.broadcast_arrays(*codes)
-    high, *low = (array.reshape(-1).view(f"u{array.itemsize}") for array in arrays)
-    result = np.empty(high.size, table.dtype)
+def looked_up(table: NDArray, codes: NDArray) -> NDArray:
+    """Return a table's entries by the bits of the codes."""
+    bits, result = codes.reshape(-1).view(f"u{codes.itemsize}"), np.empty(codes.size, table.dtype)
     for first in range(0, result.size, PIECE):
         part = slice(first, first + PIECE)
-        index = high[part] * np.uint16(256) + low[0][part] if low else high[part]
-        table.take(index, out=result[part], mode="wrap")  # the default mode copies `out`
-    return result.reshape(arrays[0].shape)
+        table.take(bits[part], out=result[part], mode="wrap")  # the default mode copies `out`
+    return result.reshape(codes.shape)
 
 
 def all_codes(value: Value) -> NDArray:

@@ -19,13 +19,18 @@ from qtool.ops.base import Chunk
 from qtool.ops.convolution import Convolution
 from qtool.ops.gemm import Stage
 from qtool.run.stream import Stream
-from qtool.types.dtype import NDArray
+from qtool.types.dtype import DType, NDArray
 
 Known = Mapping[Value, NDArray]
 
 
 def array_of(value: Value, known: Known) -> NDArray:
     return known[value] if value.data is None else value.constant().values()[None]
+
+
+def output_in(room: NDArray | None, size: int, dtype: DType) -> NDArray:
+    """Return the flat array for a result: the `room` that waits for it, or else a new one."""
+    return room if room is not None and room.size == size else np.empty(size, dtype.storage)
 
 
 class Tail(NamedTuple):
@@ -119,6 +124,6 @@ class WeightedStep(Step):
     ) -> NDArray:
         codes = np.ascontiguousarray(x, op.source.storage).reshape(-1)
         size = len(x) * self.layer.output.size
-        out = room if room is not None and room.size == size else np.empty(size, op.target.storage)
+        out = output_in(room, size, op.target)
         stream.call(op, Chunk(0, size, codes, out))
         return out.reshape(len(x), *self.layer.output.shape)

@@ -24,6 +24,7 @@ from qtool.run.stream import Stream, cut
 from qtool.types.dtype import NDArray, Shape
 
 KEEPS = ("accumulators", "constants", "state")
+BATCH_VALUES = 1 << 23  # of the largest layer: with fewer at a time, Python sets the pace
 
 
 class Prepared(NamedTuple):
@@ -224,7 +225,7 @@ class Trace:
                 run_part(part)
             return
         largest = max(value.size for step in steps for value in step.layer.results)
-        together = max(1, 4 * stream.chunk_values // largest)
+        together = max(1, min(32 * stream.chunk_values, BATCH_VALUES) // largest)
         share = -(-self.examples // stream.threads)
         stream.each(cut(range(self.examples), min(together, share)), run_part)
 

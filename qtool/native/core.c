@@ -38,6 +38,7 @@ i32 qt_execute(i32 routine, const qt_op *op, qt_call *call) {
         [QT_CONVOLVE] = convolve_chunk,
         [QT_ROUND_TILE] = round_tile_chunk,
         [QT_GRID_TILE] = grid_tile_chunk,
+        [QT_LOOK_UP] = look_up_chunk,
     };
     /* Other libraries in the process may have set flush-to-zero or another rounding mode. */
     fenv_t callers;

@@ -35,7 +35,8 @@ enum {
     QT_PACK_FILTERS,
     QT_CONVOLVE,
     QT_GRID_TILE,
-    QT_ROUND_TILE
+    QT_ROUND_TILE,
+    QT_LOOK_UP
 };
 
 /* Packed B takes K x N bytes, with K rounded up to a multiple of the first, plus the second. */
@@ -92,6 +93,7 @@ QT_EXPORT extern i64 qt_in_order;
 typedef i32 qt_routine(const qt_op *op, qt_call *call);
 qt_routine cast_chunk, quantize_chunk, fit_chunk, dequantize_chunk, ranges_chunk, costs_chunk,
     histogram_chunk, stage_chunk, pack_chunk, product_chunk, wide_stage_chunk, pack_filters_chunk,
-    convolve_chunk, ggml_encode_chunk, ggml_decode_chunk, grid_tile_chunk, round_tile_chunk;
+    convolve_chunk, ggml_encode_chunk, ggml_decode_chunk, grid_tile_chunk, round_tile_chunk,
+    look_up_chunk;
 
 #endif

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import asdict, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import IO
@@ -16,10 +16,8 @@ from typing import IO
 import numpy as np
 
 from qtool.arrays import Entry, Memory, Reader, Writer, copy
-from qtool.devices import open_device
-from qtool.devices.base import Device
 from qtool.errors import InputError
-from qtool.ops.base import Chunk, Kernel, Loading, Op, Parameters, Tally
+from qtool.ops.base import Chunk, Loading, Op, Parameters, Tally
 from qtool.ops.factor import damped, factorize
 from qtool.ops.output_error import measure
 from qtool.ops.products import MatrixStatistics, diagonal
@@ -59,12 +57,6 @@ def run_calibrated(stream: Stream, job: CalibratedJob, out: Entry[Writer]) -> li
     return [text for text in dict.fromkeys(held.warnings) if text not in job.warnings]
 
 
-@cache
-def _on_host(device: Device) -> Device:
-    """Return the device that runs the rounding loop, which is no work for a GPU."""
-    return open_device("auto")[0] if device.name == "cl" else device
-
-
 class HeldTensor:
     """A tensor's codes and scales in memory, while its matrices are converted."""
 
@@ -78,7 +70,6 @@ class HeldTensor:
         self.height = self.codes.size // self.width // job.matrices
         self.warnings: list[str] = []
         self._has_all_scales = False
-        self._kernels: dict[Op, Kernel] = {}
         self._advance = stream.advance
 
     def original(self, number: int) -> NDArray:
@@ -209,9 +200,7 @@ class HeldTensor:
         return StoredScales(self.codes, rows, self._call_on_host, encoding, stored, whole.op.rule)
 
     def _call_on_host(self, op: Op, chunk: Chunk) -> None:
-        if op not in self._kernels:
-            self._kernels[op] = _on_host(self.stream.device).prepare(op)
-        self.stream.count(self._kernels[op](chunk))
+        self.stream.count(self.stream.host_kernel(op)(chunk))
 
     def _decoder(self, dtype: DType) -> DequantizeJob:
         whole = self.job.whole

@@ -18,6 +18,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from qtool.arrays import Header, Memory, Reader, Writer
+from qtool.devices import open_device
 from qtool.devices.base import Device
 from qtool.errors import Error, InputError
 from qtool.ops.base import Chunk, Kernel, Op, Tally
@@ -77,6 +78,12 @@ class Stream:
 
     def kernel(self, op: Op) -> Kernel:
         return self._kernels.get(op) or self._kernels.setdefault(op, self.device.prepare(op))
+
+    def host_kernel(self, op: Op) -> Kernel:
+        """Return the kernel of an op that is no work for OpenCL, and that reports name as such."""
+        if op not in self._kernels and self.device.name == "cl":
+            self._kernels[op] = open_device("auto")[0].prepare(op)
+        return self.kernel(op)
 
     def call(self, op: Op, chunk: Chunk) -> Tally:
         return self.timed(self.kernel(op), chunk)

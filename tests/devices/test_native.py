@@ -24,6 +24,7 @@ from qtool.ops.calibrate import Fit, Ranges
 from qtool.ops.cast import Cast
 from qtool.ops.dequantize import Dequantize
 from qtool.ops.gemm import Product, Stage
+from qtool.ops.look_up import LookUp
 from qtool.ops.quantize import Quantize
 from qtool.ops.rule import Rule
 from qtool.types import table as dtypes
@@ -54,6 +55,13 @@ def native(request, monkeypatch):
 @pytest.mark.parametrize("group", GROUPS)
 def test_kernels_equal_the_reference(native, group):
     check_all(native, group)
+
+
+def test_a_table_of_pairs_is_looked_up_as_the_reference_does(native, rng):
+    op, (a, b) = LookUp(rng.integers(0, 256, (256, 256), "u1")), np.indices((256, 256), "u1")
+    for count in (1, 7, 9, a.size):
+        chunk = Chunk(0, count, a.flat[:count], np.empty(count, "u1"), Parameters(b.flat[:count]))
+        check(native.prepare(op), op, chunk)
 
 
 @pytest.mark.parametrize("fault", ["code", "count", "overrun"])

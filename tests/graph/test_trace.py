@@ -263,7 +263,7 @@ def test_a_shape_that_the_inputs_do_not_give_is_refused(rng):
 
 
 def test_memory_does_not_grow_with_the_number_of_inputs(run, monkeypatch):
-    monkeypatch.setenv("QTOOL_CHUNK", "16384")
+    monkeypatch.setenv("QTOOL_CHUNK", "2048")
     peaks = []
     for count in (1, 500, 4000):
         np.save("in.npy", np.zeros((count, 8, 8, 3), np.int8))

@@ -3,47 +3,63 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from qtool.errors import InputError
-from qtool.graph.codes import all_codes, in_pieces, looked_up, multiplier_of, rescaled
+from qtool.graph.codes import all_codes, in_pieces, multiplier_of, rescaled
 from qtool.graph.model import Layer
 from qtool.graph.records import BYTES, NUMBERS, REFERENCE, Operator, Rule, exact
 from qtool.graph.shapes import require_shape
-from qtool.graph.step import HostStep, Step
+from qtool.graph.step import Step, output_in
+from qtool.ops.base import Chunk, Parameters
+from qtool.ops.look_up import LookUp
+from qtool.run.stream import Stream
 from qtool.types.dtype import NDArray
 from qtool.types.table import BOOL
 
 Formula = Callable[[NDArray, NDArray], NDArray]
 PAIR = ("x", "y")
+TABLE_PAYS = 1 << 13  # values in one call, which is seldom the only one
+
+
+@dataclass(frozen=True, eq=False)
+class PairStep(Step):
+    """A function of two values, on the host. For many bytes, it becomes a table of all pairs."""
+
+    function: Formula
+
+    @cached_property
+    def _table(self) -> LookUp:
+        x, y = (all_codes(value) for value in self.reads)
+        parts = np.split(x[:, None], 8)  # larger ones would each map new memory
+        results = np.concatenate([self.function(part, y) for part in parts])
+        return LookUp(results.astype(self.layer.output.dtype.storage).view(np.uint8))
+
+    def compute(self, stream: Stream, *arrays: NDArray) -> NDArray:
+        return self._compute_in(None, stream, *arrays)
+
+    def _compute_in(self, room: NDArray | None, stream: Stream, *arrays: NDArray) -> NDArray:
+        output = self.layer.output
+        a, b = np.broadcast_arrays(*aligned(output.shape, arrays))
+        has_bytes = all(value.dtype in BYTES for value in self.reads) and output.dtype.bits == 8
+        with np.errstate(all="ignore"):
+            if not (has_bytes and a.size >= TABLE_PAYS):
+                return in_pieces(self.function, output, a, b)
+            kernel = stream.host_kernel(self._table)
+        out = output_in(room, a.size, output.dtype)
+        first, second, results = (array.ravel().view(np.uint8) for array in (a, b, out))
+        kernel(Chunk(0, a.size, first, results, Parameters(second)))
+        return out
 
 
 def pairwise(layer: Layer, function: Formula, **numbers: ArrayLike) -> Step:
-    """Make a step from a function of two values. For many bytes, it is a table of all pairs."""
-    x, y, output = layer.x, layer.input("y"), layer.output
+    x, y = layer.x, layer.input("y")
     require_shape(layer, np.broadcast_shapes(x.shape, y.shape))
-    has_bytes = x.dtype in BYTES and y.dtype in BYTES
-    done = 0
-
-    @cache
-    def table() -> NDArray:
-        parts = np.split(all_codes(x)[:, None], 8)  # larger ones would each map new memory
-        return np.concatenate([function(part, all_codes(y)) for part in parts]).astype(
-            output.dtype.storage
-        )
-
-    def compute(*arrays: NDArray) -> NDArray:
-        nonlocal done
-        a, b = aligned(output.shape, arrays)
-        done += max(len(a), len(b)) * output.size
-        if has_bytes and done >= 2**15:  # a table costs as much as twice so many values
-            return looked_up(table(), a, b)
-        return in_pieces(function, output, a, b)
-
-    return HostStep(layer, (x, y), compute, numbers=numbers)
+    return PairStep(layer, (x, y), function, numbers=numbers)
 
 
 def aligned(shape: tuple[int, ...], arrays: tuple[NDArray, ...]) -> list[NDArray]:
