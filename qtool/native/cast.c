@@ -6,7 +6,6 @@
 
 /* Where a cast is a quantize or dequantize, these are the parameters of every value. */
 static const float ONE = 1, ZERO = 0;
-#define EVERY_VALUE 31
 
 typedef struct {
     const qt_op *op;
@@ -140,7 +139,7 @@ static void from_float32(const Cast *c, const void *data) {
         float32_to_float(c, x);
     } else if (fits_int32(t)) {
         qt_rule rule = {1, QT_OFFSET_AFTER, c->op->rule.rounding};
-        Operands in = {{x, FLOAT32}, &ONE, &ONE, &ZERO, n, EVERY_VALUE};
+        Operands in = {{x, FLOAT32}, &ONE, &ONE, &ZERO, n, EVERY_VALUE, true};
         quantize_into(c->out, &in, t, rule, c->traffic, c->call);
     } else {
         double wide[STRIP] ALIGNED;
@@ -202,7 +201,7 @@ QT_INLINE i64 pack_integers(const Cast *c, const any_i32 *x, i32 lowest, i32 hig
         }
         pack(&p, first, codes);
     }
-    return count_clamped(&p) + sum_lanes((const i32 *)&wrapped);
+    return count_clamped(&p, c->n) + sum_lanes((const i32 *)&wrapped);
 }
 #endif
 

@@ -30,7 +30,7 @@ typedef struct {
     char *out;
     i32 bits;
     Bits lowest, highest, least; /* Ints for codes of 16 bits, and else Twins */
-    Twins saturated;
+    Twins unchanged, offset;
 } Packer;
 
 QT_INLINE bool can_pack(qt_type t, i64 n) {
@@ -39,28 +39,37 @@ QT_INLINE bool can_pack(qt_type t, i64 n) {
 
 QT_INLINE Packer packer(void *out, i32 bits, i32 lowest, i32 highest) {
     if (bits == 16)
-        return (Packer){out, 16, X86(set1_epi32)(lowest), X86(set1_epi32)(highest), {0}, {0}};
-    return (Packer){out, bits, X86(set1_epi16)(lowest), X86(set1_epi16)(highest), {0}, {0}};
+        return (Packer){out, 16, X86(set1_epi32)(lowest), X86(set1_epi32)(highest), {0}, {0}, {0}};
+    return (Packer){out, bits, X86(set1_epi16)(lowest), X86(set1_epi16)(highest), {0}, {0}, {0}};
 }
 
-/* Whole numbers as integers. NaN and those beyond int32 give INT32_MIN. */
-QT_INLINE Ints to_integers(const float *whole) {
-    return (Ints)X86(cvttps_epi32)(*(const Floats *)whole);
+/* A packer of 4 or 8 bits that takes codes without their offset, which is a code too. */
+QT_INLINE Packer offset_packer(void *out, i32 bits, i32 lowest, i32 highest, i32 offset) {
+    Packer p = packer(out, bits, lowest - offset, highest - offset);
+    p.offset += (int16_t)offset;
+    return p;
+}
+
+/* Rounds as qt_round does, to integers. NaN and numbers beyond int32 give INT32_MIN. */
+QT_INLINE Ints to_integers(float *x, i32 rounding) {
+    if (rounding == QT_HALF_EVEN) return (Ints)X86(cvtps_epi32)(*(const Floats *)x);
+    if (rounding == QT_HALF_AWAY) ALL_LANES x[i] += qt_copysign(0x1.fffffep-2f, x[i]);
+    return (Ints)X86(cvttps_epi32)(*(const Floats *)x);
 }
 
 QT_INLINE Bits pack_two(Packer *p, const Ints *codes) {
     Bits twins = X86(packs_epi32)((Bits)codes[0], (Bits)codes[1]);
     Bits clamped = X86(min_epi16)(X86(max_epi16)(twins, p->lowest), p->highest);
     p->least = X86(min_epi16)(p->least, twins);
-    p->saturated -= (Twins)clamped != (Twins)twins;
-    return (Bits)((Twins)clamped & 0xff);
+    p->unchanged -= (Twins)clamped == (Twins)twins;
+    return (Bits)(((Twins)clamped + p->offset) & (int16_t)((1 << p->bits) - 1));
 }
 
 /* A saturating pack would hide which codes were beyond 16 bits, so these are clamped first. */
 QT_INLINE Shorts pack_one(Packer *p, Ints codes) {
     Ints clamped = (Ints)X86(min_epi32)(X86(max_epi32)((Bits)codes, p->lowest), p->highest);
     p->least = X86(min_epi32)(p->least, (Bits)codes);
-    p->saturated = (Twins)((Ints)p->saturated - (clamped != codes));
+    p->unchanged = (Twins)((Ints)p->unchanged - (clamped == codes));
     return narrow_16(clamped & 0xffff);
 }
 
@@ -72,13 +81,18 @@ QT_INLINE void pack(Packer *p, i64 at, const Ints *codes) {
         return;
     }
     Twins pairs = (Twins)in_order(X86(packus_epi16)(pack_two(p, codes), pack_two(p, codes + 2)));
-    if (p->bits == 8) *(Twins *)(p->out + at) = pairs;
-    else *(Shorts *)(p->out + at / 2) = low_bytes((pairs & 0x0f) | (pairs >> 4 & 0xf0));
+    if (p->bits == 8) {
+        *(Twins *)(p->out + at) = pairs;
+    } else { /* the first of each pair, plus 16 times the second */
+        Bits bytes = X86(maddubs_epi16)((Bits)pairs, X86(set1_epi16)(16 << 8 | 1));
+        *(Shorts *)(p->out + at / 2) = low_bytes(bytes);
+    }
 }
 
-QT_INLINE i32 count_clamped(const Packer *p) {
-    Ints both = ((Ints)p->saturated & 0xffff) + ((Ints)p->saturated >> 16);
-    return sum_lanes((const i32 *)&both);
+/* How many of the `n` codes that were packed lay outside the limits. */
+QT_INLINE i64 count_clamped(const Packer *p, i64 n) {
+    Ints both = ((Ints)p->unchanged & 0xffff) + ((Ints)p->unchanged >> 16);
+    return n - sum_lanes((const i32 *)&both);
 }
 
 /* Whether a code may have been INT32_MIN. */

@@ -105,21 +105,26 @@ void quantize_strip(i32 *codes, const Operands *in, qt_type t, qt_rule rule, Tra
 }
 
 #ifdef PACKED
-/* False, with nothing tallied, if a code may be NaN or beyond int32. */
-QT_INLINE bool quantize_packed(Packer p, Operands in, FORM, qt_rule rule, Traffic traffic,
-                               qt_call *tally) {
+/* False, with nothing tallied, if a code may be NaN or beyond int32. `packer_adds` says that the
+ * packer has the offset, so that the conversion to integers can do the rounding. */
+QT_INLINE bool quantize_packed(Packer p, Operands in, FORM, qt_rule rule, bool packer_adds,
+                               Traffic traffic, qt_call *tally) {
     for (i64 first = 0; first < in.n; first += PACKED) {
         Ints codes[4];
         UNROLLED for (i64 k = 0, at = first; k < 4; k++, at += LANES) {
             move_traffic(&traffic, at);
             LOAD_OPERANDS;
-            ALL_LANES x[i] = qt_integer_code(x[i], factor[i], offset[i], rule);
-            codes[k] = to_integers(x);
+            if (packer_adds) {
+                ALL_LANES x[i] = rule.reciprocal ? x[i] * factor[i] : qt_divide(x[i], factor[i]);
+            } else {
+                ALL_LANES x[i] = qt_integer_code(x[i], factor[i], offset[i], rule);
+            }
+            codes[k] = to_integers(x, packer_adds ? rule.rounding : QT_TOWARD_ZERO);
         }
         pack(&p, first, codes);
     }
     if (saw_minimum(&p)) return false;
-    tally->saturated += count_clamped(&p);
+    tally->saturated += count_clamped(&p, in.n);
     return true;
 }
 #endif
@@ -128,10 +133,18 @@ void quantize_into(void *out, const Operands *in, qt_type t, qt_rule rule, Traff
                    qt_call *tally) {
 #ifdef PACKED
     if (can_pack(t, in->n)) {
-        Packer p = packer(out, t.bits, (i32)qt_lowest(t), (i32)qt_highest(t));
+        i32 lowest = (i32)qt_lowest(t), highest = (i32)qt_highest(t);
         bool done = false;
-        WITH_RULE(
-            WITH_OPERANDS(in, done = quantize_packed(p, *in, X, SHIFTED, RULE, traffic, tally)))
+#define PACK(packer_adds) \
+    WITH_OPERANDS(in, done = quantize_packed(p, *in, X, SHIFTED, RULE, packer_adds, traffic, tally))
+        if (in->one_offset && rule.offset == QT_OFFSET_AFTER && t.bits <= 8) {
+            Packer p = offset_packer(out, t.bits, lowest, highest, (i32)in->offset[0]);
+            IF_RULE(0, QT_OFFSET_AFTER, PACK(true))
+            IF_RULE(1, QT_OFFSET_AFTER, PACK(true))
+        } else {
+            Packer p = packer(out, t.bits, lowest, highest);
+            WITH_RULE(PACK(false))
+        }
         if (done) return;
     }
 #endif
@@ -197,7 +210,8 @@ Operands load_operands(float *strip, const qt_op *op, const qt_call *call, const
     const any_float *factor = spread(&p->factor, walk);
     const any_float *scale = wanted && p->factor.reciprocal ? spread(&p->scale, walk) : factor;
     Values x = load_source(strip, op, call, walk->index, walk->n, op->target.bits == 32);
-    return (Operands){x, scale, factor, spread(&p->offset, walk), walk->n, walk->shift};
+    bool one_offset = !p->offset.stored || walk->shift == EVERY_VALUE;
+    return (Operands){x, scale, factor, spread(&p->offset, walk), walk->n, walk->shift, one_offset};
 }
 
 void quantize_walk(Output *output, Walk *walk, Parameters *p, i64 further) {

@@ -11,6 +11,7 @@ typedef struct {
     const any_float *scale, *factor, *offset;
     i64 n;
     i32 shift;
+    bool one_offset; /* whether all values have the same one */
 } Operands;
 
 /* Compiles a statement for each form that a strip can have, as two constants: X is the input's

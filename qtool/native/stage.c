@@ -48,7 +48,7 @@ QT_INLINE i64 stage_as(void *out, const qt_op *op, const any_i32 *accumulators, 
             }
             pack(&p, first, four);
         }
-        return count_clamped(&p);
+        return count_clamped(&p, n);
     }
 #endif
     i32 codes[STRIP] ALIGNED, saturated[LANES] = {0}, last[LANES] = {0};

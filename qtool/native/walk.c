@@ -89,7 +89,7 @@ bool walk_next(Walk *w) {
     i64 width = w->block[2];
     bool regular =
         w->piece_count == 1 && w->pieces->phase == 0 && width >= LANES && !(width & (width - 1));
-    w->shift = only_block(w) >= 0 ? 31 : regular ? __builtin_ctzll(width) : 0;
+    w->shift = only_block(w) >= 0 ? EVERY_VALUE : regular ? __builtin_ctzll(width) : 0;
     return true;
 }
 

@@ -10,6 +10,9 @@ typedef struct {
     i64 block, phase, length;
 } Piece;
 
+/* The `shift` of a strip that lies in one block, so that every value takes the first item. */
+#define EVERY_VALUE 31
+
 /* A position in a chunk, which `walk_next` moves on by one strip. The triples are over the planes,
  * rows and columns of the grid: `place` is a value, `block_place` its block, and `phase` how far
  * into that block it lies. */
