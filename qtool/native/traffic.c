@@ -47,9 +47,9 @@ static Cursor cursor(const void *array, i64 bits, i64 index) {
 Traffic traffic_at(Output *o, i64 index, i64 further) {
     const void *data = o->call->data, *out = o->call->out;
     i64 from = o->op->source.bits, to = o->op->target.bits;
-    i64 lead = qt_in_order ? STRIP / 2 : FRONTS * STRIP, whole = index + lead;
+    i64 lead = qt_in_order ? STRIP * 3 / 4 : FRONTS * STRIP, whole = index + lead;
     i64 part = qt_in_order ? whole : whole - index % lead + index % lead / FRONTS;
-    Traffic t = {.streamed = o->past_cache ? o : NULL};
+    Traffic t = {.streamed = o->past_cache ? o : NULL, .passing = o->past_cache && qt_in_order};
     if (to > from && !o->past_cache)
         t.wider = cursor(out, to, part), t.narrower = cursor(data, from, whole + further);
     else t.wider = cursor(data, from, part + further), t.narrower = cursor(out, to, whole);

@@ -52,6 +52,7 @@ typedef struct {
     Cursor wider, narrower;
     i64 apart, advance; /* the bytes between the fronts of `wider`, and by which they move on */
     Output *streamed;   /* if not NULL, `narrower` has only its step, which is the output's */
+    bool passing;       /* whether `wider` is too large to be worth a place in the cache */
 } Traffic;
 #define NO_TRAFFIC ((Traffic){0})
 
@@ -60,12 +61,18 @@ Traffic traffic_at(Output *o, i64 index, i64 further);
 
 /* A hint, which cannot fault. It goes into L2, since L1 has too few misses in flight. */
 #define FETCH(address) __builtin_prefetch((void *)(address), 0, 2)
+/* An AMD core reads memory faster if the lines need not move on to L3 after their use. */
+#define FETCH_IN_PASSING(address) __builtin_prefetch((void *)(address), 0, 0)
 
 /* A loop calls this with each vector. Two fetches cover a narrower array of up to 16 bits. */
 QT_INLINE void move_traffic(Traffic *t, u64 at) {
     if (at % (FRONTS * TURN)) return;
     Cursor *wider = &t->wider, *narrower = &t->narrower;
-    UNROLLED for (i64 k = 0; k < FRONTS; k++) FETCH(wider->next + k * t->apart);
+    if (t->passing) {
+        UNROLLED for (i64 k = 0; k < FRONTS; k++) FETCH_IN_PASSING(wider->next + k * t->apart);
+    } else {
+        UNROLLED for (i64 k = 0; k < FRONTS; k++) FETCH(wider->next + k * t->apart);
+    }
     wider->next += t->advance;
     if (t->streamed) {
         send_lines(t->streamed, narrower->step * FRONTS);
