@@ -20,7 +20,7 @@ from qtool.formats.foreign import suffix_of
 from qtool.formats.limits import WORD_BITS
 from qtool.formats.text import debuggers, spooled
 from qtool.formats.text.labels import OUT_OF_ORDER, Count, without_symbols
-from qtool.formats.text.lines import Block, Text, uncommented
+from qtool.formats.text.lines import SPACE, Block, Text, uncommented
 from qtool.formats.text.numbers import UNKNOWN_BITS, hex_bytes, hex_values, not_a_number
 from qtool.formats.text.titles import rows_of
 from qtool.storage.disk import Region
@@ -236,10 +236,19 @@ def _layout(
 
 def _plain(block: Block) -> Block:
     """Return the block in lower case, without Verilog's `8'h` and underscores, or gdb's symbols."""
-    text = (without_symbols(block.text)).lower().replace("_", "")
+    text = without_symbols(block.text).lower().replace("_", "")
     if "'" in text:
         text = re.sub(r"\b\d*'s?h", "", text)
-    return block.with_text(text.replace(" :", ":").replace(":", ": ") if ":" in text else text)
+    if ":" in text and not _colons_end_words(text):
+        text = text.replace(" :", ":").replace(":", ": ")
+    return block.with_text(text)
+
+
+def _colons_end_words(text: str) -> bool:
+    """Tell whether each colon has a space after it and none before, more quickly than a search."""
+    characters = np.frombuffer(f" {text} ".encode(), np.uint8)
+    is_colon, is_space = characters[1:-1] == ord(":"), characters == SPACE
+    return not (is_colon & (is_space[:-2] | ~is_space[2:])).any()
 
 
 def _bad_word(block: Block) -> InputError:
