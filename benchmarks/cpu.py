@@ -184,12 +184,7 @@ def with_avx2(function):
 
 def race_politely(contenders, repeats=REPEATS):
     """PyTorch's threads spin for a while after a call: let them stop before the next is timed."""
-    turns = {}
-    for name, function in contenders.items():
-        turns[name] = function
-        if name == "PyTorch":
-            turns["pause"] = partial(time.sleep, 0.03)
-    return {name: timing for name, timing in race(turns, repeats).items() if name != "pause"}
+    return race(contenders, repeats, after=lambda name: name == "PyTorch" and time.sleep(0.03))
 
 
 def verified(job, contenders):

@@ -1,5 +1,6 @@
 """Timing and reporting that every suite shares. A suite is a module whose `rows()` yields Rows."""
 
+import random
 import statistics
 import time
 from dataclasses import dataclass, field
@@ -44,16 +45,23 @@ class Row:
     note: str = ""
 
 
-def race(contenders, repeats=9):
-    """Time each of a dict of functions, warm and in turns, so that drift hits all alike."""
-    timings = {name: Timing([]) for name in contenders}
-    for function in contenders.values():
-        function()
-    for _ in range(repeats):
-        for name, function in contenders.items():
+def race(contenders, repeats=9, before=None, after=None):
+    """Time each of a dict of functions, warm and in turns, so that drift hits all alike.
+
+    The order is shuffled in each round, since a call pays for what the one before it left in the
+    cache. `before` and `after` are called around each turn with its name, and are not timed.
+    """
+    timings, rng = {name: Timing([]) for name in contenders}, random.Random(0)
+    for is_warm in [False] + [True] * repeats:
+        for name, function in rng.sample(list(contenders.items()), len(contenders)):
+            if before:
+                before(name)
             started = time.perf_counter()
             function()
-            timings[name].seconds.append(time.perf_counter() - started)
+            if is_warm:
+                timings[name].seconds.append(time.perf_counter() - started)
+            if after:
+                after(name)
     return timings
 
 

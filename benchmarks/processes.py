@@ -40,12 +40,8 @@ def run(*command):
 
 def fresh_race(jobs, folder, repeats=9):
     """Race commands, each given with the file or folder that it makes. Removing that is untimed."""
-    contenders = {}
-    for name, (output, command) in jobs.items():
-        contenders[name, "clear"] = partial(_remove, folder / output)
-        contenders[name] = partial(run, *command)
-    timings = race(contenders, repeats)
-    return {name: timings[name] for name in jobs}
+    contenders = {name: partial(run, *command) for name, (_, command) in jobs.items()}
+    return race(contenders, repeats, before=lambda name: _remove(folder / jobs[name][0]))
 
 
 def _remove(path):
