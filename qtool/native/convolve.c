@@ -174,6 +174,18 @@ static void sum_panel(Work *w, const char *const *windows, i64 count, i64 first,
     }
 }
 
+/* While the results from `index` on are staged, the next band's input and the next strip's place in
+ * the output are fetched. The input's position is estimated from the output's. */
+static Traffic traffic_from(const Work *w, i64 index) {
+    const qt_convolution *c = &w->l.c;
+    double inputs = (double)c->down.inputs * c->across.inputs * c->groups * c->depth;
+    double outputs = (double)c->down.outputs * c->across.outputs * c->filters;
+    double bytes = inputs / outputs * w->op->source.bits / 8; /* of input, for each result */
+    Cursor in = {(uintptr_t)w->call->data + (i64)(index * bytes) + BAND_BYTES, bytes * TURN + 1};
+    Cursor out = cursor(w->call->out, w->op->target.bits, index + STRIP);
+    return (Traffic){in, out, .apart = in.step, .advance = FRONTS * in.step};
+}
+
 /* Writes the next `n` results, from `totals` for int16 codes, or else from `sums`. */
 static void store_results(Work *w, i64 n) {
     qt_call *call = w->call;
@@ -185,7 +197,9 @@ static void store_results(Work *w, i64 n) {
         i64 count = MIN(STRIP, n - at), index = w->done + at;
         void *out = address(call->out, w->op->target, index);
         if (wide) wide_stage_strip(w->op, call, w->totals + at, index, count);
-        else stage_strip(out, w->op, call, (i32 *)w->sums + at, index, count, NO_TRAFFIC);
+        else
+            stage_strip(out, w->op, call, (i32 *)w->sums + at, index, count,
+                        traffic_from(w, index));
     }
     w->done += n;
 }

@@ -40,10 +40,6 @@ void output_finish(Output *o) {
 #endif
 }
 
-static Cursor cursor(const void *array, i64 bits, i64 index) {
-    return (Cursor){(uintptr_t)array + (index * bits >> 3), bits * TURN / 8};
-}
-
 Traffic traffic_at(Output *o, i64 index, i64 further) {
     const void *data = o->call->data, *out = o->call->out;
     i64 from = o->op->source.bits, to = o->op->target.bits;

@@ -47,6 +47,10 @@ typedef struct {
     i64 step; /* the bytes of TURN values */
 } Cursor;
 
+QT_INLINE Cursor cursor(const void *array, i64 bits, i64 index) {
+    return (Cursor){(uintptr_t)array + (index * bits >> 3), bits * TURN / 8};
+}
+
 /* What the loop over a strip has to move. If it moves less, nothing is lost but time. */
 typedef struct {
     Cursor wider, narrower;
@@ -66,7 +70,7 @@ Traffic traffic_at(Output *o, i64 index, i64 further);
 
 /* A loop calls this with each vector. Two fetches cover a narrower array of up to 16 bits. */
 QT_INLINE void move_traffic(Traffic *t, u64 at) {
-    if (at % (FRONTS * TURN)) return;
+    if (at % (FRONTS * TURN) || !t->advance) return;
     Cursor *wider = &t->wider, *narrower = &t->narrower;
     if (t->passing) {
         UNROLLED for (i64 k = 0; k < FRONTS; k++) FETCH_IN_PASSING(wider->next + k * t->apart);
