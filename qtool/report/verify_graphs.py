@@ -48,7 +48,7 @@ def plot_ranking(report: Report, path: str) -> bytes:
     panel.bar_label(bars, labels, padding=3, fontsize="small")
     panel.set_yticks(ranks, [printable(layer["name"]) for layer in layers], parse_math=False)
     panel.invert_yaxis()
-    panel.margins(x=0.25, y=0.01)
+    panel.margins(x=0.35, y=0.01)
     panel.set_xlabel("share of the output's error (%), and the output's SQNR from this layer alone")
     title = f"The worst {len(layers)} of {len(report['layers'])} layers\n{_summary(report)}"
     figure.suptitle(title, fontsize="medium", parse_math=False)

@@ -47,7 +47,7 @@ def located(path: str) -> dict[str, Any]:
 
 def reason(error: Exception) -> str:
     """Return another library's error, in one line of moderate length."""
-    text = " ".join(str(error).split())
+    text = " ".join(str(error).split()).removesuffix(".")
     if len(text) > 300:
         text = f"{text:.300}..."
     return f"{type(error).__name__}: {text}"
