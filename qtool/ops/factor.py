@@ -18,6 +18,8 @@ from qtool.types.dtype import NDArray
 LEAST_DAMPING, MOST_DAMPING = 0.1, 1.0
 RETRIES = (1, 3, 10)  # times the damping: the first with which H can be factored is used
 SMALLEST_HALF = 64  # a triangle of this size is inverted in one piece
+ENOUGH_TOKENS = 8  # for each input: with fewer, an error that was fitted to them is too low
+PROBES = 64  # vectors of random errors, with which the damping's part of the pivots is estimated
 
 
 class Factor(NamedTuple):
@@ -26,6 +28,7 @@ class Factor(NamedTuple):
     pivots: NDArray  # D, in the entries' own order: what an error costs once others make up for it
     unit: float  # what the pivots are to be multiplied by
     extra_damping: float | None  # the damping that was used, if the usual one did not suffice
+    added: NDArray  # what the damping added to H's diagonal, in the order of `lower`
 
     def dense(self) -> NDArray:
         """Return `lower` as one square matrix."""
@@ -34,6 +37,29 @@ class Factor(NamedTuple):
             height, stop = panel.shape
             whole[stop - height : stop, :stop] = panel
         return whole
+
+    def costs(self, tokens: int | None) -> NDArray:
+        """Return what each entry's error costs under H itself, as far as the tokens show that.
+
+        The pivots overstate it, and many times so where one direction holds most of H: the damping
+        grows with that direction, though others make up for nearly all of an error in it.
+        """
+        signs = np.array([-1, 1], np.float32)
+        moves = np.random.default_rng(0).choice(signs, (len(self.order), PROBES))
+        for panel in reversed(self.lower):  # solves L^T moves = errors
+            height, stop = panel.shape
+            start = stop - height
+            corner = panel[:, start:] + np.eye(height, dtype=np.float32)
+            moves[start:stop] = _inverse(corner).T @ moves[start:stop]
+            moves[:start] -= panel[:, :start].T @ moves[start:stop]
+        damping = self.added @ np.square(moves).mean(axis=1) / self.pivots.sum(dtype=np.float64)
+        trusted = 1 - doubt_for(len(self.order), tokens)
+        return np.asarray(self.pivots * (self.unit * (1 - trusted * min(damping, 1))))
+
+
+def doubt_for(width: int, tokens: int | None) -> float:
+    """Return how far to distrust an error that was fitted to so many tokens, from 0 to 1."""
+    return max(0, 1 - tokens / (ENOUGH_TOKENS * width)) ** 2 if tokens else 0
 
 
 def damping_for(width: int, tokens: int | None) -> float:
@@ -82,7 +108,8 @@ def factorize(
             continue
         pivots = np.empty(len(order), np.float32)
         pivots[order] = _take_out_pivots(lower, together, each)
-        return Factor(order, lower, pivots, float(unit), damping if times > 1 else None)
+        added = raised - squares[order] / unit
+        return Factor(order, lower, pivots, float(unit), damping if times > 1 else None, added)
     raise InputError("no inputs can have these mean products: collect the statistics again")
 
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from qtool.ops.base import Tally
+from qtool.ops.factor import doubt_for
 from qtool.ops.products import Each, MatrixStatistics, diagonal, through_gradients, traces
 from qtool.types.dtype import NDArray
-
-ENOUGH_TOKENS = 8  # for each input: with fewer, an error that was fitted to them is too low
 
 
 def measure(
@@ -36,8 +35,7 @@ def measure(
     if (weighted := through_gradients(errors, known, each)) is not None:
         partners.append(weighted)
     found = np.array(traces(errors, partners, known.products, each))
-    if fitted and known.tokens and known.tokens < ENOUGH_TOKENS * len(columns):
-        doubt = (1 - known.tokens / (ENOUGH_TOKENS * len(columns))) ** 2
+    if fitted and (doubt := doubt_for(len(columns), known.tokens)):
         squares = diagonal(known.products)
         independent = np.array([_column_sums(errors, other) @ squares for other in partners])
         found += doubt * (independent - found)

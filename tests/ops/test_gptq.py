@@ -9,8 +9,9 @@ from conftest import assert_same
 import qtool
 from qtool.arrays import Memory
 from qtool.errors import CheckError, InputError, Notice
+from qtool.ops.factor import factorize
 from qtool.ops.methods import METHODS, Method
-from qtool.ops.products import keys_of
+from qtool.ops.products import in_turn, keys_of
 from qtool.plan.statistics import TensorStatistics
 from qtool.types.ggml import GGML_TYPES
 from qtool.types.table import FLOAT32, INT64
@@ -346,3 +347,17 @@ def test_min_sqnr_judges_the_output():
 def test_refusals(options, message):
     with pytest.raises(InputError, match=message):
         qtool.quantize(layer(4, 64)[0], dtype="int8", calibrate="gptq", **options)
+
+
+@pytest.mark.parametrize("mean", [0, 30])
+def test_the_cost_of_errors_leaves_out_the_damping(mean, rng):
+    """Inputs with a large mean made a head seem 22 times as sensitive as it was to `--size`."""
+    width, tokens = 600, 6000
+    x = rng.standard_normal((tokens, width)) + mean * rng.standard_normal(width)
+    products = x.T @ x / tokens
+    triangle = np.float32(products[np.tril_indices(width)])
+    factor = factorize(triangle, np.arange(width), tokens, in_turn)
+    moves = np.linalg.inv(factor.dense() + np.eye(width))
+    exact = np.trace(moves @ products[np.ix_(factor.order, factor.order)] @ moves.T)
+    assert factor.costs(tokens).sum() == pytest.approx(exact, rel=0.1)
+    assert factor.costs(1).sum() == pytest.approx(factor.pivots.sum() * factor.unit, rel=0.01)

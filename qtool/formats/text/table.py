@@ -173,7 +173,7 @@ def _as_one_line(text: str) -> str:
     """Join the lines with commas. Where they are short, `str.replace` takes four times as long."""
     characters = np.frombuffer(text.encode().removesuffix(b"\n"), np.uint8)
     to_comma = (characters == NEWLINE) * np.uint8(ord(",") - NEWLINE)
-    return (characters + to_comma).tobytes().decode()
+    return bytes(characters + to_comma).decode()
 
 
 def _header_over_row_names(text: str) -> re.Match[str] | None:

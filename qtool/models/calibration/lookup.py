@@ -128,12 +128,12 @@ class ModelStatistics:
             if known.products is None or known.row_squares is None:
                 return None
             factor = factorize(known.products, np.arange(width), known.tokens, in_turn)
-            found.columns[expert] = factor.pivots * factor.unit
+            found.columns[expert] = factor.costs(known.tokens)
             found.rows[expert] = known.row_squares / 2
             for band in known.bands:
                 if known.row_squares[band.rows].any():
                     factor = row_factor(band, known.tokens)
-                    found.rows[expert, band.rows] = factor.pivots * (factor.unit / 2)
+                    found.rows[expert, band.rows] = factor.costs(known.tokens) / 2
         return found
 
     @cached_property
