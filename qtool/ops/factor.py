@@ -20,6 +20,7 @@ RETRIES = (1, 3, 10)  # times the damping: the first with which H can be factore
 SMALLEST_HALF = 64  # a triangle of this size is inverted in one piece
 ENOUGH_TOKENS = 8  # for each input: with fewer, an error that was fitted to them is too low
 PROBES = 64  # vectors of random errors, with which the damping's part of the pivots is estimated
+OTHER_TEXT = 2  # on other text, an error costs up to so many times what it does on the observed
 
 
 class Factor(NamedTuple):
@@ -39,10 +40,11 @@ class Factor(NamedTuple):
         return whole
 
     def costs(self, tokens: int | None) -> NDArray:
-        """Return what each entry's error costs under H itself, as far as the tokens show that.
+        """Return what each entry's error is likely to cost on other text.
 
-        The pivots overstate it, and many times so where one direction holds most of H: the damping
-        grows with that direction, though others make up for nearly all of an error in it.
+        That is its pivot, unless one direction holds most of H. The damping grows with that
+        direction, though others make up for nearly all of an error in it. So the cost is held to
+        a multiple of that under H itself, as far as there are tokens enough to trust that.
         """
         signs = np.array([-1, 1], np.float32)
         moves = np.random.default_rng(0).choice(signs, (len(self.order), PROBES))
@@ -53,8 +55,9 @@ class Factor(NamedTuple):
             moves[start:stop] = _inverse(corner).T @ moves[start:stop]
             moves[:start] -= panel[:, :start].T @ moves[start:stop]
         damping = self.added @ np.square(moves).mean(axis=1) / self.pivots.sum(dtype=np.float64)
-        trusted = 1 - doubt_for(len(self.order), tokens)
-        return np.asarray(self.pivots * (self.unit * (1 - trusted * min(damping, 1))))
+        share = np.clip(OTHER_TEXT * (1 - damping), 0, 1)
+        share += doubt_for(len(self.order), tokens) * (1 - share)
+        return np.asarray(self.pivots * (self.unit * share))
 
 
 def doubt_for(width: int, tokens: int | None) -> float:
