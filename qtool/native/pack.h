@@ -50,12 +50,8 @@ QT_INLINE Packer offset_packer(void *out, i32 bits, i32 lowest, i32 highest, i32
     return p;
 }
 
-/* Rounds as qt_round does, to integers. NaN and numbers beyond int32 give INT32_MIN. */
-QT_INLINE Ints to_integers(float *x, i32 rounding) {
-    if (rounding == QT_HALF_EVEN) return (Ints)X86(cvtps_epi32)(*(const Floats *)x);
-    if (rounding == QT_HALF_AWAY) ALL_LANES x[i] += qt_copysign(0x1.fffffep-2f, x[i]);
-    return (Ints)X86(cvttps_epi32)(*(const Floats *)x);
-}
+/* The nearest integers, with ties to even. NaN and numbers beyond int32 give INT32_MIN. */
+QT_INLINE Ints to_integers(const float *x) { return (Ints)X86(cvtps_epi32)(*(const Floats *)x); }
 
 QT_INLINE Bits pack_two(Packer *p, const Ints *codes) {
     Bits twins = X86(packs_epi32)((Bits)codes[0], (Bits)codes[1]);

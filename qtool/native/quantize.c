@@ -106,7 +106,7 @@ void quantize_strip(i32 *codes, const Operands *in, qt_type t, qt_rule rule, Tra
 
 #ifdef PACKED
 /* False, with nothing tallied, if a code may be NaN or beyond int32. `packer_adds` says that the
- * packer has the offset, so that the conversion to integers can do the rounding. */
+ * packer has the offset, so that the conversion to integers can round ties to even. */
 QT_INLINE bool quantize_packed(Packer p, Operands in, FORM, qt_rule rule, bool packer_adds,
                                Traffic traffic, qt_call *tally) {
     for (i64 first = 0; first < in.n; first += PACKED) {
@@ -116,10 +116,11 @@ QT_INLINE bool quantize_packed(Packer p, Operands in, FORM, qt_rule rule, bool p
             LOAD_OPERANDS;
             if (packer_adds) {
                 ALL_LANES x[i] = rule.reciprocal ? x[i] * factor[i] : qt_divide(x[i], factor[i]);
+                if (rule.rounding != QT_HALF_EVEN) ALL_LANES x[i] = qt_round(x[i], rule.rounding);
             } else {
                 ALL_LANES x[i] = qt_integer_code(x[i], factor[i], offset[i], rule);
             }
-            codes[k] = to_integers(x, packer_adds ? rule.rounding : QT_TOWARD_ZERO);
+            codes[k] = to_integers(x);
         }
         pack(&p, first, codes);
     }
