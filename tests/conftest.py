@@ -134,3 +134,8 @@ def assert_same(got, want):
     bits = f"u{want.itemsize}"
     both_nan = (got != got) & (want != want)
     np.testing.assert_array_equal(got.view(bits)[~both_nan], want.view(bits)[~both_nan])
+
+
+@pytest.fixture
+def cl():
+    return require_device("cl")

@@ -14,7 +14,7 @@ from conftest import require_device
 from kernel_check import check
 
 from qtool.errors import DeviceError
-from qtool.ops.base import Tally
+from qtool.ops.base import Chunk, Parameters, Tally
 
 # The defines that decide which work-item touches which value, and how it finds the value's block.
 GEOMETRY = ("DIMENSIONS", "ALONG_VECTOR", "WIDE_INDEX", "PATCH_COLUMNS", "TEAM")
@@ -109,3 +109,8 @@ def check_all(device, cases):
         except (AssertionError, DeviceError) as error:
             error.add_note(name)
             raise
+
+
+def run(device, op, *chunk, **parameters):
+    scales = {name: Parameters(scale) for name, scale in parameters.items()}
+    check(device.prepare(op), op, Chunk(*chunk, **scales))
