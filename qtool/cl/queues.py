@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -110,7 +111,6 @@ class Queue:
             query = cl.kernel_work_group_info.WORK_GROUP_SIZE
             limit = self._kernels[key].get_work_group_info(query, self.programs.device)
             if size > limit:
-                self._commands.finish()
                 raise GroupTooLarge(limit)
         kernel, group = self._kernels[key], (size, 1)[: len(groups)]
         with self.programs.launching:
@@ -134,6 +134,12 @@ class Queue:
         for phase, of_phase in events.items():
             tally.spend(phase, 1e-9 * sum(map(_nanoseconds, of_phase)))
         return tally
+
+    def close(self) -> None:
+        """Give up a queue whose chunk failed, and leave the driver no work to do at exit."""
+        with suppress(cl.Error):  # the first failure is the one to report
+            self._staging.unpin()
+            self._commands.finish()
 
     def _large_enough(self, buffer: Buffer, nbytes: int) -> Buffer:
         if buffer is None or buffer.size < nbytes + PADDING:

@@ -26,7 +26,8 @@ class Staging:
         self._commands, self._piece_bytes = commands, tuning.piece_bytes
         self._blocking = tuning.pieces == 1  # there is no other piece to fill meanwhile
         self._flushes = tuning.flushes and not self._blocking
-        self._free = [self._pin() for _ in range(tuning.pieces)]
+        self._ring = [self._pin() for _ in range(tuning.pieces)]
+        self._free = self._ring.copy()
         # Each transfer under way: its event, its pinned memory, and where a download belongs.
         self._busy: deque[tuple[Event, NDArray, NDArray | None]] = deque()
 
@@ -52,6 +53,12 @@ class Staging:
     def drain(self) -> None:
         while self._busy:
             self._free.append(self._complete_oldest())
+
+    def unpin(self) -> None:
+        """Queue the ring's release, which pyopencl would otherwise do at some later time."""
+        for pinned in self._ring:
+            mapping: Any = pinned.base
+            mapping.release()
 
     def _pieces(self, array: NDArray) -> list[tuple[int, NDArray]]:
         data, step = np.frombuffer(array, np.uint8), self._piece_bytes

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from qtool import system
 from qtool.cl import driver, elementwise, gemm, ggml, operands, quantize, reductions
 from qtool.cl.convolution import ConvolutionLauncher
 from qtool.cl.geometry import MAX_COUNT
@@ -74,8 +73,10 @@ class OpenCL(Device):
         self.programs = Programs(driver.cl.Context([device]), self.traits)
         self._idle: list[Queue] = []
         self._spares: dict[str, Buffer] = {}
-        # A forked child must never release these OpenCL objects, even as it exits: drivers crash.
-        system.after_fork(partial(ctypes.pythonapi.Py_IncRef, ctypes.py_object(self)))
+        # These OpenCL objects are never released, not even as Python exits. Releasing a queue gives
+        # the driver's threads work, and they crash if the driver is unloaded meanwhile. In a forked
+        # child, which lacks those threads, the release itself crashes.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def check(self) -> None:
         self.programs.check_compiler()
@@ -105,9 +106,13 @@ class OpenCL(Device):
             try:
                 tally = launcher(queue, chunk)
             except GroupTooLarge as error:  # no output is written yet, so the chunk starts again
+                queue.close()
                 self.traits = self.traits.within(*error.args)
                 return self._call(launcher, chunk)
-        self._idle.append(queue)  # after a failure it is dropped, with whatever it had queued
+            except BaseException:
+                queue.close()
+                raise
+        self._idle.append(queue)
         return tally
 
 

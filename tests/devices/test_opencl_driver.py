@@ -1,10 +1,13 @@
 """How the cl device finds a driver, builds and caches programs, and survives its failures."""
 
+import ctypes
 import os
 import signal
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -27,6 +30,48 @@ def test_a_driver_error_is_reported_and_the_device_lives_on(cl, monkeypatch):
         with pytest.raises(DeviceError, match=r"OpenCL failed on .*INVALID_BUFFER_SIZE"):
             run(cl, op, *chunk)
     run(cl, op, *chunk)
+
+
+def check_an_exit():
+    """End with status 1 if pinned memory is dropped, since pyopencl then queues a command."""
+    from qtool.cl import driver
+
+    watchers, map_buffer = [], driver.cl.enqueue_map_buffer
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(watchers))  # they must outlive every module
+
+    def watched(*arguments):
+        array, event = map_buffer(*arguments)
+        watchers.append(weakref.ref(array, lambda _, end=os._exit: end(1)))
+        return array, event
+
+    with mock.patch.object(driver.cl, "enqueue_map_buffer", watched):
+        qtool.cast([1.5], "bfloat16", device="cl")
+    assert watchers
+
+
+def test_an_exit_gives_the_driver_no_work(cl):
+    """Intel's driver aborts the process if it is unloaded while a command is under way."""
+    in_new_process("test_opencl_driver.check_an_exit()")
+
+
+@pytest.mark.parametrize("failure", [DeviceError("a failure"), SystemExit(130)])
+def test_a_chunk_that_fails_leaves_the_driver_no_work(cl, monkeypatch, failure):
+    from qtool.cl import driver
+
+    events, enqueue = [], driver.cl.enqueue_nd_range_kernel
+
+    def start_and_fail(*arguments, **options):
+        events.append(enqueue(*arguments, **options))
+        raise failure
+
+    map_buffer = mock.Mock(wraps=driver.cl.enqueue_map_buffer)
+    monkeypatch.setattr(cl, "_idle", [])
+    monkeypatch.setattr(driver.cl, "enqueue_map_buffer", map_buffer)
+    monkeypatch.setattr(driver.cl, "enqueue_nd_range_kernel", start_and_fail)
+    with pytest.raises(type(failure)):
+        run(cl, Cast(FLOAT32, BFLOAT16), 0, 1, np.float32([1]), np.empty(1, "u2"))
+    assert events[0].command_execution_status == driver.cl.command_execution_status.COMPLETE
+    assert {call.args[1].map_count for call in map_buffer.call_args_list} == {0}
 
 
 def check_a_forked_child():
