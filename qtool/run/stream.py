@@ -69,6 +69,7 @@ class Stream:
         self._lock = threading.Lock()
         self._turn = threading.Condition()
         self._positions: dict[Reader | Writer, int] = {}
+        self._at_pipes: set[threading.Thread] = set()
 
     def branch(self, threads: int | None = None) -> Stream:
         branch = object.__new__(Stream)
@@ -209,21 +210,32 @@ class Stream:
                 self._fail()
 
         self._sharing = max(1, len(first))
+        helpers = []
         try:
-            helpers = [workers.start(serve) for _ in first[1:]]
+            for _ in first[1:]:
+                helpers.append(workers.start(serve))
             serve()
-            for done in helpers:
-                # After a failure, a thread that is blocked on a pipe is not waited for.
-                while not done.wait(0.5) and not (self._failed.is_set() and self._positions):
-                    pass
-        except BaseException:  # a signal, which waits for no thread
+            self._wait_for(helpers)
+        except BaseException:  # a signal
             self._fail()
+            self._wait_for(helpers)
             raise
         self._sharing = 1
         if errors:
             raise errors[min(errors)]
         if self._failed.is_set():
             raise _Cancelled
+
+    def _wait_for(self, helpers: list[workers.Helper]) -> None:
+        """Wait until the helpers end. After a failure, leave those that a pipe holds up.
+
+        Any other could write to a file that has been closed, or be inside a driver as Python exits,
+        which aborts the process.
+        """
+        for thread, done in helpers:
+            while not done.wait(0.1):
+                if self._failed.is_set() and thread in self._at_pipes:
+                    break
 
     def _read(self, reader: Reader, start: int, count: int, buffer: NDArray) -> NDArray:
         if not count:
@@ -236,13 +248,25 @@ class Stream:
         self, phase: str, array: Reader | Writer, start: int, count: int, work: Callable[[], Item]
     ) -> Item:
         """Time a read or a write, which first waits for its turn if the array is sequential."""
-        if array.sequential:
+        if not array.sequential:
+            return self._transfer(phase, work)
+        self._at_pipes.add(threading.current_thread())
+        try:
             with self._turn:
                 self._turn.wait_for(
                     lambda: self._failed.is_set() or self._positions.setdefault(array, 0) == start
                 )
             if self._failed.is_set():
                 raise _Cancelled
+            result = self._transfer(phase, work)
+            with self._turn:
+                self._positions[array] = start + count
+                self._turn.notify_all()
+            return result
+        finally:
+            self._at_pipes.remove(threading.current_thread())
+
+    def _transfer(self, phase: str, work: Callable[[], Item]) -> Item:
         started = perf_counter()
         try:
             result = work()
@@ -250,10 +274,6 @@ class Stream:
             error.located = True  # only files fail here, and their errors name them
             raise
         self._spend(phase, started)
-        if array.sequential:
-            with self._turn:
-                self._positions[array] = start + count
-                self._turn.notify_all()
         return result
 
     def _spend(self, phase: str, started: float) -> None:

@@ -11,13 +11,22 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from queue import SimpleQueue
+from typing import NamedTuple
 
 from qtool import system
 
 ROOT = ""  # of /proc and /sys
 
-_idle: list[SimpleQueue[tuple[Callable[[], None], threading.Event]]] = []
+Inbox = SimpleQueue[tuple[Callable[[], None], threading.Event]]
+_idle: list[tuple[threading.Thread, Inbox]] = []
 system.after_fork(_idle.clear)
+
+
+class Helper(NamedTuple):
+    """A thread that was given a function, and the event that is set when the function ends."""
+
+    thread: threading.Thread
+    done: threading.Event
 
 
 def usable_cpus() -> int:
@@ -54,22 +63,23 @@ def _read(path: str) -> str:
     return ""
 
 
-def start(function: Callable[[], None]) -> threading.Event:
-    """Run a function that raises nothing on another thread. The event is set when it ends."""
+def start(function: Callable[[], None]) -> Helper:
+    """Run a function that raises nothing on another thread."""
     try:
-        inbox = _idle.pop()
+        thread, inbox = _idle.pop()
     except IndexError:
         inbox = SimpleQueue()
-        threading.Thread(target=_serve, args=(inbox,), daemon=True).start()
-    done = threading.Event()
-    inbox.put((function, done))
-    return done
+        thread = threading.Thread(target=_serve, args=(inbox,), daemon=True)
+        thread.start()
+    helper = Helper(thread, threading.Event())
+    inbox.put((function, helper.done))
+    return helper
 
 
-def _serve(inbox: SimpleQueue[tuple[Callable[[], None], threading.Event]]) -> None:
+def _serve(inbox: Inbox) -> None:
     while True:
         function, done = inbox.get()
         function()
         del function  # it holds the caller's arrays
-        _idle.append(inbox)
+        _idle.append((threading.current_thread(), inbox))
         done.set()
