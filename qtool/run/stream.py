@@ -65,11 +65,11 @@ class Stream:
         self._kernels: dict[Op, Kernel] = {}
         self._once: dict[object, tuple[threading.Lock, list[Any]]] = {}
         self._scratch = _Scratch()
-        self._failed = threading.Event()
+        self._failed, self._interrupted = threading.Event(), threading.Event()
         self._lock = threading.Lock()
         self._turn = threading.Condition()
         self._positions: dict[Reader | Writer, int] = {}
-        self._at_pipes: set[threading.Thread] = set()
+        self._in_transfer: dict[threading.Thread, Reader | Writer] = {}
 
     def branch(self, threads: int | None = None) -> Stream:
         branch = object.__new__(Stream)
@@ -217,6 +217,7 @@ class Stream:
             serve()
             self._wait_for(helpers)
         except BaseException:  # a signal
+            self._interrupted.set()
             self._fail()
             self._wait_for(helpers)
             raise
@@ -227,14 +228,16 @@ class Stream:
             raise _Cancelled
 
     def _wait_for(self, helpers: list[workers.Helper]) -> None:
-        """Wait until the helpers end. After a failure, leave those that a pipe holds up.
+        """Wait until the helpers end: one inside a driver would abort the process at its exit.
 
-        Any other could write to a file that has been closed, or be inside a driver as Python exits,
-        which aborts the process.
+        After a failure, one that a pipe holds up is left. After a signal, so is any that reads or
+        writes, since a read may decode a whole file. Closing the files ends those.
         """
         for thread, done in helpers:
-            while not done.wait(0.1):
-                if self._failed.is_set() and thread in self._at_pipes:
+            while not done.wait(0.05):
+                array = self._in_transfer.get(thread)
+                ending = self._failed if array and array.sequential else self._interrupted
+                if array and ending.is_set():
                     break
 
     def _read(self, reader: Reader, start: int, count: int, buffer: NDArray) -> NDArray:
@@ -248,33 +251,34 @@ class Stream:
         self, phase: str, array: Reader | Writer, start: int, count: int, work: Callable[[], Item]
     ) -> Item:
         """Time a read or a write, which first waits for its turn if the array is sequential."""
-        if not array.sequential:
-            return self._transfer(phase, work)
-        self._at_pipes.add(threading.current_thread())
+        thread = threading.current_thread()
+        self._in_transfer[thread] = array
         try:
-            with self._turn:
-                self._turn.wait_for(
-                    lambda: self._failed.is_set() or self._positions.setdefault(array, 0) == start
-                )
-            if self._failed.is_set():
-                raise _Cancelled
-            result = self._transfer(phase, work)
-            with self._turn:
-                self._positions[array] = start + count
-                self._turn.notify_all()
-            return result
-        finally:
-            self._at_pipes.remove(threading.current_thread())
-
-    def _transfer(self, phase: str, work: Callable[[], Item]) -> Item:
-        started = perf_counter()
-        try:
+            if array.sequential:
+                self._wait_for_turn(array, start)
+            started = perf_counter()
             result = work()
         except Error as error:
             error.located = True  # only files fail here, and their errors name them
             raise
+        finally:
+            self._in_transfer.pop(thread, None)
+        if self._interrupted.is_set():  # this thread may have been left, and must start no kernel
+            raise _Cancelled
         self._spend(phase, started)
+        if array.sequential:
+            with self._turn:
+                self._positions[array] = start + count
+                self._turn.notify_all()
         return result
+
+    def _wait_for_turn(self, array: Reader | Writer, start: int) -> None:
+        with self._turn:
+            self._turn.wait_for(
+                lambda: self._failed.is_set() or self._positions.setdefault(array, 0) == start
+            )
+        if self._failed.is_set():
+            raise _Cancelled
 
     def _spend(self, phase: str, started: float) -> None:
         with self._lock:

@@ -43,17 +43,26 @@ def test_an_interrupted_run_waits_for_the_chunks_under_way_and_starts_no_more(st
     assert finished == [True]
 
 
-def test_an_interrupted_run_leaves_a_thread_that_waits_for_a_pipe(stream):
-    under_way, data_comes, finished = threading.Event(), threading.Event(), []
+@pytest.mark.parametrize("is_pipe", [False, True])
+def test_an_interrupted_run_leaves_a_reading_thread_which_then_computes_nothing(stream, is_pipe):
+    under_way, data_comes, ended = (threading.Event() for _ in range(3))
+    computed = []
 
-    class SilentPipe(Reader):
-        sequential = True
+    class Slow(Reader):
+        sequential = is_pipe
 
         def read(self, start, count, buffer):
             under_way.set()
-            finished.append(data_comes.wait(60))
+            data_comes.wait(60)
             return buffer
 
-    interrupt(stream, lambda: stream.fetch(SilentPipe(FLOAT32, (4,)), 0, 4), under_way)
-    assert not finished
+    def read_and_compute():
+        try:
+            computed.append(stream.fetch(Slow(FLOAT32, (4,)), 0, 4))
+        finally:
+            ended.set()
+
+    interrupt(stream, read_and_compute, under_way)
+    assert not ended.is_set()
     data_comes.set()
+    assert ended.wait(60) and not computed
