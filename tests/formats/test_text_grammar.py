@@ -131,15 +131,24 @@ def test_an_array_that_is_refused_leaves_the_others_readable(folder):
     assert qtool.load("a.h:b").data.tolist() == [1, 2]
 
 
-@pytest.mark.parametrize("label", ["out[{}] = {}\n", "[00:01.5] row {}: {}\n", "@{:x} {:x}\n"])
+@pytest.mark.parametrize(
+    "label",
+    [
+        "out[{}] = {}\n",
+        "out[{:4}] = {}\n",
+        "größe[0][{:03}]: {:3}\n",
+        "[00:01.5] row {}: {}\n",
+        "@{:x} {:x}\n",
+    ],
+)
 def test_a_long_log_is_checked_across_blocks(label, folder, monkeypatch):
     monkeypatch.setattr(lines, "BLOCK", 100)
     name = "a.hex" if "@" in label else "a.log"
     rows = ["Booting\n"] * 40 + [label.format(i, i % 100) for i in range(300)] + ["Stopped\n"] * 40
-    Path(name).write_text("".join(rows))
+    Path(name).write_text("".join(rows), "utf-8")
     assert qtool.load(name, input_dtype="i8").data.tolist() == list(range(100)) * 3
     for line in range(200, 215):
-        Path(name).write_text("".join(rows[:line] + rows[line + 1 :]))
+        Path(name).write_text("".join(rows[:line] + rows[line + 1 :]), "utf-8")
         with pytest.raises(qtool.InputError, match=f"line {line + 1}: .* leaves a gap"):
             qtool.load(name, input_dtype="i8")
         Path(name).write_text("".join([*rows[:line], "reset\n", *rows[line:]]))

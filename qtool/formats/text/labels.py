@@ -23,6 +23,7 @@ _LABELLED = re.compile(
 # An index as R prints it, or a time stamp, is a label though no colon ends it.
 _WITHOUT_COLON = re.compile(r"\n( *\[[\d.:, ]++\]|\d+:\d\d[:.][\d:.]++)(?= +[-+]?\.?\d)")
 _INDEX = re.compile(r"((?:\[[\d, ]+\])+|\([\d, ]+\)|(?<![\d.:])\d+)\s*[:=]$")
+_NEVER_IN_UTF8 = b"\xff"
 _DIGITS_ONLY = bytes(c if chr(c) in string.digits else ord(" ") for c in range(256))
 
 
@@ -59,12 +60,18 @@ def with_plain_labels(text: str, example: str | None) -> str:
     return text
 
 
+def first_bare_row(text: str) -> int | None:
+    """Return where the first row without a label ends."""
+    found = re.search(f"(?m)\n{BARE_ROW}", f"\n{text}")  # `^` would be tried at every character
+    return found.end() - 1 if found else None
+
+
 def find_label(blocks: Iterable[Block]) -> str | None:
     """Return the first label of the kind that has the most values; None if a row has no label."""
     values: Counter[bytes] = Counter()
     examples: dict[bytes, str] = {}
     for block in blocks:
-        if re.search(f"(?m)^{BARE_ROW}", block.text):
+        if first_bare_row(block.text) is not None:
             return None
         for found in _LABELLED.finditer(block.text):
             kind = found[1].encode().translate(None, _varying(found[1]))
@@ -79,6 +86,43 @@ def find_label(blocks: Iterable[Block]) -> str | None:
 def _varying(label: str) -> bytes:
     """Return the characters in which labels of one kind may differ."""
     return ((string.hexdigits if label.startswith("0x") else string.digits) + " \t").encode()
+
+
+def _split(text: bytes) -> tuple[bytes, bytes]:
+    """Return all labels, and the text without them. A label runs to its line's last `:` or `=`."""
+    characters = np.frombuffer(text + b"\n", np.uint8)
+    is_mark = (characters == ord(":")) | (characters == ord("="))
+    stops = np.flatnonzero(is_mark | (characters == NEWLINE))
+    ends_label, lengths = is_mark[stops], np.diff(stops, prepend=-1)
+    label_lengths = lengths[:-1:2]
+    in_turn = ends_label[:-1:2].all() and not ends_label[1::2].any()
+    if in_turn and label_lengths.size and (label_lengths == lengths[0]).all():
+        # Labels of one length are each moved as one item, and then struck out.
+        rest, starts = bytearray(text), stops[:-1:2] + 1 - lengths[0]
+        items = np.ndarray(len(rest) + 1 - lengths[0], f"V{lengths[0]}", rest, strides=1)
+        labels = items[starts].tobytes()
+        items[starts] = _NEVER_IN_UTF8 * int(lengths[0])
+        return labels, bytes(rest.translate(None, _NEVER_IN_UTF8))
+    in_label = np.repeat(ends_label, lengths)
+    return characters[in_label].tobytes(), characters[~in_label][:-1].tobytes()
+
+
+def _numbers_in(labels: bytes, rows: int) -> NDArray:
+    """Return all numbers in the labels of so many rows.
+
+    Neighbouring labels mostly have their digits in the same columns, which are far quicker to read.
+    """
+    digits, width = np.frombuffer(labels, np.uint8) - ord("0"), len(labels) // rows
+    is_digit = (digits < 10).tobytes()
+    if is_digit != is_digit[:width] * rows:
+        return np.fromstring(labels.translate(_DIGITS_ONLY), np.int64, sep=" ")
+    spans = [found.span() for found in re.finditer(rb"\d+", labels[:width])]
+    numbers = np.zeros((len(spans), rows), np.int64)
+    for number, span in zip(numbers, spans, strict=True):
+        for column in range(*span):
+            number *= 10
+            number += digits[column::width]
+    return numbers.T.ravel()
 
 
 class Labels:
@@ -98,17 +142,13 @@ class Labels:
         self._step, self._lengths = 1, np.zeros(1, np.int64)
 
     def taken_off(self, block: Block) -> Block:
-        """Return the block without its labels. A label runs to the last `:` or `=` of its line."""
-        characters = np.frombuffer(block.text.encode() + b"\n", np.uint8)
-        is_mark = (characters == ord(":")) | (characters == ord("="))
-        stops = np.flatnonzero(is_mark | (characters == NEWLINE))
-        in_label = np.repeat(is_mark[stops], np.diff(stops, prepend=-1))
-        labels = characters[in_label].tobytes()
-        values = block.with_text(characters[~in_label][:-1].tobytes().decode())
+        """Return the block without its labels."""
+        labels, rest = _split(block.text.encode())
+        values = block.with_text(rest.decode())
         widths = values.widths.copy()
         if block.line == self._last_line:  # a long row goes on
             self._values, widths[0] = self._values + widths[0], 0
-        lines = np.flatnonzero(widths)
+        lines = np.flatnonzero(widths > 0)
         if labels.translate(None, self._varying) != self._kind * lines.size:
             found = re.search(rf"(?m)^(?!{self._pattern}[^:=\n]*\w[^:=\n]*$).*\S", block.text)
             problem = f"is no row with a label like {self.example!r:.40}: correct or remove it"
@@ -130,9 +170,8 @@ class Labels:
             return self._count.first_fault(hex_values(addresses, *addresses.bounds), in_bytes)
         if not self._index:
             return None
-        digits = labels.translate(_DIGITS_ONLY)
-        numbers = np.fromstring(digits, np.int64, sep=" ")
-        if numbers.size % widths.size:
+        numbers = _numbers_in(labels, widths.size)
+        if not numbers.size or numbers.size % widths.size:
             return 0
         indices = numbers.reshape(widths.size, -1)[:, -len(re.findall(r"\d+", self._index)) :]
         if self._index.isdecimal():

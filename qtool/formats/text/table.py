@@ -14,7 +14,13 @@ from qtool.errors import InputError
 from qtool.formats.base import Input, Output, ReadOptions, Writers
 from qtool.formats.foreign import suffix_of
 from qtool.formats.text import debuggers, memory, numbers, spelling, spooled
-from qtool.formats.text.labels import BARE_ROW, Labels, find_label, with_plain_labels
+from qtool.formats.text.labels import (
+    BARE_ROW,
+    Labels,
+    find_label,
+    first_bare_row,
+    with_plain_labels,
+)
 from qtool.formats.text.lines import NEWLINE, Block, Text, uncommented
 from qtool.formats.text.titles import rows_of
 from qtool.storage.input_file import InputFile
@@ -25,7 +31,7 @@ EMPTY = "has an empty cell: fill it in"
 DECIMAL_COMMA = "may have a decimal or thousands comma: save the numbers with a point alone"
 
 # A header whose first heading is empty, as pandas and R write it, and the row after it.
-_OVER_ROW_NAMES = re.compile(r'(?m)^(?:"")?([,;\t])(?!\1)(.*\S)\n+(?!\1)(?=(.+))')
+_OVER_ROW_NAMES = re.compile(r'\n(?:"")?([,;\t])(?!\1)(.*\S)\n+(?!\1)(?=(.+))')
 
 
 class _Table:
@@ -96,7 +102,8 @@ class _Table:
             text = with_plain_labels(block.text, self.label)
             if not index and (header := _header_over_row_names(text)):
                 row_name = re.compile(rf'(?m)^(?:"[^"\n]*"|[^\n{header[1]}]*){header[1]}')
-                text = "\n" * text.count("\n", 0, header.end()) + text[header.end() :]
+                rows = header.end() - 1
+                text = "\n" * text.count("\n", 0, rows) + text[rows:]
             yield block.with_text(row_name.sub("", text) if row_name else text)
 
     def _matrix(self, block: Block, dtype: DType) -> NDArray | None:
@@ -177,10 +184,13 @@ def _as_one_line(text: str) -> str:
 
 
 def _header_over_row_names(text: str) -> re.Match[str] | None:
-    """Find a header whose first heading is empty. pandas's default headings are 0, 1, 2..."""
-    first_row = re.search(f"(?m)^{BARE_ROW}", text)
-    end = text.find("\n", first_row.end() + 1) % (len(text) + 1) if first_row else len(text)
-    header = _OVER_ROW_NAMES.search(text, 0, end)
+    """Find a header whose first heading is empty. pandas's default headings are 0, 1, 2...
+
+    The match is in the text with a newline put before it.
+    """
+    row_end = first_bare_row(text)
+    end = len(text) if row_end is None else text.find("\n", row_end + 1) % (len(text) + 1)
+    header = _OVER_ROW_NAMES.search(f"\n{text[:end]}")
     if not header:
         return None
     headings, row = csv.reader([header[2], header[3]], delimiter=header[1])
