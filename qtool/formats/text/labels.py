@@ -166,7 +166,9 @@ class Labels:
         self._rows, self._values = rows[-1] + 1, values[-1] + widths[-1]
         in_bytes = [values, 2 * values, 4 * values, 8 * values]
         if self.example.startswith("0x"):
-            addresses = Block("", 0, b" ".join(re.findall(rb"0x(\w+)", labels)).decode())
+            # Every label has an x where the example has one, and its address follows the first.
+            digits = re.findall(rb"x([\da-fA-F]*)", labels)[:: self._kind.count(b"x")]
+            addresses = Block("", 0, b" 0".join([b"", *digits]).decode())
             return self._count.first_fault(hex_values(addresses, *addresses.bounds), in_bytes)
         if not self._index:
             return None

@@ -53,12 +53,14 @@ class _Words:
 
     def _add(self, file: InputFile, block: Block) -> None:
         (starts, stops), characters = block.bounds, block.characters
+        if not starts.size:
+            return
         at, colon = characters[starts] == ord("@"), characters[stops - 1] == ord(":")
         is_address = at | colon
         starts, stops = starts + at, stops - colon
         if "x" in block.text:
-            prefixed = characters.take(starts + 1, mode="clip") == ord("x")
-            prefixed &= (characters[starts] == ord("0")) & (stops - starts > 2)
+            zero, letter = (characters.take(starts + place, mode="clip") for place in (0, 1))
+            prefixed = (zero == ord("0")) & (letter == ord("x")) & (stops - starts > 2)
             # Among words that have no prefix, 0x12 has an unknown digit.
             starts = starts + 2 * (prefixed & (is_address | prefixed[~is_address].all()))
         if (stops - starts).max() > WORD_BITS // 4:
@@ -238,7 +240,7 @@ def _plain(block: Block) -> Block:
     """Return the block in lower case, without Verilog's `8'h` and underscores, or gdb's symbols."""
     text = without_symbols(block.text).lower().replace("_", "")
     if "'" in text:
-        text = re.sub(r"\b\d*'s?h", "", text)
+        text = re.sub(r"\b\d*'s?h(?= *[\w?]++(?!'))", "", text)
     if ":" in text and not _colons_end_words(text):
         text = text.replace(" :", ":").replace(":", ": ")
     return block.with_text(text)

@@ -193,7 +193,10 @@ def _header_over_row_names(text: str) -> re.Match[str] | None:
     header = _OVER_ROW_NAMES.search(f"\n{text[:end]}")
     if not header:
         return None
-    headings, row = csv.reader([header[2], header[3]], delimiter=header[1])
+    try:
+        headings, row = (next(csv.reader([header[n]], delimiter=header[1])) for n in (2, 3))
+    except csv.Error:  # a cell is far too long to be a heading
+        return None
     numbered = headings == [str(i) for i in range(len(headings))]
     named = all(headings) and not all(map(numbers.NUMBER.fullmatch, headings))
     return header if (numbered or named) and len(row) == len(headings) + 1 else None
