@@ -20,6 +20,8 @@ from qtool.errors import InputError
 from qtool.models.calibration.lookup import ModelStatistics
 from qtool.models.choices import Choice, Options, Request, Unit
 from qtool.models.model import CONFIG
+from qtool.models.names import place
+from qtool.models.targets.llama_cpp.checkpoint_names import gguf_names
 from qtool.models.targets.table import target_for
 from qtool.plan.files import FilePlan
 from qtool.plan.job import Planner, copy_job
@@ -35,6 +37,9 @@ from qtool.types.grid import ceil_div
 from qtool.types.table import FLOAT32
 
 SAMPLED_VALUES, FEWEST_ROWS = 1 << 16, 16  # of each tensor
+# The statistics understate an error in attention by about so many times, beside one in an MLP. They
+# take each token on its own, but attention sums the values of many, whose errors are alike.
+UNDERSTATED = {"attn_v": 8, "attn_qkv": 4, "attn_k": 3, "attn_q": 2, "attn_output": 2}
 
 
 class Step(NamedTuple):
@@ -144,7 +149,7 @@ class Budget:
                 # Nothing is known of the harm, so the unit gets the most bits before all others.
                 return [step._replace(kl=-1e9 * step.nbytes) for step in ladder if step.options]
             for number, planner in rounded.items():
-                sums[number] += sample.kl(planner.options, stream)
+                sums[number] += _understated(name) * sample.kl(planner.options, stream)
         return [step._replace(kl=kl) for step, kl in zip(ladder, sums, strict=True)]
 
     def _size_with(self, steps: Sequence[Step]) -> int:
@@ -181,6 +186,12 @@ def spend(ladders: Sequence[Sequence[Step]], spare: int) -> list[Step]:
             chosen[index] = step
         offer(index)
     return chosen
+
+
+def _understated(name: str) -> int:
+    """Return what the predicted KL divergence of a checkpoint's or a GGUF's tensor counts for."""
+    in_gguf = next(iter(gguf_names(name)), name)
+    return UNDERSTATED.get(place(in_gguf).part, 1)
 
 
 def _values(request: Request) -> int:

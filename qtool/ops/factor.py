@@ -19,7 +19,7 @@ LEAST_DAMPING, MOST_DAMPING = 0.1, 1.0
 RETRIES = (1, 3, 10)  # times the damping: the first with which H can be factored is used
 SMALLEST_HALF = 64  # a triangle of this size is inverted in one piece
 ENOUGH_TOKENS = 8  # for each input: with fewer, an error that was fitted to them is too low
-PROBES = 64  # vectors of random errors, with which the damping's part of the pivots is estimated
+PROBES = 512  # vectors with which the damping's part of the pivots is found
 OTHER_TEXT = 2  # on other text, an error costs up to so many times what it does on the observed
 
 
@@ -46,18 +46,30 @@ class Factor(NamedTuple):
         direction, though others make up for nearly all of an error in it. So the cost is held to
         a multiple of that under H itself, as far as there are tokens enough to trust that.
         """
-        signs = np.array([-1, 1], np.float32)
-        moves = np.random.default_rng(0).choice(signs, (len(self.order), PROBES))
-        for panel in reversed(self.lower):  # solves L^T moves = errors
+        share = np.clip(OTHER_TEXT * (1 - self._damping() / self.pivots), 0, 1)
+        share += doubt_for(len(self.order), tokens) * (1 - share)
+        return np.asarray(self.pivots * (self.unit * share))
+
+    def _damping(self) -> NDArray:
+        """Return the damping's part of each pivot: the diagonal of L^-1 diag(added) L^-T.
+
+        It is exact while each entry has a probe of its own. More entries share them, with random
+        signs, which is accurate to a few percent.
+        """
+        entries = np.arange(len(self.order))
+        signs = np.random.default_rng(0).choice([-1, 1], len(entries))
+        probes = np.zeros((len(entries), min(len(entries), PROBES)), np.float32)
+        probes[entries, entries % PROBES] = signs * np.sqrt(self.added)
+        solved = np.empty_like(probes)
+        for panel in self.lower:  # solves L solved = probes
             height, stop = panel.shape
             start = stop - height
             corner = panel[:, start:] + np.eye(height, dtype=np.float32)
-            moves[start:stop] = _inverse(corner).T @ moves[start:stop]
-            moves[:start] -= panel[:, :start].T @ moves[start:stop]
-        damping = self.added @ np.square(moves).mean(axis=1) / self.pivots.sum(dtype=np.float64)
-        share = np.clip(OTHER_TEXT * (1 - damping), 0, 1)
-        share += doubt_for(len(self.order), tokens) * (1 - share)
-        return np.asarray(self.pivots * (self.unit * share))
+            rest = probes[start:stop] - panel[:, :start] @ solved[:start]
+            solved[start:stop] = _inverse(corner) @ rest
+        damping = np.empty(len(self.order))
+        damping[self.order] = self.added + np.square(solved - probes).sum(axis=1)
+        return damping
 
 
 def doubt_for(width: int, tokens: int | None) -> float:

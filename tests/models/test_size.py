@@ -73,6 +73,17 @@ def test_a_gguf_fills_its_size_and_beats_a_mix(gguf, report):
     assert bits[DELICATE] == max(bits.values()) > 6 and bits[ROBUST] == min(bits.values()) < 3
 
 
+def test_attention_gets_more_bits_than_an_mlp_with_the_same_statistics(folder, report):
+    parts = "attn_v", "attn_q", "ffn_up"
+    tensors = {f"blk.0.{part}.weight": noise("same", 16, 256) for part in parts}
+    write("m-f32.gguf", tensors, model_keys("llama", 1))
+    write_statistics(tensors)
+    size = report(GGUF, "--scheme Q4_0 --dry-run")["file_bytes"]
+    bits = bits_of(report(GGUF, "--size", size))
+    values, queries, mlp = (bits[name] for name in tensors)
+    assert values > queries > mlp
+
+
 def test_the_choice_is_shown_kept_and_made_again(gguf, run, report):
     write_recipe(("blk.0.ffn_up", 'dtype = "q8_0"'))
     flags = "--bits 9 --recipe recipe.toml --skip blk.0.attn_v"

@@ -358,8 +358,21 @@ def test_the_damping_does_not_inflate_the_cost_of_errors(mean, rng):
     triangle = np.float32(products[np.tril_indices(width)])
     factor = factorize(triangle, np.arange(width), tokens, in_turn)
     moves = np.linalg.inv(factor.dense() + np.eye(width))
-    exact = np.trace(moves @ products[np.ix_(factor.order, factor.order)] @ moves.T)
-    damped = factor.pivots.sum() * factor.unit
-    assert factor.costs(tokens).sum() == pytest.approx(2 * exact if mean else damped, rel=0.1)
-    assert damped > 20 * exact or not mean
-    assert factor.costs(1).sum() == pytest.approx(damped, rel=0.01)
+    exact = np.diag(moves @ products[np.ix_(factor.order, factor.order)] @ moves.T)
+    damped = factor.pivots[factor.order] * factor.unit
+    expected = np.minimum(2 * exact, damped).sum()
+    assert factor.costs(tokens).sum() == pytest.approx(expected, rel=0.1)
+    assert damped.sum() > 20 * exact.sum() or not mean
+    assert factor.costs(1).sum() == pytest.approx(damped.sum(), rel=0.01)
+
+
+def test_the_damping_of_a_few_huge_inputs_does_not_lower_the_cost_of_the_others(rng):
+    """Such inputs made GPT-2's embedding seem five times as robust as it is to `--size`."""
+    width, tokens = 600, 6000
+    x = rng.standard_normal((tokens, width))
+    x[:, :8] += 300 * rng.standard_normal((tokens, 1))
+    x[:, -1] = x[:, 0] * 3
+    triangle = np.float32((x.T @ x / tokens)[np.tril_indices(width)])
+    factor = factorize(triangle, np.arange(width), tokens, in_turn)
+    shares = factor.costs(tokens) / (factor.pivots * factor.unit)
+    assert shares[8:-1] == pytest.approx(1) and np.median(shares[:8]) < 0.5
