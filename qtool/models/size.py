@@ -37,8 +37,9 @@ from qtool.types.grid import ceil_div
 from qtool.types.table import FLOAT32
 
 SAMPLED_VALUES, FEWEST_ROWS = 1 << 16, 16  # of each tensor
-# The statistics understate an error in attention by about so many times, beside one in an MLP. They
-# take each token on its own, but attention sums the values of many, whose errors are alike.
+# The statistics understate an error in attention by about so many times, beside one in an MLP, as
+# measured by converting one kind of tensor at a time. The values suffer most: the statistics take
+# each token on its own, but attention sums the values of many, whose errors are alike.
 UNDERSTATED = {"attn_v": 8, "attn_qkv": 4, "attn_k": 3, "attn_q": 2, "attn_output": 2}
 
 
