@@ -149,8 +149,9 @@ class Budget:
             if sample is None:
                 # Nothing is known of the harm, so the unit gets the most bits before all others.
                 return [step._replace(kl=-1e9 * step.nbytes) for step in ladder if step.options]
+            times = _understated(name)
             for number, planner in rounded.items():
-                sums[number] += _understated(name) * sample.kl(planner.options, stream)
+                sums[number] += times * sample.kl(planner.options, stream)
         return [step._replace(kl=kl) for step, kl in zip(ladder, sums, strict=True)]
 
     def _size_with(self, steps: Sequence[Step]) -> int:

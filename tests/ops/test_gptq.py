@@ -351,7 +351,7 @@ def test_refusals(options, message):
 
 @pytest.mark.parametrize("mean", [0, 30])
 def test_the_damping_does_not_inflate_the_cost_of_errors(mean, rng):
-    """Inputs with a large mean made a head seem 22 times as sensitive as it was to `--size`."""
+    """A head's inputs can have a large mean, which makes its pivots far larger than its costs."""
     width, tokens = 600, 6000
     x = rng.standard_normal((tokens, width)) + mean * rng.standard_normal(width)
     products = x.T @ x / tokens
@@ -367,7 +367,7 @@ def test_the_damping_does_not_inflate_the_cost_of_errors(mean, rng):
 
 
 def test_the_damping_of_a_few_huge_inputs_does_not_lower_the_cost_of_the_others(rng):
-    """Such inputs made GPT-2's embedding seem five times as robust as it is to `--size`."""
+    """GPT-2's embedding has such inputs, and `--size` must not take it for robust."""
     width, tokens = 600, 6000
     x = rng.standard_normal((tokens, width))
     x[:, :8] += 300 * rng.standard_normal((tokens, 1))

@@ -101,9 +101,9 @@ class _Table:
         for index, block in enumerate(uncommented(self.text)):
             text = with_plain_labels(block.text, self.label)
             if not index and (header := _header_over_row_names(text)):
-                row_name = re.compile(rf'(?m)^(?:"[^"\n]*"|[^\n{header[1]}]*){header[1]}')
-                rows = header.end() - 1
-                text = "\n" * text.count("\n", 0, rows) + text[rows:]
+                delimiter, start = header
+                row_name = re.compile(rf'(?m)^(?:"[^"\n]*"|[^\n{delimiter}]*){delimiter}')
+                text = "\n" * text.count("\n", 0, start) + text[start:]
             yield block.with_text(row_name.sub("", text) if row_name else text)
 
     def _matrix(self, block: Block, dtype: DType) -> NDArray | None:
@@ -183,10 +183,10 @@ def _as_one_line(text: str) -> str:
     return bytes(characters + to_comma).decode()
 
 
-def _header_over_row_names(text: str) -> re.Match[str] | None:
-    """Find a header whose first heading is empty. pandas's default headings are 0, 1, 2...
+def _header_over_row_names(text: str) -> tuple[str, int] | None:
+    """Return the delimiter of a header whose first heading is empty, and where its rows start.
 
-    The match is in the text with a newline put before it.
+    pandas's default headings are 0, 1, 2...
     """
     row_end = first_bare_row(text)
     end = len(text) if row_end is None else text.find("\n", row_end + 1) % (len(text) + 1)
@@ -199,7 +199,9 @@ def _header_over_row_names(text: str) -> re.Match[str] | None:
         return None
     numbered = headings == [str(i) for i in range(len(headings))]
     named = all(headings) and not all(map(numbers.NUMBER.fullmatch, headings))
-    return header if (numbered or named) and len(row) == len(headings) + 1 else None
+    if (numbered or named) and len(row) == len(headings) + 1:
+        return header[1], header.end() - 1  # less the newline that was put before the text
+    return None
 
 
 check = spooled.check_one_tensor
