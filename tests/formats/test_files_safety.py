@@ -21,9 +21,9 @@ from qtool.types.table import FLOAT32
 
 OUTPUTS = ["out.npy", "out.bin", "out.npz", "out.h5", "out.safetensors", "out/"]
 
-# Python imports this at start-up. It makes the third chunk of cpu-ref go wrong.
+# Python imports this at start-up. It makes the third chunk of cpu-ref go wrong, or an import.
 FAULT = """
-import itertools, os, time, weakref
+import enum, itertools, os, sys, time, weakref
 from qtool.devices.cpu_ref import Reference
 from qtool.errors import DeviceError
 
@@ -47,6 +47,14 @@ def faulty(self, op):
     return run
 
 Reference.prepare = faulty
+
+def make_enum(*args, make=enum.EnumType.__call__, **kwargs):
+    if sys._getframe(1).f_code.co_name == "_call_with_frames_removed":  # called by an extension
+        stop(15)
+    return make(*args, **kwargs)
+
+if os.environ["FAULT"] == "extension":
+    enum.EnumType.__call__ = make_enum
 """
 
 
@@ -106,6 +114,11 @@ def test_a_signal_midway(qtool_command, tmp_path_factory, output, number):
 def test_a_signal_that_arrives_in_a_finalizer(qtool_command, tmp_path_factory):
     env = fault(tmp_path_factory, "finalizer")
     refused(qtool_command, *with_earlier("out.npy"), "--threads", 1, status=143, env=env)
+
+
+def test_a_signal_that_arrives_while_an_extension_module_loads(qtool_command, tmp_path_factory):
+    env = fault(tmp_path_factory, "extension")
+    refused(qtool_command, *with_earlier("out.npy"), "--device", "cl", status=143, env=env)
 
 
 @pytest.mark.parametrize("output", ["out.npy", "out.h5", "out/"])
