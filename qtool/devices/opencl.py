@@ -105,13 +105,12 @@ class OpenCL(Device):
                 queue = Queue(self.programs, self.traits, self._spares)
             try:
                 tally = launcher(queue, chunk)
-            except GroupTooLarge as error:  # no output is written yet, so the chunk starts again
+            except BaseException as error:
                 queue.close()
+                if not isinstance(error, GroupTooLarge):
+                    raise
                 self.traits = self.traits.within(*error.args)
-                return self._call(launcher, chunk)
-            except BaseException:
-                queue.close()
-                raise
+                return self._call(launcher, chunk)  # no output is written yet
         self._idle.append(queue)
         return tally
 

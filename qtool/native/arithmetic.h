@@ -248,15 +248,20 @@ QT_INLINE float qt_lowest(qt_type t) {
     return (t.kind == QT_INT ? -qt_power(t.bits - 1) : 0.0f) + (float)t.narrow;
 }
 
-/* What qt_integer_code takes as `factor`: the scale, or its reciprocal, kept finite. */
+/* What qt_scaled takes as `factor`: the scale, or its reciprocal, kept finite. */
 QT_INLINE float qt_factor(float scale, qt_rule rule) {
     return rule.reciprocal ? qt_min(qt_divide(1.0f, scale), QT_FLOAT_MAX) : scale;
+}
+
+/* x in steps of the scale, before it is rounded. */
+QT_INLINE float qt_scaled(float x, float factor, qt_rule rule) {
+    return rule.reciprocal ? x * factor : qt_divide(x, factor);
 }
 
 /* The integer code of x before it is clamped; NaN for NaN. */
 QT_INLINE float qt_integer_code(float x, float factor, float offset, qt_rule rule) {
     if (rule.offset == QT_OFFSET_FUSED) return qt_round(qt_fma(x, factor, offset), rule.rounding);
-    float scaled = rule.reciprocal ? x * factor : qt_divide(x, factor);
+    float scaled = qt_scaled(x, factor, rule);
     if (rule.offset == QT_OFFSET_BEFORE) return qt_round(scaled + offset, rule.rounding);
     return qt_round(scaled, rule.rounding) + offset;
 }

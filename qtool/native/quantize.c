@@ -115,7 +115,7 @@ QT_INLINE bool quantize_packed(Packer p, Operands in, FORM, qt_rule rule, bool p
             move_traffic(&traffic, at);
             LOAD_OPERANDS;
             if (packer_adds) {
-                ALL_LANES x[i] = rule.reciprocal ? x[i] * factor[i] : qt_divide(x[i], factor[i]);
+                ALL_LANES x[i] = qt_scaled(x[i], factor[i], rule);
                 if (rule.rounding != QT_HALF_EVEN) ALL_LANES x[i] = qt_round(x[i], rule.rounding);
             } else {
                 ALL_LANES x[i] = qt_integer_code(x[i], factor[i], offset[i], rule);
