@@ -14,7 +14,7 @@
 #define qt_free _aligned_free
 #else
 #define QT_EXPORT __attribute__((visibility("default")))
-#define qt_allocate(bytes) aligned_alloc(64, bytes)
+#define qt_allocate(bytes) aligned_alloc(64, ((bytes) + 63) / 64 * 64)
 #define qt_free free
 #endif
 

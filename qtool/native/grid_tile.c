@@ -1,7 +1,7 @@
 /* GPTQ's inner loop for ggml's grid types: ops/ggml/grid_tile.py, with the search of grids.py.
  * Each group rests on the one before it, so here the lanes hold the vectors of the grid.
  * The call's `table` has the grid's levels as floats: the first of each vector, then the second. */
-#include "strip.h"
+#include "tile.h"
 
 enum { GROUP = 8, CODE_MASK = 1023 };
 
@@ -58,33 +58,32 @@ static void round_group(const qt_op *op, const float *levels, const float *w, fl
 /* The op has the grid's size in `candidates`, a vector's length in `depth`, its least level in
  * `lowest`, and in `variant` whether the signs are even. */
 i32 grid_tile_chunk(const qt_op *op, qt_call *call) {
-    const i64 size = call->count, width = op->columns, height = size / width;
-    const float *weights = call->data, *steps = weights + 3 * size, *pivots = weights + 4 * size;
-    const float *column_shares = call->scale, *row_shares = call->offset;
-    float *codes = call->out, *errors = codes + size, *across = codes + 2 * size;
-    float *down = qt_allocate((size_t)size * sizeof(float));
+    const Tile tile = tile_of(op, call);
+    const i64 width = tile.width;
+    float *down = qt_allocate((size_t)width * sizeof(float));
     if (!down) return -1;
-    memcpy(across, weights + size, (size_t)size * sizeof(float));
-    memcpy(down, weights + 2 * size, (size_t)size * sizeof(float));
-    for (i64 at = size - GROUP; at >= 0; at -= GROUP) {
-        const i64 row = at / width, column = at % width;
-        float values[GROUP], error[GROUP];
-        for (i32 k = 0; k < GROUP; k++) {
-            values[k] = weights[at + k] + across[at + k];
-            if (row_shares) values[k] += down[(column + k) * height + row];
-        }
-        round_group(op, call->table, pivots + at, steps[at], values, codes + at);
-        for (i32 k = 0; k < GROUP; k++) {
-            errors[at + k] = error[k] = weights[at + k] - values[k];
-            const float whole = across[at + k] += error[k];
-            if (!row_shares) continue;
-            EACH(row) down[(column + k) * height + i] += whole * row_shares[row * height + i];
-        }
-        const float *shares = column_shares + column * width;
-        EACH(column) {
-            float passed = error[0] * shares[i];
-            UNROLLED for (i32 k = 1; k < GROUP; k++) passed += error[k] * shares[k * width + i];
-            across[row * width + i] += passed;
+    for (i64 row = tile.height - 1; row >= 0; row--) {
+        const float *weights = given(tile, row, WEIGHTS);
+        float *errors = found(tile, row, ERRORS), *across = found(tile, row, ACROSS);
+        start_rows(tile, row, 1, down);
+        for (i64 at = width - GROUP; at >= 0; at -= GROUP) {
+            float values[GROUP], error[GROUP];
+            for (i32 k = 0; k < GROUP; k++) {
+                values[k] = weights[at + k] + across[at + k];
+                if (tile.row_shares) values[k] += down[at + k];
+            }
+            round_group(op, call->table, given(tile, row, SHIFTS) + at,
+                        given(tile, row, SCALES)[at], values, found(tile, row, LEVELS) + at);
+            for (i32 k = 0; k < GROUP; k++) {
+                errors[at + k] = error[k] = weights[at + k] - values[k];
+                across[at + k] += error[k];
+            }
+            const float *shares = tile.column_shares + at * width;
+            EACH(at) {
+                float passed = error[0] * shares[i];
+                UNROLLED for (i32 k = 1; k < GROUP; k++) passed += error[k] * shares[k * width + i];
+                across[i] += passed;
+            }
         }
     }
     qt_free(down);

@@ -17,7 +17,7 @@ from qtool.types.dtype import NDArray
 
 LEAST_DAMPING, MOST_DAMPING = 0.1, 1.0
 RETRIES = (1, 3, 10)  # times the damping: the first with which H can be factored is used
-SMALLEST_HALF = 64  # a triangle of this size is inverted in one piece
+SMALLEST_BLOCK = 64  # a triangle of this size is inverted in one piece
 ENOUGH_TOKENS = 8  # for each input: with fewer, an error that was fitted to them is too low
 PROBES = 512  # vectors with which the damping's part of the pivots is found
 OTHER_TEXT = 2  # on other text, an error costs up to so many times what it does on the observed
@@ -164,13 +164,19 @@ def _cholesky(lower: list[NDArray], each: Each) -> None:
 
 
 def _inverse(lower: NDArray) -> NDArray:
-    """Invert a triangular matrix, by halves. NumPy's own would treat it as a full one."""
-    if len(lower) <= SMALLEST_HALF:
-        return np.linalg.inv(lower)
-    half, inverse = len(lower) // 2, np.zeros_like(lower)
-    top = inverse[:half, :half] = _inverse(lower[:half, :half])
-    bottom = inverse[half:, half:] = _inverse(lower[half:, half:])
-    inverse[half:, :half] = -bottom @ lower[half:, :half] @ top
+    """Invert a triangular matrix. NumPy's own would treat it as a full one.
+
+    Small blocks on the diagonal are inverted first, and then joined in pairs until one is left.
+    """
+    size, inverse = len(lower), np.zeros(lower.shape, lower.dtype)
+    while size > SMALLEST_BLOCK and size % 2 == 0:
+        size //= 2
+    _diagonal_blocks(inverse, size)[:] = np.linalg.inv(_diagonal_blocks(lower, size))
+    while size < len(lower):
+        given, found = _diagonal_blocks(lower, 2 * size), _diagonal_blocks(inverse, 2 * size)
+        top, bottom = found[:, :size, :size], found[:, size:, size:]
+        np.negative(bottom @ given[:, size:, :size] @ top, out=found[:, size:, :size])
+        size *= 2
     return inverse
 
 
@@ -179,6 +185,6 @@ def _solver(left: NDArray, inverse: NDArray) -> Callable[[NDArray], None]:
 
     def solve(panel: NDArray) -> None:
         here = panel[:, done : done + len(inverse)]
-        here[:] = (here - panel[:, :done] @ left.T) @ inverse
+        np.matmul(here - panel[:, :done] @ left.T, inverse, out=here)
 
     return solve

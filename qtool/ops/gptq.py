@@ -15,6 +15,7 @@ The sums between tiles are matrix products in BLAS, so their last bits depend on
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -37,11 +38,12 @@ class _Rows(NamedTuple):
 
     rows: NDArray
     shares: NDArray | None = None  # M less its diagonal
+    corners: Sequence[NDArray] = ()  # each tile's own part of that
 
 
-def row_factor(band: Band, tokens: int | None) -> Factor:
-    """Factor a band of G. It is small, so one thread does it."""
-    return factorize(band.products, band.places, tokens, in_turn)
+def row_factor(band: Band, tokens: int | None, each: Each = in_turn) -> Factor:
+    """Factor a band of G."""
+    return factorize(band.products, band.places, tokens, each)
 
 
 def round_with_feedback(
@@ -52,12 +54,15 @@ def round_with_feedback(
     bands = [_Rows(np.arange(part.start, part.stop)) for part in panels(height, FREE_ROWS)]
     if known.bands:
         bands = [_Rows(band.rows) for band in known.bands]
+        among_bands, within_band = (each, in_turn) if len(bands) > 1 else (in_turn, each)
 
         def prepare(number: int) -> None:
-            own = row_factor(known.bands[number], known.tokens)
-            bands[number] = _Rows(known.bands[number].rows[own.order], own.dense())
+            own = row_factor(known.bands[number], known.tokens, within_band)
+            shares = own.dense()
+            corners = [shares[rows, rows].copy() for rows in panels(len(shares), TILE_ROWS)]
+            bands[number] = _Rows(known.bands[number].rows[own.order], shares, corners)
 
-        each(range(len(bands)), prepare)
+        among_bands(range(len(bands)), prepare)
     levels = np.empty(weights.shape, np.float32)
     for part in panels(len(bands), max(1, HELD // (width * len(bands[0].rows)))):
         _round_bands(weights, bands[part], factor, rounder, levels, each)
@@ -71,13 +76,20 @@ def _round_bands(
     # For each band, in the order of rounding: what each weight takes from the errors to its right.
     # Once a panel is done, its levels are kept there.
     across = [np.zeros((len(band.rows), weights.shape[1]), np.float32) for band in bands]
-    errors: list[NDArray] = [np.empty(0)] * len(bands)
+    ordered: list[NDArray] = [np.empty(0)] * len(bands)  # the weights, in that order too
+    errors = ordered.copy()  # those of the latest panel
+
+    def take_out(number: int) -> None:
+        ordered[number] = weights[bands[number].rows].take(factor.order, axis=1)
 
     def round_band(here: slice, shares: NDArray, number: int) -> None:
         band, columns = bands[number], factor.order[here]
-        own = weights.take(band.rows[:, None] * weights.shape[1] + columns)
-        _round_panel(own, across[number][:, here], band, columns, shares, factor, rounder)
-        errors[number] = own
+        panel = Tile.empty(len(band.rows), shares)
+        given, found = panel.arrays()
+        given.weights[:], given.across[:] = ordered[number][:, here], across[number][:, here]
+        rounder.fill(given, band.rows, columns, factor.pivots[columns])
+        _round_tiles(panel, band, rounder)
+        across[number][:, here], errors[number] = found.levels, found.errors
 
     def spread(panel: NDArray, place: tuple[int, slice]) -> None:
         number, columns = place
@@ -86,6 +98,7 @@ def _round_bands(
     def put_back(number: int) -> None:
         out[bands[number].rows] = across[number].take(np.argsort(factor.order), axis=1)
 
+    each(range(len(bands)), take_out)
     for panel in reversed(factor.lower):
         here = slice(panel.shape[1] - len(panel), panel.shape[1])
         each(range(len(bands)), partial(round_band, here, np.ascontiguousarray(panel[:, here])))
@@ -94,26 +107,12 @@ def _round_bands(
     each(range(len(bands)), put_back)
 
 
-def _round_panel(
-    weights: NDArray,
-    across: NDArray,
-    band: _Rows,
-    columns: NDArray,
-    column_shares: NDArray,
-    factor: Factor,
-    rounder: Rounder,
-) -> None:
-    """Replace the `weights` of one band and panel with their errors, and `across` with levels."""
-    passed_down, pivots = np.empty_like(weights), factor.pivots[columns]
-    for rows in reversed(panels(len(weights), TILE_ROWS)):
-        arrays = np.empty((8, rows.stop - rows.start, len(columns)), np.float32)
-        given, found, row_shares = arrays[:5], arrays[5:], None
-        given[0], given[1] = weights[rows], across[rows]
+def _round_tiles(panel: Tile, band: _Rows, rounder: Rounder) -> None:
+    """Round a band's part of a panel, a tile at a time, from its last rows to its first."""
+    given, found = panel.arrays()
+    for number, rows in reversed(list(enumerate(panels(len(band.rows), TILE_ROWS)))):
+        row_shares = None
         if band.shares is not None:
-            below, down = slice(rows.stop, None), given[2].reshape(len(columns), -1)
-            np.matmul(passed_down[below].T, band.shares[below, rows], out=down)
-            row_shares = np.ascontiguousarray(band.shares[rows, rows])
-        rounder.round(
-            Tile(given, column_shares, row_shares, found), band.rows[rows], columns, pivots
-        )
-        across[rows], weights[rows], passed_down[rows] = found
+            below, row_shares = slice(rows.stop, None), band.corners[number]
+            np.matmul(band.shares[below, rows].T, found.across[below], out=given.down[rows])
+        rounder.round(Tile(panel.given[rows], panel.column_shares, row_shares, panel.found[rows]))

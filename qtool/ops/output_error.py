@@ -34,12 +34,14 @@ def measure(
     partners = [errors]
     if (weighted := through_gradients(errors, known, each)) is not None:
         partners.append(weighted)
-    found = np.array(traces(errors, partners, known.products, each))
+    tally.output_signal, *noises = traces(
+        [(weights, [weights]), (errors, partners)], known.products, each
+    )
+    found = np.array(noises)
     if fitted and (doubt := doubt_for(len(columns), known.tokens)):
         squares = diagonal(known.products)
         independent = np.array([_column_sums(errors, other) @ squares for other in partners])
         found += doubt * (independent - found)
-    [tally.output_signal] = traces(weights, [weights], known.products, each)
     tally.output_noise = float(found[0])
     if weighted is not None:
         tally.predicted_kl = float(found[1]) / 2

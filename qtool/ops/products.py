@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from qtool.types.dtype import NDArray
 
@@ -61,16 +63,23 @@ def panels(count: int, size: int = PANEL) -> list[slice]:
     return [slice(first, min(first + size, count)) for first in range(0, count, size)]
 
 
+@lru_cache
+def _row_starts(size: int) -> NDArray:
+    """Return where each row begins in a triangle of `size` values, and then where the last ends."""
+    return np.asarray(triangle(np.arange(side(size) + 1)))
+
+
 def diagonal(products: NDArray) -> NDArray:
     """Return the diagonal of each triangle along the last axis."""
-    return np.asarray(products[..., triangle(np.arange(1, side(products.shape[-1]) + 1)) - 1])
+    return np.asarray(products[..., _row_starts(products.shape[-1])[1:] - 1])
 
 
 def gather(products: NDArray, rows: NDArray, columns: NDArray) -> NDArray:
     """Return H[rows][:, columns]."""
     # Of the two places that a pair could have, the one in the triangle is the later.
-    places = triangle(rows)[:, None] + columns
-    np.maximum(places, triangle(columns) + rows[:, None], out=places)
+    starts = _row_starts(products.size)
+    places = starts[rows][:, None] + columns
+    np.maximum(places, starts[columns] + rows[:, None], out=places)
     return np.asarray(products.take(places))
 
 
@@ -125,32 +134,46 @@ def through_gradients(errors: NDArray, known: MatrixStatistics, each: Each) -> N
         return np.asarray(known.row_squares[:, None] * errors)
     result = np.empty_like(errors)
 
-    def multiply(band: Band) -> None:
-        result[band.rows] = gather(band.products, band.places, band.places) @ errors[band.rows]
+    def multiply(piece: tuple[Band, slice]) -> None:
+        band, some = piece
+        gradients = gather(band.products, band.places[some], band.places)
+        result[band.rows[some]] = gradients @ errors[band.rows]
 
-    each(known.bands, multiply)
+    pieces = [(band, some) for band in known.bands for some in panels(len(band.rows), 2 * PANEL)]
+    each(pieces, multiply)
     return result
 
 
 def traces(
-    matrix: NDArray, partners: Sequence[NDArray], products: NDArray, each: Each
+    partners_of: Sequence[tuple[NDArray, Sequence[NDArray]]], products: NDArray, each: Each
 ) -> list[float]:
-    """Return trace(P H M^T) for the matrix M and each partner P, where M^T P is symmetric.
+    """Return trace(P H M^T) for each matrix M and each of its partners P. M^T P is symmetric.
 
     With M as its own partner, this is the mean square of M's product with an input.
     """
     sums: dict[int, list[float]] = {}
 
     def add(rows: slice) -> None:
-        shape = rows.stop - rows.start, rows.stop
-        half = np.zeros(shape, np.float32)
-        stored = products[triangle(rows.start) : triangle(rows.stop)]
-        half[np.tri(*shape, rows.start, dtype=bool)] = stored
-        np.einsum("ii->i", half[:, rows])[:] /= 2  # the rest stands for its mirror image too
-        mixed = matrix[:, : rows.stop] @ half.T
-        by_row = (np.vecdot(mixed, partner[:, rows]) for partner in partners)
-        sums[rows.start] = [2 * float(values.sum(dtype=np.float64)) for values in by_row]
+        half, found = _half(products, rows), []
+        for matrix, partners in partners_of:
+            mixed = matrix[:, : rows.stop] @ half.T
+            by_row = (np.vecdot(mixed, partner[:, rows]) for partner in partners)
+            found += [2 * float(values.sum(dtype=np.float64)) for values in by_row]
+        sums[rows.start] = found
 
-    each(reversed(panels(matrix.shape[1])), add)  # the longest first
+    each(reversed(panels(side(products.size))), add)  # the longest first
     totals = np.sum([sums[first] for first in sorted(sums)], axis=0)
     return [max(0.0, float(total)) for total in totals]
+
+
+def _half(products: NDArray, rows: slice) -> NDArray:
+    """Return a panel of the lower triangular matrix that gives H when its mirror image is added."""
+    height = rows.stop - rows.start
+    half = sliding_window_view(products, rows.stop)[_row_starts(products.size)[rows]]
+    half[:, rows] *= _half_mask()[:height, :height]  # short rows had run on into the next ones
+    return np.asarray(half, np.float32)
+
+
+@cache
+def _half_mask() -> NDArray:
+    return np.tri(PANEL, dtype=np.float32) - np.eye(PANEL, dtype=np.float32) / 2

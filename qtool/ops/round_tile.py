@@ -22,26 +22,59 @@ from qtool.types.dtype import NDArray
 RoundSome = Callable[[NDArray, NDArray, NDArray], NDArray]
 
 
-class Tile(NamedTuple):
-    """Its arrays are contiguous float32. A share [a, b] is how much b takes of a's error."""
+class Given(NamedTuple):
+    """What a kernel gets for each weight."""
 
-    given: NDArray  # [5, rows, columns]: weights, across, down transposed, scales and shifts
+    weights: NDArray
+    across: NDArray  # what it takes from the errors to the right of the tile
+    down: NDArray  # what it takes from those below the tile
+    scales: NDArray
+    shifts: NDArray
+
+
+class Found(NamedTuple):
+    """What a kernel gives for each weight."""
+
+    levels: NDArray
+    errors: NDArray
+    across: NDArray  # its own error, plus all that it has taken from the right
+
+
+class Tile(NamedTuple):
+    """Its arrays are contiguous float32. A share [a, b] is how much b takes of a's error.
+
+    The rows are the outermost axis, so that some rows of a larger array are a tile as they lie.
+    """
+
+    given: NDArray  # [rows, the arrays of Given, columns]
     column_shares: NDArray
     row_shares: NDArray | None  # None if errors stay in their rows
-    found: NDArray  # [3, rows, columns]: levels, errors, and each error plus its `across`
+    found: NDArray  # [rows, the arrays of Found, columns]
+
+    @classmethod
+    def empty(cls, rows: int, column_shares: NDArray) -> Tile:
+        given, found = (
+            np.empty((rows, len(kind._fields), len(column_shares)), np.float32)
+            for kind in (Given, Found)
+        )
+        return cls(given, column_shares, None, found)
+
+    def arrays(self) -> tuple[Given, Found]:
+        """Return a view of each array, as [rows, columns]."""
+        return Given(*self.given.swapaxes(0, 1)), Found(*self.found.swapaxes(0, 1))
 
     def chunk(self) -> Chunk:
         """Return the tile as RoundTile's kernel takes it."""
         shares = Parameters(self.column_shares, self.row_shares)
-        return Chunk(0, self.found[0].size, self.given, self.found, shares)
+        return Chunk(0, self.found[:, 0].size, self.given, self.found, shares)
 
 
 def sweep(tile: Tile, round_some: RoundSome, together: int = 1) -> None:
     """Fill in the errors of a tile. Each `together` neighbours in a row are rounded as one."""
-    weights, (_, errors, across) = tile.given[0], tile.found
+    given, (_, errors, across) = tile.arrays()
+    weights, down = given.weights, given.down.T.copy()
     height, width = weights.shape
-    across[:] = tile.given[1]
-    down = tile.given[2].reshape(width, height).copy()
+    across[:] = given.across
     for rows, groups in _fronts(height, width // together, tile.row_shares is not None):
         columns = groups[:, None] * together + np.arange(together)
         at = rows[:, None], columns
@@ -90,19 +123,20 @@ class RoundTile(Op):
     def reference(self, chunk: Chunk) -> Tally:
         assert chunk.given
         tile, tally = Tile(chunk.data, *chunk.given, chunk.out), Tally()
+        given, found = tile.arrays()
 
         def round_some(rows: NDArray, columns: NDArray, targets: NDArray) -> NDArray:
             at = rows[:, None], columns
-            scale, shift = tile.given[3][at], tile.given[4][at]
+            scale, shift = given.scales[at], given.shifts[at]
             if self.encoding:
-                tile.found[0][at], clamped = self.rule.codes(targets, scale, shift, self.encoding)
+                found.levels[at], clamped = self.rule.codes(targets, scale, shift, self.encoding)
                 tally.saturated += clamped
-                return np.asarray((tile.found[0][at] - shift) * scale)
+                return np.asarray((found.levels[at] - shift) * scale)
             low, high = 2 * min(self.levels), 2 * max(self.levels)
             steps = np.where(scale == 0, 0, (targets + shift) / scale)
             halves = np.fmin(np.fmax(np.floor(2 * steps), low), high)
-            tile.found[0][at] = self.nearest[(halves - low).astype(np.intp)]
-            return np.asarray(scale * tile.found[0][at] - shift)
+            found.levels[at] = self.nearest[(halves - low).astype(np.intp)]
+            return np.asarray(scale * found.levels[at] - shift)
 
         sweep(tile, round_some)
         return tally

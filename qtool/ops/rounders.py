@@ -12,7 +12,7 @@ import numpy as np
 from qtool.arrays import Memory
 from qtool.ops.base import Chunk, Encoding, Op, Parameters
 from qtool.ops.ggml.grid_tile import RoundGridTile
-from qtool.ops.round_tile import RoundTile, Tile
+from qtool.ops.round_tile import Given, RoundTile, Tile
 from qtool.ops.rule import Rule
 from qtool.types.dtype import NDArray
 from qtool.types.ggml import GgmlType
@@ -31,11 +31,13 @@ class Rounder:
     def __init__(self, codes: Memory, rows: range, call: Call) -> None:
         self.codes, self.rows, self.call, self.width = codes, rows, call, codes.shape[-1]
 
-    def round(self, tile: Tile, rows: NDArray, columns: NDArray, pivots: NDArray) -> None:
-        """Round the tile that holds these rows and columns of the matrix."""
+    def fill(self, given: Given, rows: NDArray, columns: NDArray, pivots: NDArray) -> None:
+        """Fill in the scales and shifts for these rows and columns of the matrix."""
         kinds = self.kind_of_column[columns]
-        self.scales[rows].take(kinds, axis=1, out=tile.given[3], mode="clip")
-        self.shifts[rows].take(kinds, axis=1, out=tile.given[4], mode="clip")
+        given.scales[:] = self.scales[rows].take(kinds, axis=1)
+        given.shifts[:] = self.shifts[rows].take(kinds, axis=1)
+
+    def round(self, tile: Tile) -> None:
         self.call(self.op, tile.chunk())
 
     def store(self, levels: NDArray) -> None:
@@ -107,10 +109,9 @@ class GridVectors(BlockScales):
         super().__init__(codes, rows, call, dtype)
         self.op = RoundGridTile(dtype)
 
-    def round(self, tile: Tile, rows: NDArray, columns: NDArray, pivots: NDArray) -> None:
-        self.scales[rows].take(self.kind_of_column[columns], axis=1, out=tile.given[3], mode="clip")
-        tile.given[4] = pivots
-        self.call(self.op, tile.chunk())
+    def fill(self, given: Given, rows: NDArray, columns: NDArray, pivots: NDArray) -> None:
+        given.scales[:] = self.scales[rows].take(self.kind_of_column[columns], axis=1)
+        given.shifts[:] = pivots
 
     def store(self, levels: NDArray) -> None:
         packing, levels = self.dtype.packing, levels.reshape(-1, self.dtype.group)

@@ -108,6 +108,7 @@ def test_gptqs_kernel_equals_the_reference(name, between_rows, rng):
     given = rng.standard_normal((5, 3, 24), np.float32)
     given[3], given[4] = 3 / op.target.element.highest, rng.random(24)
     given[3, 1, 8:16] = 0
+    given = given.swapaxes(0, 1).copy()
     earlier = np.greater.outer(np.arange(24) // 8, np.arange(24) // 8)
     shares = 0.1 * rng.standard_normal((24, 24), np.float32) * earlier
     row_shares = np.tril(rng.random((3, 3), np.float32), -1) if between_rows else None

@@ -25,14 +25,15 @@ class RoundGridTile(Op):
     def reference(self, chunk: Chunk) -> Tally:
         assert chunk.given
         tile, dtype = Tile(chunk.data, *chunk.given, chunk.out), self.target
+        given, found = tile.arrays()
 
         def round_some(rows: NDArray, columns: NDArray, targets: NDArray) -> NDArray:
             at = rows[:, None], columns
-            steps, weights = tile.given[3][at], tile.given[4][at]
+            steps, weights = given.scales[at], given.shifts[at]
             fit = fit_at(dtype, targets.T, weights.T, steps[:, 0])
             negative = np.unpackbits(fit.signs.T, axis=1, bitorder="little")
             signs, codes = np.where(negative, np.float32(-1), np.float32(1)), fit.codes.T
-            tile.found[0][at] = signs * (codes + 1).repeat(dtype.packing.together, axis=1)
+            found.levels[at] = signs * (codes + 1).repeat(dtype.packing.together, axis=1)
             return np.asarray(steps * dtype.element.decode(codes) * signs)
 
         sweep(tile, round_some, dtype.together)

@@ -18,7 +18,7 @@ from qtool.types.table import INT32, TYPES
 
 
 class WordPacking:
-    """How a matrix lies in words. A `cycle` of values, one row or a few, fills `words` words."""
+    """How a matrix lies in words. A `cycle` of values fills `words` words, with any padding."""
 
     def __init__(self, dtype: DType, bits: int, shape: Shape, down_columns: bool) -> None:
         rows, columns = shape
@@ -32,6 +32,8 @@ class WordPacking:
         self.stored = Header(
             INT32, (ceil_div(rows, self.per_word) if down_columns else rows, self.words)
         )
+        if not down_columns and columns % self.per_word == 0:  # no row is padded
+            self.cycle, self.words = self.per_word, 1
 
     def in_step(self, start: int, count: int) -> bool:
         """Return whether these values are whole words, so that only their sign bits differ."""
