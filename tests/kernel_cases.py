@@ -9,6 +9,7 @@ import numpy as np
 from ggml_cases import WIDTH, importances, weights
 from kernel_check import check
 from kernel_inputs import FIT_STYLES, floats, integers, pick, scales_for, signed, stored, values_of
+from tile_cases import tiles
 
 from qtool.arrays import Memory
 from qtool.devices.cpu_ref import Reference
@@ -73,10 +74,10 @@ class Case(NamedTuple):
 
 
 def cases(group=None, small=False):
-    """The cases of one of `GROUPS`, or of all. `small` has far fewer types and switches."""
+    """The cases of one group, or of all `GROUPS`. `small` has far fewer types and switches."""
     for name in [group] if group else GROUPS:
-        rng = np.random.default_rng(list(GROUPS).index(name))
-        for number, (label, op, chunk) in enumerate(GROUPS[name](rng, small)):
+        rng = np.random.default_rng(list(CORE_GROUPS).index(name))
+        for number, (label, op, chunk) in enumerate(CORE_GROUPS[name](rng, small)):
             yield Case(f"{name} {number}: {label} [{chunk.start}:+{chunk.count}]", op, chunk)
 
 
@@ -520,3 +521,4 @@ GROUPS = {
     "wide": _wide,
     "signed and weighted": _signed_and_weighted,
 }
+CORE_GROUPS = GROUPS | {"tile": tiles}  # GPTQ rounds on the host, so OpenCL has no such kernel

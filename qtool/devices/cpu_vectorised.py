@@ -134,7 +134,7 @@ def _tile_kernel(core: Core, op: RoundTile | RoundGridTile) -> Kernel:
 
     def kernel(chunk: Chunk) -> Tally:
         assert chunk.given
-        qt_op = QtOp(columns=chunk.out.shape[-1], **fields)
+        qt_op = QtOp(columns=chunk.data.shape[-1], **fields)
         return _tally(core.execute(routine, qt_op, *chunk[:4], *chunk.given, table))
 
     return kernel

@@ -6,7 +6,8 @@
 enum { GROUP = 8, CODE_MASK = 1023 };
 
 /* Each of a group's values gets 1 or -1. With `even`, an even number of them get -1. */
-static void choose_signs(const float *x, const float *w, float smallest, bool even, float *signs) {
+static void choose_signs(const float *x, const any_float *w, float smallest, bool even,
+                         float *signs) {
     i32 odd = 0, cheapest = 0;
     float lowest = INFINITY;
     for (i32 i = 0; i < GROUP; i++) {
@@ -18,8 +19,8 @@ static void choose_signs(const float *x, const float *w, float smallest, bool ev
     if (even && odd) signs[cheapest] = -signs[cheapest];
 }
 
-QT_INLINE i32 nearest_vector(const float *levels, i32 count, i32 together, const float *x,
-                             const float *w, float step) {
+QT_INLINE i32 nearest_vector(const any_float *levels, i32 count, i32 together, const float *x,
+                             const any_float *w, float step) {
     i32 least[LANES], found = INT32_MAX;
     ALL_LANES least[i] = found;
     EACH_VECTOR(count) {
@@ -39,8 +40,8 @@ QT_INLINE i32 nearest_vector(const float *levels, i32 count, i32 together, const
 }
 
 /* Gives a group's `targets` their codes, and puts what those stand for in their place. */
-static void round_group(const qt_op *op, const float *levels, const float *w, float step,
-                        float *targets, float *codes) {
+static void round_group(const qt_op *op, const any_float *levels, const any_float *w, float step,
+                        float *targets, any_float *codes) {
     const i32 count = op->candidates, together = (i32)op->depth;
     float signs[GROUP];
     choose_signs(targets, w, step * (float)op->lowest, op->variant, signs);
@@ -63,8 +64,8 @@ i32 grid_tile_chunk(const qt_op *op, qt_call *call) {
     float *down = qt_allocate((size_t)width * sizeof(float));
     if (!down) return -1;
     for (i64 row = tile.height - 1; row >= 0; row--) {
-        const float *weights = given(tile, row, WEIGHTS);
-        float *errors = found(tile, row, ERRORS), *across = found(tile, row, ACROSS);
+        const any_float *weights = given(tile, row, WEIGHTS);
+        any_float *errors = found(tile, row, ERRORS), *across = found(tile, row, ACROSS);
         start_rows(tile, row, 1, down);
         for (i64 at = width - GROUP; at >= 0; at -= GROUP) {
             float values[GROUP], error[GROUP];
@@ -78,7 +79,7 @@ i32 grid_tile_chunk(const qt_op *op, qt_call *call) {
                 errors[at + k] = error[k] = weights[at + k] - values[k];
                 across[at + k] += error[k];
             }
-            const float *shares = tile.column_shares + at * width;
+            const any_float *shares = tile.column_shares + at * width;
             EACH(at) {
                 float passed = error[0] * shares[i];
                 UNROLLED for (i32 k = 1; k < GROUP; k++) passed += error[k] * shares[k * width + i];

@@ -15,12 +15,12 @@ typedef struct {
 typedef struct {
     qt_type type;
     qt_rule rule;
-    const float *nearest;
+    const any_float *nearest;
     float low, high; /* in half steps */
 } Rounding;
 
 /* Returns what the level that is nearest to `target` stands for. */
-QT_INLINE float round_one(Rounding how, float target, float scale, float shift, float *level,
+QT_INLINE float round_one(Rounding how, float target, float scale, float shift, any_float *level,
                           i64 *saturated) {
     if (how.nearest) {
         float steps = scale == 0 ? 0 : (target + shift) / scale;
@@ -46,14 +46,14 @@ QT_INLINE i64 round_patch(Tile tile, Patch patch, const float *down_of_rows, Rou
     for (i64 front = rows + columns - 2; front >= 0; front--) {
         for (i64 r = MAX(0, front - columns + 1); r < MIN(rows, front + 1); r++) {
             const i64 c = front - r, row = top + r, at = left + c;
-            float *across = found(tile, row, ACROSS) + left;
+            any_float *across = found(tile, row, ACROSS) + left;
             const float weight = given(tile, row, WEIGHTS)[at], taken = across[c];
             const float target = tile.row_shares ? weight + taken + down[c][r] : weight + taken;
             const float error = weight - round_one(how, target, given(tile, row, SCALES)[at],
                                                    given(tile, row, SHIFTS)[at],
                                                    found(tile, row, LEVELS) + at, &saturated);
             found(tile, row, ERRORS)[at] = error;
-            const float *column_shares = tile.column_shares + at * tile.width + left;
+            const any_float *column_shares = tile.column_shares + at * tile.width + left;
             EACH(columns) across[i] += error * column_shares[i];
             if (tile.row_shares) EACH(ABREAST) down[c][i] += (taken + error) * row_shares[r][i];
         }

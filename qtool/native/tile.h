@@ -14,34 +14,34 @@ enum { LEVELS, ERRORS, ACROSS, FOUND_ARRAYS };
 
 typedef struct {
     i64 height, width;
-    const float *given, *column_shares, *row_shares;
-    float *found;
+    const any_float *given, *column_shares, *row_shares;
+    any_float *found;
 } Tile;
 
 QT_INLINE Tile tile_of(const qt_op *op, const qt_call *call) {
     return (Tile){
         call->count / op->columns, op->columns, call->data, call->scale, call->offset, call->out};
 }
-QT_INLINE const float *given(Tile tile, i64 row, i32 array) {
+QT_INLINE const any_float *given(Tile tile, i64 row, i32 array) {
     return tile.given + (row * GIVEN_ARRAYS + array) * tile.width;
 }
-QT_INLINE float *found(Tile tile, i64 row, i32 array) {
+QT_INLINE any_float *found(Tile tile, i64 row, i32 array) {
     return tile.found + (row * FOUND_ARRAYS + array) * tile.width;
 }
 
 /* A matrix, with the distances between its rows and between its columns. */
 typedef struct {
-    const float *first;
+    const any_float *first;
     i64 row_step, column_step;
 } Matrix;
 
-QT_INLINE const float *place(Matrix m, i64 row, i64 column) {
+QT_INLINE const any_float *place(Matrix m, i64 row, i64 column) {
     return m.first + row * m.row_step + column * m.column_step;
 }
 
 /* Adds a b to `sums`, where a is [rows, terms], and b is [terms, length] with contiguous rows.
  * If `rows` is a constant, the sums stay in registers. */
-QT_INLINE void add_product(float *sums, i64 step, Matrix a, Matrix b, i64 rows, i64 terms,
+QT_INLINE void add_product(any_float *sums, i64 step, Matrix a, Matrix b, i64 rows, i64 terms,
                            i64 length) {
     i64 at = 0;
     for (; at + LANES <= length; at += LANES) {

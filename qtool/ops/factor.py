@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qtool.errors import InputError
-from qtool.ops.products import Each, diagonal, gather, panels
+from qtool.ops.products import Each, diagonal, gather, panels, results_of
 from qtool.types.dtype import NDArray
 
 LEAST_DAMPING, MOST_DAMPING = 0.1, 1.0
@@ -105,18 +105,17 @@ def factorize(
     groups = np.argsort(squares.reshape(-1, together).sum(axis=1), kind="stable")
     order = (groups[:, None] * together + np.arange(together)).reshape(-1)
     unit = np.float32(squares.mean(dtype=np.float64)) or np.float32(1)
-    parts, picked = panels(len(order)), places[order]
-    lower: list[NDArray] = [np.empty(0)] * len(parts)
+    longest_first, picked = panels(len(order))[::-1], places[order]
 
-    def load(number: int) -> None:
-        rows = parts[number]
-        lower[number] = gather(products, picked[rows], picked[: rows.stop]) / unit
-        np.fill_diagonal(lower[number][:, rows], raised[rows])
+    def load(rows: slice) -> NDArray:
+        panel = gather(products, picked[rows], picked[: rows.stop]) / unit
+        np.fill_diagonal(panel[:, rows], raised[rows])
+        return np.asarray(panel)
 
     for times in RETRIES:
         damping = times * damping_for(len(order), tokens)
         raised = damped(squares[order] / unit, damping)
-        each(reversed(range(len(parts))), load)
+        lower = results_of(longest_first, load, each)[::-1]
         try:
             _cholesky(lower, each)
         except np.linalg.LinAlgError:

@@ -22,7 +22,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qtool.ops.factor import Factor, factorize
-from qtool.ops.products import Band, Each, MatrixStatistics, in_turn, panels
+from qtool.ops.products import Band, Each, MatrixStatistics, in_turn, panels, results_of
 from qtool.ops.round_tile import Tile
 from qtool.ops.rounders import Rounder
 from qtool.types.dtype import NDArray
@@ -41,7 +41,7 @@ class _Rows(NamedTuple):
     corners: Sequence[NDArray] = ()  # each tile's own part of that
 
 
-def row_factor(band: Band, tokens: int | None, each: Each = in_turn) -> Factor:
+def row_factor(band: Band, tokens: int | None, each: Each) -> Factor:
     """Factor a band of G."""
     return factorize(band.products, band.places, tokens, each)
 
@@ -51,22 +51,23 @@ def round_with_feedback(
 ) -> None:
     """Give the matrix GPTQ's codes. `factor` is that of H."""
     height, width = weights.shape
-    bands = [_Rows(np.arange(part.start, part.stop)) for part in panels(height, FREE_ROWS)]
-    if known.bands:
-        bands = [_Rows(band.rows) for band in known.bands]
-        among_bands, within_band = (each, in_turn) if len(bands) > 1 else (in_turn, each)
-
-        def prepare(number: int) -> None:
-            own = row_factor(known.bands[number], known.tokens, within_band)
-            shares = own.dense()
-            corners = [shares[rows, rows].copy() for rows in panels(len(shares), TILE_ROWS)]
-            bands[number] = _Rows(known.bands[number].rows[own.order], shares, corners)
-
-        among_bands(range(len(bands)), prepare)
+    if len(known.bands) == 1:  # the threads share its factorization
+        bands = [_coupled(known.bands[0], known.tokens, each)]
+    elif known.bands:
+        bands = results_of(known.bands, lambda band: _coupled(band, known.tokens, in_turn), each)
+    else:
+        bands = [_Rows(np.arange(part.start, part.stop)) for part in panels(height, FREE_ROWS)]
     levels = np.empty(weights.shape, np.float32)
     for part in panels(len(bands), max(1, HELD // (width * len(bands[0].rows)))):
         _round_bands(weights, bands[part], factor, rounder, levels, each)
     rounder.store(levels)
+
+
+def _coupled(band: Band, tokens: int | None, each: Each) -> _Rows:
+    factor = row_factor(band, tokens, each)
+    shares = factor.dense()
+    corners = [shares[rows, rows].copy() for rows in panels(len(shares), TILE_ROWS)]
+    return _Rows(band.rows[factor.order], shares, corners)
 
 
 def _round_bands(
@@ -76,11 +77,8 @@ def _round_bands(
     # For each band, in the order of rounding: what each weight takes from the errors to its right.
     # Once a panel is done, its levels are kept there.
     across = [np.zeros((len(band.rows), weights.shape[1]), np.float32) for band in bands]
-    ordered: list[NDArray] = [np.empty(0)] * len(bands)  # the weights, in that order too
-    errors = ordered.copy()  # those of the latest panel
-
-    def take_out(number: int) -> None:
-        ordered[number] = weights[bands[number].rows].take(factor.order, axis=1)
+    ordered = results_of(bands, lambda band: weights[band.rows].take(factor.order, axis=1), each)
+    errors: list[NDArray] = [np.empty(0)] * len(bands)  # those of the latest panel
 
     def round_band(here: slice, shares: NDArray, number: int) -> None:
         band, columns = bands[number], factor.order[here]
@@ -98,7 +96,6 @@ def _round_bands(
     def put_back(number: int) -> None:
         out[bands[number].rows] = across[number].take(np.argsort(factor.order), axis=1)
 
-    each(range(len(bands)), take_out)
     for panel in reversed(factor.lower):
         here = slice(panel.shape[1] - len(panel), panel.shape[1])
         each(range(len(bands)), partial(round_band, here, np.ascontiguousarray(panel[:, here])))

@@ -6,7 +6,15 @@ import numpy as np
 
 from qtool.ops.base import Tally
 from qtool.ops.factor import doubt_for
-from qtool.ops.products import Each, MatrixStatistics, diagonal, through_gradients, traces
+from qtool.ops.products import (
+    Each,
+    MatrixStatistics,
+    diagonal,
+    pieces,
+    results_of,
+    through_gradients,
+    traces,
+)
 from qtool.types.dtype import NDArray
 
 
@@ -18,26 +26,32 @@ def measure(
     Codes that were `fitted` to few tokens do well on those alone. Their error is then moved toward
     the one that they have on inputs that are independent, as all other inputs are to them.
     """
-    errors = np.subtract(restored, weights, out=restored)
-    columns, error_columns = _column_sums(weights, weights), _column_sums(errors, errors)
+    errors = restored
+
+    def compare(rows: slice) -> tuple[NDArray, NDArray, float]:
+        own, error = weights[rows], errors[rows]
+        error -= own
+        found = _column_sums(own, own), _column_sums(error, error), max(error.max(), -error.min())
+        if known.target is not None:  # the output's error is that against the target
+            error += own - known.target[rows]
+        return found
+
+    signals, noises, peaks = zip(*results_of(pieces(*weights.shape), compare, each), strict=True)
+    columns, error_columns = np.sum(signals, axis=0), np.sum(noises, axis=0)
     tally = Tally(
-        signal=float(columns.sum()),
-        noise=float(error_columns.sum()),
-        max_error=float(max(errors.max(), -errors.min())),
+        signal=float(columns.sum()), noise=float(error_columns.sum()), max_error=float(max(peaks))
     )
     if known.products is None:
         tally.output_signal = float(columns @ known.squares)
         tally.output_noise = float(error_columns @ known.squares)
         return tally
-    if known.target is not None:
-        errors += weights - known.target
     partners = [errors]
     if (weighted := through_gradients(errors, known, each)) is not None:
         partners.append(weighted)
-    tally.output_signal, *noises = traces(
+    tally.output_signal, *by_partner = traces(
         [(weights, [weights]), (errors, partners)], known.products, each
     )
-    found = np.array(noises)
+    found = np.array(by_partner)
     if fitted and (doubt := doubt_for(len(columns), known.tokens)):
         squares = diagonal(known.products)
         independent = np.array([_column_sums(errors, other) @ squares for other in partners])

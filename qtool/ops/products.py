@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -18,10 +18,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 from qtool.types.dtype import NDArray
 
 PANEL = 256  # rows of H that are worked on at once
+PIECE_VALUES = 1 << 20  # about how many weights a thread takes for a simple pass over a matrix
 KEY_BITS = 64
 
 # Calls a function on each item, perhaps on several threads, and returns when all are done.
 Each = Callable[[Iterable[Any], Callable[[Any], None]], None]
+Result = TypeVar("Result")
 
 
 class Band(NamedTuple):
@@ -49,6 +51,17 @@ def in_turn(items: Iterable[Any], work: Callable[[Any], None]) -> None:
         work(item)
 
 
+def results_of(items: Sequence[Any], work: Callable[[Any], Result], each: Each) -> list[Result]:
+    """Return what `work` gives for each item, in the order of the items."""
+    results: dict[int, Result] = {}
+
+    def keep(number: int) -> None:
+        results[number] = work(items[number])
+
+    each(range(len(items)), keep)
+    return [results[number] for number in range(len(items))]
+
+
 def triangle(rows: Any) -> Any:
     """Return how many values the first `rows` rows of a lower triangle have."""
     return rows * (rows + 1) // 2
@@ -61,6 +74,11 @@ def side(size: int) -> int:
 
 def panels(count: int, size: int = PANEL) -> list[slice]:
     return [slice(first, min(first + size, count)) for first in range(0, count, size)]
+
+
+def pieces(height: int, width: int) -> list[slice]:
+    """Cut a matrix into runs of rows, for threads to share."""
+    return panels(height, max(1, PIECE_VALUES // width))
 
 
 @lru_cache
@@ -130,17 +148,21 @@ def through_gradients(errors: NDArray, known: MatrixStatistics, each: Each) -> N
     """Return G E, if G is known."""
     if known.row_squares is None:
         return None
-    if not known.bands:
-        return np.asarray(known.row_squares[:, None] * errors)
-    result = np.empty_like(errors)
+    row_squares, result = known.row_squares, np.empty_like(errors)
 
-    def multiply(piece: tuple[Band, slice]) -> None:
-        band, some = piece
+    def scale(rows: slice) -> None:
+        np.multiply(row_squares[rows, None], errors[rows], out=result[rows])
+
+    def multiply(part: tuple[Band, slice]) -> None:
+        band, some = part
         gradients = gather(band.products, band.places[some], band.places)
         result[band.rows[some]] = gradients @ errors[band.rows]
 
-    pieces = [(band, some) for band in known.bands for some in panels(len(band.rows), 2 * PANEL)]
-    each(pieces, multiply)
+    if known.bands:
+        parts = [(band, some) for band in known.bands for some in panels(len(band.rows), 2 * PANEL)]
+        each(parts, multiply)
+    else:
+        each(pieces(*errors.shape), scale)
     return result
 
 
@@ -151,19 +173,20 @@ def traces(
 
     With M as its own partner, this is the mean square of M's product with an input.
     """
-    sums: dict[int, list[float]] = {}
 
-    def add(rows: slice) -> None:
-        half, found = _half(products, rows), []
+    def add(part: tuple[slice, slice]) -> list[float]:
+        (columns, rows), sums = part, []
+        half = _half(products, columns)
         for matrix, partners in partners_of:
-            mixed = matrix[:, : rows.stop] @ half.T
-            by_row = (np.vecdot(mixed, partner[:, rows]) for partner in partners)
-            found += [2 * float(values.sum(dtype=np.float64)) for values in by_row]
-        sums[rows.start] = found
+            mixed = matrix[rows, : columns.stop] @ half.T
+            by_row = (np.vecdot(mixed, partner[rows, columns]) for partner in partners)
+            sums += [2 * float(values.sum(dtype=np.float64)) for values in by_row]
+        return sums
 
-    each(reversed(panels(side(products.size))), add)  # the longest first
-    totals = np.sum([sums[first] for first in sorted(sums)], axis=0)
-    return [max(0.0, float(total)) for total in totals]
+    height, width = partners_of[0][0].shape
+    longest_first = reversed(panels(width))
+    parts = [(columns, rows) for columns in longest_first for rows in panels(height, 16 * PANEL)]
+    return [max(0.0, float(total)) for total in np.sum(results_of(parts, add, each), axis=0)]
 
 
 def _half(products: NDArray, rows: slice) -> NDArray:

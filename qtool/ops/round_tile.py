@@ -66,7 +66,13 @@ class Tile(NamedTuple):
     def chunk(self) -> Chunk:
         """Return the tile as RoundTile's kernel takes it."""
         shares = Parameters(self.column_shares, self.row_shares)
-        return Chunk(0, self.found[:, 0].size, self.given, self.found, shares)
+        return Chunk(0, self.found[:, 0].size, self.given, self.found.reshape(-1), shares)
+
+    @classmethod
+    def of(cls, chunk: Chunk) -> Tile:
+        assert chunk.given
+        rows, _, columns = chunk.data.shape
+        return cls(chunk.data, *chunk.given, chunk.out.reshape(rows, -1, columns))
 
 
 def sweep(tile: Tile, round_some: RoundSome, together: int = 1) -> None:
@@ -121,8 +127,7 @@ class RoundTile(Op):
         return np.asarray(levels[np.abs(middles[:, None] - levels).argmin(axis=1)])
 
     def reference(self, chunk: Chunk) -> Tally:
-        assert chunk.given
-        tile, tally = Tile(chunk.data, *chunk.given, chunk.out), Tally()
+        tile, tally = Tile.of(chunk), Tally()
         given, found = tile.arrays()
 
         def round_some(rows: NDArray, columns: NDArray, targets: NDArray) -> NDArray:

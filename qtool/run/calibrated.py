@@ -189,15 +189,16 @@ class HeldTensor:
     def _rounder(self, number: int) -> Rounder:
         whole, chosen = self.job.whole, self.chosen
         rows = range(number * self.height, (number + 1) * self.height)
+        common = self.codes, rows, self._call_on_host, self.stream.each
         if isinstance(whole, GgmlJob):
             rounder = GridVectors if whole.op.target.together > 1 else BlockScales
-            return rounder(self.codes, rows, self._call_on_host, whole.op.target)
+            return rounder(*common, whole.op.target)
         assert isinstance(whole, QuantizeJob)
         encoding = whole.op.encoding
         if "global_scale" in chosen:
             encoding = encoding._replace(global_scale=float(chosen["global_scale"].values()))
         stored = Parameters(*(chosen[name].data for name in Parameters._fields if name in chosen))
-        return StoredScales(self.codes, rows, self._call_on_host, encoding, stored, whole.op.rule)
+        return StoredScales(*common, encoding, stored, whole.op.rule)
 
     def _call_on_host(self, op: Op, chunk: Chunk) -> None:
         self.stream.count(self.stream.host_kernel(op)(chunk))

@@ -13,7 +13,7 @@ from typing import get_args
 import numpy as np
 import pytest
 from conftest import require_device
-from kernel_cases import GROUPS, MSE, cases, check, check_all, output_of
+from kernel_cases import CORE_GROUPS, MSE, cases, check, check_all, output_of
 
 from qtool.arrays import Memory
 from qtool.devices import cpu_vectorised, open_device
@@ -52,7 +52,7 @@ def native(request, monkeypatch):
     return device
 
 
-@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize("group", CORE_GROUPS)
 def test_kernels_equal_the_reference(native, group):
     check_all(native, group)
 

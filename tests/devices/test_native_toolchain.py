@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import ROOT
-from kernel_cases import GROUPS, check_all
+from kernel_cases import CORE_GROUPS, check_all
 
 from qtool.devices import cpu_vectorised_abi as abi
 from qtool.devices.cpu_vectorised import Vectorised
@@ -68,7 +68,7 @@ class Replay:
         call = abi.QtCall.from_buffer_copy(self._receive(ctypes.sizeof(abi.QtCall)))
         for buffer in buffers[1:4]:
             if buffer is not None:
-                buffer[:] = np.frombuffer(self._receive(buffer.nbytes), buffer.dtype)
+                buffer.flat = np.frombuffer(self._receive(buffer.nbytes), buffer.dtype)
         return call
 
     def _receive(self, size):
@@ -100,7 +100,7 @@ def on_arm(folder, cpu):
     return [tool("qemu-aarch64"), "-L", "/usr/aarch64-linux-gnu", "-cpu", cpu, folder / "replay"]
 
 
-@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize("group", CORE_GROUPS)
 def test_neon_equals_the_reference(arm, group):
     replay(on_arm(arm, "cortex-a53"), arm / "core-neon.so", "neon", group)
 
@@ -129,7 +129,7 @@ def test_a_clang_build_equals_the_reference(tmp_path, isa):
     if isa not in abi.supported():
         pytest.skip(f"this CPU lacks {isa}")
     build(tmp_path, "clang", [isa], flags=["-Werror"])
-    for group in GROUPS:
+    for group in CORE_GROUPS:
         replay([tmp_path / "replay"], tmp_path / f"core-{isa}.so", isa, group)
 
 
@@ -137,7 +137,7 @@ def test_a_clang_build_for_arm_equals_the_reference(tmp_path):
     """The compiler and the instructions of a Mac."""
     flags = ["-Werror", "--target=aarch64-linux-gnu"]
     build(tmp_path, "clang", ["neon-dot"], *FOR_ARM, flags=flags)
-    for group in GROUPS:
+    for group in CORE_GROUPS:
         replay(on_arm(tmp_path, "max"), tmp_path / "core-neon-dot.so", "neon-dot", group)
 
 
@@ -149,6 +149,6 @@ def sanitized(tmp_path_factory):
     return [folder / "replay"], folder / f"core-{isa}.so", isa
 
 
-@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize("group", CORE_GROUPS)
 def test_sanitizers_find_nothing(sanitized, group):
     replay(*sanitized, group)

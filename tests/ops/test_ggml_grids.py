@@ -9,9 +9,7 @@ from conftest import DATA, assert_same, require_device
 from ggml_cases import GRID_TYPES, digest, ggml_dequantize, ggml_quantize, importances, weights
 
 import qtool
-from qtool.ops.ggml.grid_tile import RoundGridTile
 from qtool.ops.ggml.grids import nearest_vectors
-from qtool.ops.round_tile import Tile
 from qtool.types import ggml, table
 from qtool.types.ggml import EVERY_GGML_TYPE, GGML_TYPES, GgmlType
 
@@ -99,23 +97,6 @@ def test_gptq_gains_in_the_layers_output(name, rng):
     nearest = qtool.quantize(X[:, :256], calibrate="mse", **options)
     better = qtool.quantize(X[:, :256], calibrate="gptq", **options)
     assert better.output_sqnr_db > nearest.output_sqnr_db + 3
-
-
-@pytest.mark.parametrize("name", GRID_TYPES)
-@pytest.mark.parametrize("between_rows", [False, True])
-def test_gptqs_kernel_equals_the_reference(name, between_rows, rng):
-    op = RoundGridTile(table.parse(name))
-    given = rng.standard_normal((5, 3, 24), np.float32)
-    given[3], given[4] = 3 / op.target.element.highest, rng.random(24)
-    given[3, 1, 8:16] = 0
-    given = given.swapaxes(0, 1).copy()
-    earlier = np.greater.outer(np.arange(24) // 8, np.arange(24) // 8)
-    shares = 0.1 * rng.standard_normal((24, 24), np.float32) * earlier
-    row_shares = np.tril(rng.random((3, 3), np.float32), -1) if between_rows else None
-    tiles = [Tile(given, shares, row_shares, np.empty((3, 3, 24), np.float32)) for _ in "ab"]
-    for tile, device in zip(tiles, ("cpu-ref", "cpu-vectorised"), strict=True):
-        require_device(device).prepare(op)(tile.chunk())
-    assert_same(tiles[0].found, tiles[1].found)
 
 
 def test_a_type_that_is_only_read_cannot_be_asked_for():

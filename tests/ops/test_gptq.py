@@ -146,6 +146,19 @@ def test_devices_and_threads_give_the_same_codes(case, device):
     assert_same(qtool.quantize(weights, device=device, threads=3, **options).data, wanted.data)
 
 
+@pytest.mark.parametrize("case", ["int4", "nvfp4", "q4_k", "iq3_s"])
+def test_a_matrix_that_threads_share_in_pieces_gets_the_same_codes(case, monkeypatch):
+    weights, inputs = layer(7, 256)
+    options = {"calibrate": "gptq", "products": products_of(inputs), "stats": True}
+    options |= CASES.get(case, {"dtype": case})
+    wanted = qtool.quantize(weights, **options)
+    monkeypatch.setattr("qtool.ops.products.PIECE_VALUES", 512)
+    monkeypatch.setattr("qtool.ops.rounders.PIECE_VALUES", 512)
+    got = qtool.quantize(weights, threads=3, **options)
+    assert_same(got.data, wanted.data)
+    assert got.sqnr_db == pytest.approx(wanted.sqnr_db, 1e-12)
+
+
 @pytest.mark.parametrize("dtype", ["int4", "int2"])
 def test_experts_may_end_inside_a_byte(dtype):
     weights, inputs = layer(9, 33)

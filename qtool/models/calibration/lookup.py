@@ -132,7 +132,7 @@ class ModelStatistics:
             found.rows[expert] = known.row_squares / 2
             for band in known.bands:
                 if known.row_squares[band.rows].any():
-                    factor = row_factor(band, known.tokens)
+                    factor = row_factor(band, known.tokens, in_turn)
                     found.rows[expert, band.rows] = factor.costs(known.tokens) / 2
         return found
 

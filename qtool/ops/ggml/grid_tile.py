@@ -23,8 +23,7 @@ class RoundGridTile(Op):
     target: GgmlType
 
     def reference(self, chunk: Chunk) -> Tally:
-        assert chunk.given
-        tile, dtype = Tile(chunk.data, *chunk.given, chunk.out), self.target
+        tile, dtype = Tile.of(chunk), self.target
         given, found = tile.arrays()
 
         def round_some(rows: NDArray, columns: NDArray, targets: NDArray) -> NDArray:
