@@ -30,6 +30,7 @@ from qtool.plan.parsing import byte_count, refuse_unused
 from qtool.plan.quantize import quantize_planner
 from qtool.plan.recipe import RecipeEntry
 from qtool.plan.select import in_modules
+from qtool.run.blas import one_blas_thread
 from qtool.run.jobs import run_job
 from qtool.run.stream import Stream
 from qtool.types.dtype import NDArray
@@ -217,6 +218,7 @@ class _Sample(NamedTuple):
         return float(np.sum(self.costs * np.square(rounded.values() - self.values)))
 
 
+@one_blas_thread()
 def _sample(entry: Entry[Reader], statistics: ModelStatistics) -> _Sample | None:
     sensitivity, reader = statistics.sensitivity(entry), entry.values
     if sensitivity is None:

@@ -27,6 +27,7 @@ from qtool.plan.dequantize import DequantizeJob, DequantizePlanner
 from qtool.plan.ggml import GgmlJob
 from qtool.plan.options import DequantizeOptions
 from qtool.plan.quantize import QuantizeJob
+from qtool.run.blas import one_blas_thread
 from qtool.run.dequantize import dequantized, run_dequantize
 from qtool.run.fitting import run_quantize
 from qtool.run.ggml import run_ggml
@@ -82,6 +83,7 @@ class HeldTensor:
         values = dequantized(self.stream, self._decoder(FLOAT32))
         return self._matrix(values, Loading(FLOAT32), number)
 
+    @one_blas_thread()
     def convert(self, number: int, weights: NDArray, known: MatrixStatistics) -> None:
         """Choose the scales and codes of a matrix, whose original values are `weights`."""
         started, busy = perf_counter(), sum(self.tally.seconds.values())

@@ -4,9 +4,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import threadpoolctl
 from conftest import DATA, require_device
 
 import qtool
+from qtool.ops.factor import factorize
 
 VALUES, CODES = np.float32([[0, 0.25], [0.75, 200]]), [[1, 1], [3, 255]]
 MAIN_JOB = "quantize in.npy --scale 0.5 --offset 1"
@@ -34,6 +36,24 @@ def test_the_main_job_on_each_opencl_driver(report):
     for selector in working:
         codes = qtool.quantize(VALUES, scale=0.5, offset=1, device=selector)
         assert codes.data.tolist() == CODES
+
+
+def test_blas_has_one_thread_during_gptq_and_its_own_number_afterwards(monkeypatch):
+    blas, during = threadpoolctl.ThreadpoolController().select(user_api="blas"), []
+    if not blas.info():
+        pytest.skip("NumPy's BLAS has no setting for its threads")
+
+    def threads():
+        return {library["num_threads"] for library in blas.info()}
+
+    def watched(*arguments):
+        during.append(threads())
+        return factorize(*arguments)
+
+    monkeypatch.setattr("qtool.run.calibrated.factorize", watched)
+    with blas.limit(limits=2):
+        qtool.quantize(VALUES, dtype="int8", calibrate="gptq", products=np.eye(2))
+        assert (during, threads()) == ([{1}], {2})
 
 
 def test_tables_help_and_errors(run):
