@@ -14,6 +14,7 @@ typedef int Mask;
 #else
 #define EACH_VALUE(i, n) _Pragma("nounroll") IN_ORDER(i, n)
 #endif
+#define EACH_OF_FEW(i, n) for (int i = 0; i < (n); i++)
 #define bits_of(x) as_uint(x)
 #define with_bits(x) as_float(x)
 #define to_reals(x) ((float)(x))

@@ -19,13 +19,13 @@ QT_INLINE void half_errors(TABLE GgmlType *t, const Reals *x, const Reals *w, i3
     i32 levels = length == 4 ? 3 : 8;
     for (i32 i = 0, found = 1; i < length; i++, found *= levels) {
         Reals errors[8];
-        for (i32 l = 0; l < levels; l++) {
+        EACH_OF_FEW(l, levels) {
             Reals miss = x[i] - step * t->levels[l];
             errors[l] = w[i] * miss * miss;
         }
         for (i32 j = found - 1; j >= 0; j--) {
             Reals before = i ? sums[j] : splat(0);
-            for (i32 l = 0; l < levels; l++) sums[j * levels + l] = before + errors[l];
+            EACH_OF_FEW(l, levels) sums[j * levels + l] = before + errors[l];
         }
     }
 }
@@ -40,9 +40,9 @@ QT_INLINE Codes nearest_vector(TABLE GgmlType *t, const Reals *x, const Reals *w
     /* Four minimums do not wait for each other. Each adds its own two bits to the code at the end.
      */
     Codes least[4], first_code = to_codes(splat(0));
-    for (i32 k = 0; k < 4; k++) least[k] = first_code + 0x7ffffffc;
+    EACH_OF_FEW(k, 4) least[k] = first_code + 0x7ffffffc;
     for (TABLE u32 *end = halves + 2 * count; halves < end; halves += 8, first_code += 4) {
-        for (i32 k = 0; k < 4; k++) {
+        EACH_OF_FEW(k, 4) {
             Codes error = (Codes)bits_of(first[halves[2 * k]] + second[halves[2 * k + 1]]);
             least[k] = lesser_codes(with_bits_of(CODE_MASK, first_code, error), least[k]);
         }
@@ -56,7 +56,7 @@ QT_INLINE Codes nearest_vector(TABLE GgmlType *t, const Reals *x, const Reals *w
 QT_INLINE Codes negated(TABLE GgmlType *t, const Reals *x, const Reals *w, Reals step) {
     Codes signs = to_codes(splat(0)), odd = signs, cheapest = signs;
     Reals smallest = step * t->levels[0], lowest = splat(INFINITY);
-    for (i32 i = 0; i < SIGNS_TOGETHER; i++) {
+    EACH_OF_FEW(i, SIGNS_TOGETHER) {
         Codes negative = (x[i] < 0) & 1;
         signs |= negative << i, odd ^= negative;
         Reals wrong = magnitude(x[i]) + smallest;
@@ -74,8 +74,8 @@ QT_INLINE void fit_vectors(TABLE GgmlType *t, const Part *part, i32 n, i32 toget
     for (i32 at = 0; at < n; at += SIGNS_TOGETHER) {
         Codes signs = negated(t, part->x + at, part->w + at, step);
         fit->signs[at / SIGNS_TOGETHER] = signs;
-        for (i32 i = 0; i < SIGNS_TOGETHER; i++)
-            x[at + i] = with_bits(bits_of(part->x[at + i]) ^ (Bits)signs >> i << 31);
+        EACH_OF_FEW(i, SIGNS_TOGETHER)
+        x[at + i] = with_bits(bits_of(part->x[at + i]) ^ (Bits)signs >> i << 31);
     }
     for (i32 at = 0; at < n; at += together) {
         const Reals *w = part->w + at;

@@ -11,6 +11,7 @@ typedef Codes Mask; /* the result of a comparison */
 #define TABLE const
 #define IN_ORDER(i, n) for (i32 i = 0; i < (n); i++) /* a loop that adds floats up */
 #define EACH_VALUE(i, n) _Pragma("GCC unroll 4") for (i32 i = 0; i < (n); i++)
+#define EACH_OF_FEW(i, n) UNROLLED for (i32 i = 0; i < (n); i++) /* `n` is a small constant */
 #define divide(a, b) ((a) / (b))
 #define bits_of(x) ((Bits)(x))
 #define with_bits(x) ((Reals)(x))
