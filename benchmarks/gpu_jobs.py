@@ -61,7 +61,7 @@ def write_gguf(folder, nbytes):
 
 
 def whole_process(folder):
-    """The programs are in the cache, from a first run that is not timed."""
+    """The GPU's programs come from the caches, except in the row of a first run."""
     os.sync()
     command = QTOOL, "quantize", folder / "in.gguf", "--imatrix", folder / "im.gguf", "-q"
     outputs = {GPU: folder / "gpu.gguf", "cpu": folder / "cpu.gguf"}
@@ -69,6 +69,9 @@ def whole_process(folder):
         device: (out, (*command, "--scheme", "Q4_K_M", "--device", device, "-o", out))
         for device, out in outputs.items()
     }
+    out, on_gpu = jobs[GPU]
+    no_caches = f"QTOOL_CACHE_DIR={os.devnull}", "CUDA_CACHE_DISABLE=1"
+    jobs[f"{GPU}, first run"] = out, ("env", *no_caches, *on_gpu)
     timings = fresh_race(jobs, folder, repeats=3)
     assert filecmp.cmp(*outputs.values(), shallow=False), "the devices' files differ"
     size = (folder / "in.gguf").stat().st_size / 2**30

@@ -13,7 +13,7 @@ from qtool.models.frameworks.runner import Runner
 
 # How long each pass over the tokens takes, beside the others.
 WRITING, GRADIENTS, OBSERVING, STREAMS = 2, 3, 1, 5
-FRAMEWORK_BYTES = 1 << 30
+FRAMEWORK_BYTES = 1 << 30  # on the host, where a GPU's libraries take as much again
 HIDDEN_COPIES = 4  # of each token's hidden state, which a paused run holds
 
 
@@ -57,7 +57,8 @@ def forecast(
         logits = 3 * size * max(layer.shape[1] for layer in layers) * runner.batch_tokens
         on_device = max(on_device, resident + logits, resident + runner.cache_bytes)
     largest = max(layer.shape[1] * layer.shape[2] for layer in wanted)
-    on_host = FRAMEWORK_BYTES + weights + gradients + 8 * widest**2 + 24 * largest
+    libraries = FRAMEWORK_BYTES if placement.on_cpu else 2 * FRAMEWORK_BYTES
+    on_host = libraries + weights + gradients + 8 * widest**2 + 28 * largest
     return {
         "model": runner.label,
         "device": placement.device.type,
