@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from qtool.errors import InputError
-from qtool.ops.products import Each, diagonal, gather, panels, results_of
+from qtool.ops.products import diagonal, gather
+from qtool.ops.sharing import Each, panels, results_of
 from qtool.types.dtype import NDArray
 
 LEAST_DAMPING, MOST_DAMPING = 0.1, 1.0

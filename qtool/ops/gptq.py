@@ -22,9 +22,10 @@ from typing import NamedTuple
 import numpy as np
 
 from qtool.ops.factor import Factor, factorize
-from qtool.ops.products import Band, Each, MatrixStatistics, in_turn, panels, results_of
+from qtool.ops.products import Band, MatrixStatistics
 from qtool.ops.round_tile import Tile
 from qtool.ops.rounders import Rounder
+from qtool.ops.sharing import Each, in_turn, panels, results_of
 from qtool.types.dtype import NDArray
 
 TILE_ROWS = 128
@@ -64,6 +65,7 @@ def round_with_feedback(
 
 
 def _coupled(band: Band, tokens: int | None, each: Each) -> _Rows:
+    """Return a band's rows in their order of rounding, with the shares that they pass on."""
     factor = row_factor(band, tokens, each)
     shares = factor.dense()
     corners = [shares[rows, rows].copy() for rows in panels(len(shares), TILE_ROWS)]

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from qtool.ops.factor import Factor
 from qtool.ops.gptq import round_with_feedback
-from qtool.ops.products import Each, MatrixStatistics
+from qtool.ops.products import MatrixStatistics
 from qtool.ops.rounders import Rounder
+from qtool.ops.sharing import Each
 from qtool.types.dtype import NDArray
 
 # Gives a matrix new codes, from its weights, its statistics and the factor of their products.

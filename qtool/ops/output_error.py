@@ -6,15 +6,8 @@ import numpy as np
 
 from qtool.ops.base import Tally
 from qtool.ops.factor import doubt_for
-from qtool.ops.products import (
-    Each,
-    MatrixStatistics,
-    diagonal,
-    pieces,
-    results_of,
-    through_gradients,
-    traces,
-)
+from qtool.ops.products import MatrixStatistics, diagonal, through_gradients, traces
+from qtool.ops.sharing import Each, pieces, results_of
 from qtool.types.dtype import NDArray
 
 

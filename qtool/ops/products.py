@@ -1,29 +1,25 @@
 """The mean products of a layer's inputs, H = mean(x x^T), and the error of the layer's output.
 
 H, the Hessian, is symmetric, so it is held as its lower triangle, row after row. So are the bands
-of G = mean(g g^T), where g is the gradient of the model's loss at the layer's output. The work is
-cut into panels of a fixed size, so that a result does not depend on how many threads share them.
+of G = mean(g g^T), where g is the gradient of the model's loss at the layer's output.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache, lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from qtool.ops.sharing import PANEL, Each, panels, pieces, results_of
 from qtool.types.dtype import NDArray
 
-PANEL = 256  # rows of H that are worked on at once
-PIECE_VALUES = 1 << 20  # about how many weights a thread takes for a simple pass over a matrix
 KEY_BITS = 64
-
-# Calls a function on each item, perhaps on several threads, and returns when all are done.
-Each = Callable[[Iterable[Any], Callable[[Any], None]], None]
-Result = TypeVar("Result")
+GATHERED_ROWS = 512  # of G, which a thread multiplies at a time
+TRACED_ROWS = 4096  # of a matrix, which a thread multiplies by a panel of H at a time
 
 
 class Band(NamedTuple):
@@ -45,23 +41,6 @@ class MatrixStatistics(NamedTuple):
     target: NDArray | None = None  # the weights to aim at, if not the matrix's own
 
 
-def in_turn(items: Iterable[Any], work: Callable[[Any], None]) -> None:
-    """Do the work of an `Each` on this thread."""
-    for item in items:
-        work(item)
-
-
-def results_of(items: Sequence[Any], work: Callable[[Any], Result], each: Each) -> list[Result]:
-    """Return what `work` gives for each item, in the order of the items."""
-    results: dict[int, Result] = {}
-
-    def keep(number: int) -> None:
-        results[number] = work(items[number])
-
-    each(range(len(items)), keep)
-    return [results[number] for number in range(len(items))]
-
-
 def triangle(rows: Any) -> Any:
     """Return how many values the first `rows` rows of a lower triangle have."""
     return rows * (rows + 1) // 2
@@ -70,15 +49,6 @@ def triangle(rows: Any) -> Any:
 def side(size: int) -> int:
     """Return how many rows a triangle of `size` values has."""
     return math.isqrt(2 * size)
-
-
-def panels(count: int, size: int = PANEL) -> list[slice]:
-    return [slice(first, min(first + size, count)) for first in range(0, count, size)]
-
-
-def pieces(height: int, width: int) -> list[slice]:
-    """Cut a matrix into runs of rows, for threads to share."""
-    return panels(height, max(1, PIECE_VALUES // width))
 
 
 @lru_cache
@@ -159,7 +129,7 @@ def through_gradients(errors: NDArray, known: MatrixStatistics, each: Each) -> N
         result[band.rows[some]] = gradients @ errors[band.rows]
 
     if known.bands:
-        parts = [(band, some) for band in known.bands for some in panels(len(band.rows), 2 * PANEL)]
+        parts = [(b, some) for b in known.bands for some in panels(len(b.rows), GATHERED_ROWS)]
         each(parts, multiply)
     else:
         each(pieces(*errors.shape), scale)
@@ -185,7 +155,7 @@ def traces(
 
     height, width = partners_of[0][0].shape
     longest_first = reversed(panels(width))
-    parts = [(columns, rows) for columns in longest_first for rows in panels(height, 16 * PANEL)]
+    parts = [(columns, rows) for columns in longest_first for rows in panels(height, TRACED_ROWS)]
     return [max(0.0, float(total)) for total in np.sum(results_of(parts, add, each), axis=0)]
 
 

@@ -12,9 +12,9 @@ import numpy as np
 from qtool.arrays import Memory
 from qtool.ops.base import Chunk, Encoding, Op, Parameters
 from qtool.ops.ggml.grid_tile import RoundGridTile
-from qtool.ops.products import PIECE_VALUES, Each, panels, pieces, results_of
 from qtool.ops.round_tile import Given, RoundTile, Tile
 from qtool.ops.rule import Rule
+from qtool.ops.sharing import Each, pieces, results_of
 from qtool.types.dtype import NDArray
 from qtool.types.ggml import GgmlType
 from qtool.types.ggml.packing import Blocks
@@ -87,7 +87,7 @@ class StoredScales(Rounder):
         def encode(part: slice) -> None:
             self.codes.view(first + part.start, len(values[part]))[:] = dtype.encode(values[part])
 
-        self.each(panels(count, PIECE_VALUES), encode)
+        self.each(pieces(count), encode)
 
 
 class BlockScales(Rounder):

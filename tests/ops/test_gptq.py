@@ -11,7 +11,9 @@ from qtool.arrays import Memory
 from qtool.errors import CheckError, InputError, Notice
 from qtool.ops.factor import factorize
 from qtool.ops.methods import METHODS, Method
-from qtool.ops.products import in_turn, keys_of
+from qtool.ops.output_error import measure
+from qtool.ops.products import keys_of
+from qtool.ops.sharing import in_turn
 from qtool.plan.statistics import TensorStatistics
 from qtool.types.ggml import GGML_TYPES
 from qtool.types.table import FLOAT32, INT64
@@ -152,8 +154,7 @@ def test_a_matrix_that_threads_share_in_pieces_gets_the_same_codes(case, monkeyp
     options = {"calibrate": "gptq", "products": products_of(inputs), "stats": True}
     options |= CASES.get(case, {"dtype": case})
     wanted = qtool.quantize(weights, **options)
-    monkeypatch.setattr("qtool.ops.products.PIECE_VALUES", 512)
-    monkeypatch.setattr("qtool.ops.rounders.PIECE_VALUES", 512)
+    monkeypatch.setattr("qtool.ops.sharing.PIECE_VALUES", 512)
     got = qtool.quantize(weights, threads=3, **options)
     assert_same(got.data, wanted.data)
     assert got.sqnr_db == pytest.approx(wanted.sqnr_db, 1e-12)
@@ -283,6 +284,28 @@ class Observed:
             row_keys=Memory.of(keys_of(weights[rows])[None], INT64),
             gradients=Memory.of([[g[np.tril_indices(band)] for g in bands]], FLOAT32),
         )
+
+
+@pytest.mark.parametrize("band", [1, 525])
+def test_the_errors_of_a_tall_matrix_are_those_of_the_formulas(band, rng):
+    weights, inputs = layer(4200, 288)
+    products, spread = products_of(inputs), rng.normal(size=(8, 4200))
+    gradients, rows = products_of(spread) + np.eye(4200, dtype="f4"), rng.permutation(4200)
+    statistics = Observed(weights, products, gradients, rows, band).of(None)
+    errors = rng.normal(0, 0.1, weights.shape).astype("f4")
+    restored = weights + errors
+    errors = (restored - weights).astype("f8")
+    tally = measure(weights, restored, statistics.matrix(0, weights), False, in_turn)
+    mixed = errors @ products
+    twice_kl = sum(
+        np.sum(gradients[np.ix_(part, part)] @ errors[part] * mixed[part])
+        for part in rows.reshape(-1, band)
+    )
+    assert tally.max_error == np.abs(errors).max()
+    assert tally.noise == pytest.approx(np.square(errors).sum(), 1e-12)
+    assert tally.output_signal == pytest.approx(np.sum(weights.astype("f8") @ products * weights))
+    assert tally.output_noise == pytest.approx(np.sum(mixed * errors))
+    assert tally.predicted_kl == pytest.approx(twice_kl / 2)
 
 
 def plain_two_sided(weights, products, gradients, allowed):

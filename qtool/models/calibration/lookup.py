@@ -25,7 +25,8 @@ from qtool.models.targets.llama_cpp.checkpoint_names import gguf_names
 from qtool.models.targets.llama_cpp.names import EMBEDDINGS, HEAD
 from qtool.ops.factor import factorize
 from qtool.ops.gptq import row_factor
-from qtool.ops.products import in_turn, keys_of
+from qtool.ops.products import keys_of
+from qtool.ops.sharing import in_turn
 from qtool.plan.statistics import TensorStatistics
 from qtool.types.dtype import NDArray, Shape
 
