@@ -18,6 +18,7 @@ from qtool import formats
 from qtool.arrays import Entry, Memory, Reader, Writer
 from qtool.errors import InputError
 from qtool.models.calibration.lookup import ModelStatistics
+from qtool.models.calibration.sensitivity import sensitivity_of
 from qtool.models.choices import Choice, Options, Request, Unit
 from qtool.models.model import CONFIG
 from qtool.models.names import place
@@ -30,8 +31,8 @@ from qtool.plan.parsing import byte_count, refuse_unused
 from qtool.plan.quantize import quantize_planner
 from qtool.plan.recipe import RecipeEntry
 from qtool.plan.select import in_modules
-from qtool.run.blas import one_blas_thread
 from qtool.run.jobs import run_job
+from qtool.run.matrices import each_matrix
 from qtool.run.stream import Stream
 from qtool.types.dtype import NDArray
 from qtool.types.grid import ceil_div
@@ -110,10 +111,7 @@ class Budget:
                 f"{statistics.label} has no gradients, and mixing types does harm without them: "
                 "run qtool observe again, to a .safetensors file and without --diagonal"
             )
-        ladders = [
-            self._with_kl(ladder, unit, statistics, stream)
-            for ladder, unit in zip(self.ladders, self.units, strict=True)
-        ]
+        ladders = self._with_kl(statistics, stream)
         spare = self.limit - self.least
         while True:  # padding and the config depend on the choice, so it may be slightly too large
             steps = spend(ladders, spare)
@@ -140,20 +138,31 @@ class Budget:
             steps.append(Step(sum(plan(entry).result.nbytes for entry in entries), 0, options))
         return sorted(steps, key=lambda step: step.nbytes)
 
-    def _with_kl(
-        self, ladder: list[Step], unit: Unit, statistics: ModelStatistics, stream: Stream
-    ) -> list[Step]:
-        rounded = {n: self._planner(s.options) for n, s in enumerate(ladder) if s.options}
-        sums = [0.0] * len(ladder)
-        for name in unit.names if rounded else ():
-            sample = _sample(self.target.source.entries[name], statistics)
-            if sample is None:
-                # Nothing is known of the harm, so the unit gets the most bits before all others.
-                return [step._replace(kl=-1e9 * step.nbytes) for step in ladder if step.options]
-            times = _understated(name)
-            for number, planner in rounded.items():
-                sums[number] += times * sample.kl(planner.options, stream)
-        return [step._replace(kl=kl) for step, kl in zip(ladder, sums, strict=True)]
+    def _with_kl(self, statistics: ModelStatistics, stream: Stream) -> list[list[Step]]:
+        """Return the ladders, with the KL divergence that each step would add."""
+        tensors = [
+            (self.target.source.entries[name], ladder)
+            for unit, ladder in zip(self.units, self.ladders, strict=True)
+            for name in unit.names
+            if any(step.options for step in ladder)
+        ]
+
+        def estimate(number: int, own: Stream) -> list[float] | None:
+            entry, ladder = tensors[number]
+            if (sample := _sample(entry, statistics, own)) is None:
+                return None
+            times = _understated(entry.name)
+            return [
+                times * sample.kl(self._planner(step.options).options, own) if step.options else 0
+                for step in ladder
+            ]
+
+        found = each_matrix(stream, [entry.values.size for entry, _ in tensors], estimate)
+        by_name = {entry.name: kls for (entry, _), kls in zip(tensors, found, strict=True)}
+        return [
+            _summed(ladder, [by_name[name] for name in unit.names if name in by_name])
+            for unit, ladder in zip(self.units, self.ladders, strict=True)
+        ]
 
     def _size_with(self, steps: Sequence[Step]) -> int:
         recipe = [*self.request.recipe, *_entries(self.units, steps)]
@@ -191,6 +200,15 @@ def spend(ladders: Sequence[Sequence[Step]], spare: int) -> list[Step]:
     return chosen
 
 
+def _summed(ladder: list[Step], estimates: list[list[float] | None]) -> list[Step]:
+    """Return a unit's steps, each with the sum of what it adds for the unit's tensors."""
+    known = [kls for kls in estimates if kls is not None]
+    if len(known) < len(estimates):
+        # Nothing is known of the harm, so the unit gets the most bits before all others.
+        return [step._replace(kl=-1e9 * step.nbytes) for step in ladder if step.options]
+    return [step._replace(kl=sum(kls[n] for kls in known)) for n, step in enumerate(ladder)]
+
+
 def _understated(name: str) -> int:
     """Return what the predicted KL divergence of a checkpoint's or a GGUF's tensor counts for."""
     in_gguf = next(iter(gguf_names(name)), name)
@@ -218,9 +236,8 @@ class _Sample(NamedTuple):
         return float(np.sum(self.costs * np.square(rounded.values() - self.values)))
 
 
-@one_blas_thread()
-def _sample(entry: Entry[Reader], statistics: ModelStatistics) -> _Sample | None:
-    sensitivity, reader = statistics.sensitivity(entry), entry.values
+def _sample(entry: Entry[Reader], statistics: ModelStatistics, stream: Stream) -> _Sample | None:
+    sensitivity, reader = sensitivity_of(entry, statistics, stream), entry.values
     if sensitivity is None:
         return None
     width, totals = reader.shape[-1], np.cumsum(sensitivity.rows)

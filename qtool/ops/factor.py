@@ -13,7 +13,7 @@ import numpy as np
 
 from qtool.errors import InputError
 from qtool.ops.products import diagonal, gather
-from qtool.ops.sharing import Each, panels, results_of
+from qtool.ops.sharing import Each, panels, pieces, results_of
 from qtool.types.dtype import NDArray
 
 LEAST_DAMPING, MOST_DAMPING = 0.1, 1.0
@@ -40,18 +40,18 @@ class Factor(NamedTuple):
             whole[stop - height : stop, :stop] = panel
         return whole
 
-    def costs(self, tokens: int | None) -> NDArray:
+    def costs(self, tokens: int | None, each: Each) -> NDArray:
         """Return what each entry's error is likely to cost on other text.
 
         That is its pivot, unless one direction holds most of H. The damping grows with that
         direction, though others make up for nearly all of an error in it. So the cost is held to
         a multiple of that under H itself, as far as there are tokens enough to trust that.
         """
-        share = np.clip(OTHER_TEXT * (1 - self._damping() / self.pivots), 0, 1)
+        share = np.clip(OTHER_TEXT * (1 - self._damping(each) / self.pivots), 0, 1)
         share += doubt_for(len(self.order), tokens) * (1 - share)
         return np.asarray(self.pivots * (self.unit * share))
 
-    def _damping(self) -> NDArray:
+    def _damping(self, each: Each) -> NDArray:
         """Return the damping's part of each pivot: the diagonal of L^-1 diag(added) L^-T.
 
         It is exact while each entry has a probe of its own. More entries share them, with random
@@ -62,12 +62,20 @@ class Factor(NamedTuple):
         probes = np.zeros((len(entries), min(len(entries), PROBES)), np.float32)
         probes[entries, entries % PROBES] = signs * np.sqrt(self.added)
         solved = np.empty_like(probes)
-        for panel in self.lower:  # solves L solved = probes
-            height, stop = panel.shape
-            start = stop - height
-            corner = panel[:, start:] + np.eye(height, dtype=np.float32)
-            rest = probes[start:stop] - panel[:, :start] @ solved[:start]
-            solved[start:stop] = _inverse(corner) @ rest
+
+        def invert_corner(panel: NDArray) -> NDArray:
+            return _inverse(panel[:, -len(panel) :] + np.eye(len(panel), dtype=np.float32))
+
+        def solve(some: slice) -> None:
+            """Solve L solved = probes, for some of the probes."""
+            for panel, inverse in zip(self.lower, inverses, strict=True):
+                height, stop = panel.shape
+                start = stop - height
+                rest = probes[start:stop, some] - panel[:, :start] @ solved[:start, some]
+                solved[start:stop, some] = inverse @ rest
+
+        inverses = results_of(self.lower, invert_corner, each)
+        each(pieces(*probes.T.shape), solve)
         damping = np.empty(len(self.order))
         damping[self.order] = self.added + np.square(solved - probes).sum(axis=1)
         return damping

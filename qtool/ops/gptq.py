@@ -25,7 +25,7 @@ from qtool.ops.factor import Factor, factorize
 from qtool.ops.products import Band, MatrixStatistics
 from qtool.ops.round_tile import Tile
 from qtool.ops.rounders import Rounder
-from qtool.ops.sharing import Each, in_turn, panels, results_of
+from qtool.ops.sharing import Each, each_or_within, panels, results_of
 from qtool.types.dtype import NDArray
 
 TILE_ROWS = 128
@@ -52,10 +52,8 @@ def round_with_feedback(
 ) -> None:
     """Give the matrix GPTQ's codes. `factor` is that of H."""
     height, width = weights.shape
-    if len(known.bands) == 1:  # the threads share its factorization
-        bands = [_coupled(known.bands[0], known.tokens, each)]
-    elif known.bands:
-        bands = results_of(known.bands, lambda band: _coupled(band, known.tokens, in_turn), each)
+    if known.bands:
+        bands = each_or_within(known.bands, partial(_coupled, known.tokens), each)
     else:
         bands = [_Rows(np.arange(part.start, part.stop)) for part in panels(height, FREE_ROWS)]
     levels = np.empty(weights.shape, np.float32)
@@ -64,7 +62,7 @@ def round_with_feedback(
     rounder.store(levels)
 
 
-def _coupled(band: Band, tokens: int | None, each: Each) -> _Rows:
+def _coupled(tokens: int | None, band: Band, each: Each) -> _Rows:
     """Return a band's rows in their order of rounding, with the shares that they pass on."""
     factor = row_factor(band, tokens, each)
     shares = factor.dense()

@@ -33,6 +33,15 @@ def results_of(items: Sequence[Any], work: Callable[[Any], Result], each: Each) 
     return [results[number] for number in range(len(items))]
 
 
+def each_or_within(
+    items: Sequence[Any], work: Callable[[Any, Each], Result], each: Each
+) -> list[Result]:
+    """Give each item a thread, or a lone item all of them. `work` is told which by its `Each`."""
+    if len(items) == 1:
+        return [work(items[0], each)]
+    return results_of(items, lambda item: work(item, in_turn), each)
+
+
 def panels(count: int, size: int = PANEL) -> list[slice]:
     return [slice(first, min(first + size, count)) for first in range(0, count, size)]
 

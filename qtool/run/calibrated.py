@@ -1,21 +1,22 @@
 """Runs quantize with a method that chooses the codes, or with the error of the layer's output.
 
-The tensor is held in memory, and converted one matrix at a time: a layer, or one of its experts.
+The tensor is held in memory, and converted by matrices: a layer, or one of its experts.
 The device chooses the scales. The host's CPU then chooses the codes and measures their error.
 """
 
 from __future__ import annotations
 
 import json
+from copy import copy as shallow_copy
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
-from qtool.arrays import Entry, Memory, Reader, Writer, copy
+from qtool.arrays import Entry, Header, Memory, Reader, Writer, copy
 from qtool.errors import InputError
 from qtool.ops.base import Chunk, Loading, Op, Parameters, Tally
 from qtool.ops.factor import damped, factorize
@@ -27,10 +28,12 @@ from qtool.plan.dequantize import DequantizeJob, DequantizePlanner
 from qtool.plan.ggml import GgmlJob
 from qtool.plan.options import DequantizeOptions
 from qtool.plan.quantize import QuantizeJob
+from qtool.plan.statistics import TensorStatistics
 from qtool.run.blas import one_blas_thread
 from qtool.run.dequantize import dequantized, run_dequantize
 from qtool.run.fitting import run_quantize
 from qtool.run.ggml import run_ggml
+from qtool.run.matrices import each_matrix
 from qtool.run.quantize import values_of
 from qtool.run.stream import Stream, cut
 from qtool.types.dtype import DType, NDArray
@@ -48,14 +51,25 @@ def run_calibrated(stream: Stream, job: CalibratedJob, out: Entry[Writer]) -> li
     if job.finished:
         held.load(job.finished)
     elif job.statistics:
-        for number in range(job.matrices):
-            weights = held.original(number)
-            held.convert(number, weights, job.statistics.matrix(number, weights))
+        held.convert_all(job.statistics)
     else:
         raise InputError(f"--calibrate {job.method.name} needs a model to run, and not one tensor")
     held.write(out)
     stream.count(held.tally)
     return [text for text in dict.fromkeys(held.warnings) if text not in job.warnings]
+
+
+class _Part(NamedTuple):
+    """The codes and scales of a whole tensor or of one matrix, with the job that writes them."""
+
+    job: CodesJob
+    codes: Memory
+    chosen: dict[str, Memory]
+
+    def decoder(self, dtype: DType) -> DequantizeJob:
+        parameters = {**self.job.given, **self.chosen}
+        held = Entry[Reader](self.job.source.name, self.codes, self.job.granularity, parameters)
+        return DequantizePlanner(DequantizeOptions(dtype=dtype)).plan(held)
 
 
 class HeldTensor:
@@ -70,7 +84,7 @@ class HeldTensor:
         self.width = self.codes.shape[-1]
         self.height = self.codes.size // self.width // job.matrices
         self.warnings: list[str] = []
-        self._has_all_scales = False
+        self._whole, self._has_all_scales = _Part(whole, self.codes, self.chosen), False
         self._advance = stream.advance
 
     def original(self, number: int) -> NDArray:
@@ -80,8 +94,34 @@ class HeldTensor:
 
     def restored(self, number: int) -> NDArray:
         """Return what the codes of a matrix stand for, in float32."""
-        values = dequantized(self.stream, self._decoder(FLOAT32))
+        if self.job.one_matrix:  # the other matrices may have no scales yet
+            part, number = self._share(self.job.one_matrix, number), 0
+        else:
+            part = self._whole
+        values = dequantized(self.stream, part.decoder(FLOAT32))
         return self._matrix(values, Loading(FLOAT32), number)
+
+    def convert_all(self, statistics: TensorStatistics) -> None:
+        """Convert every matrix: side by side, unless they share scales or bytes."""
+
+        def convert(held: HeldTensor, number: int) -> None:
+            weights = held.original(number)
+            held.convert(number, weights, statistics.matrix(number, weights))
+
+        def convert_apart(number: int, stream: Stream) -> HeldTensor:
+            held = shallow_copy(self)  # it has the same codes and scales
+            held.stream, held.tally, held.warnings = stream, stream.tally, []
+            convert(held, number)
+            return held
+
+        if self.job.one_matrix is None:
+            for number in range(self.job.matrices):
+                convert(self, number)
+            return
+        sizes = [self.height * self.width] * self.job.matrices
+        for held in each_matrix(self.stream, sizes, convert_apart):
+            self.tally.add(held.tally)
+            self.warnings += held.warnings
 
     @one_blas_thread()
     def convert(self, number: int, weights: NDArray, known: MatrixStatistics) -> None:
@@ -89,8 +129,7 @@ class HeldTensor:
         started, busy = perf_counter(), sum(self.tally.seconds.values())
         choose_codes, each = self.job.method.choose_codes, self.stream.each
         if not np.isfinite(weights.sum(dtype=np.float64)):
-            self._convert_whole()  # this refuses them, or else NaN stands for 0
-            weights = np.nan_to_num(weights, posinf=0, neginf=0)
+            weights = self._without_nan(weights)
         target = weights if known.target is None else known.target
         if choose_codes and known.products is not None and known.products.any():
             together = self.codes.dtype.together if isinstance(self.codes.dtype, GgmlType) else 1
@@ -130,11 +169,19 @@ class HeldTensor:
         if not self.job.fake:
             stream.map(self.codes, target)
         elif target.dtype is FLOAT64:
-            restored = dequantized(stream, self._decoder(FLOAT32))
+            restored = dequantized(stream, self._whole.decoder(FLOAT32))
             stream.map(stream.through(restored, FLOAT64, partial(stream.call, WIDEN)), target)
         else:
-            self.warnings += run_dequantize(stream, self._decoder(target.dtype), out)
+            self.warnings += run_dequantize(stream, self._whole.decoder(target.dtype), out)
         self.tally.add(Tally(seconds=stream.tally.seconds))  # what it saturated are no codes
+
+    def _without_nan(self, weights: NDArray) -> NDArray:
+        """Return the weights with 0 in place of NaN, if `--nan zero` allows that."""
+        if np.isinf(weights).any() or not self.job.whole.zero_nan:
+            self._convert_whole()  # this refuses them, and names their place in the tensor
+        if self.job.one_matrix:  # otherwise they are counted as the whole tensor gets its scales
+            self.stream.count(Tally(nans=int(np.isnan(weights).sum())))
+        return np.nan_to_num(weights)
 
     def _warn_of(self, known: MatrixStatistics, extra_damping: float | None) -> None:
         assert known.products is not None
@@ -160,12 +207,17 @@ class HeldTensor:
             feed=Feed(entry, Loading(FLOAT32)),
             importance=Memory.of(importance, FLOAT32) if job.importance else None,
         )
+        return self._run(self._share(job, number))
 
-        def share(whole: Memory, size: int, shape: tuple[int, ...]) -> Memory:
-            return Memory(whole.dtype, shape, whole.view(number * size if shape else 0, size))
+    def _share(self, job: CodesJob, number: int) -> _Part:
+        """Return one matrix's share of the codes and scales. `job` is that for one matrix."""
 
-        chosen = {k: share(self.chosen[k], v.size, v.shape) for k, v in job.chosen.items()}
-        return self._run(job, share(self.codes, values.size, values.shape), chosen)
+        def share(whole: Memory, like: Header) -> Memory:
+            start = number * like.size if like.shape else 0
+            return Memory(whole.dtype, like.shape, whole.view(start, like.size))
+
+        chosen = {name: share(self.chosen[name], like) for name, like in job.chosen.items()}
+        return _Part(job, share(self.codes, job.source.values), chosen)
 
     def _convert_whole(self) -> int:
         """Give the whole tensor its scales and nearest codes, once."""
@@ -176,9 +228,10 @@ class HeldTensor:
             # Errors will move to the columns that count least, so none may count for nothing.
             raised = np.apply_along_axis(damped, -1, job.importance.values())
             job = replace(job, importance=Memory.of(raised, FLOAT32))
-        return self._run(job, self.codes, self.chosen)
+        return self._run(self._whole._replace(job=job))
 
-    def _run(self, job: CodesJob, codes: Memory, chosen: dict[str, Memory]) -> int:
+    def _run(self, part: _Part) -> int:
+        job, codes, chosen = part
         own, out = self.stream.branch(), Entry[Writer](job.source.name, codes, parameters=chosen)
         if isinstance(job, GgmlJob):
             self.warnings += run_ggml(own, job, out)
@@ -204,12 +257,6 @@ class HeldTensor:
 
     def _call_on_host(self, op: Op, chunk: Chunk) -> None:
         self.stream.count(self.stream.host_kernel(op)(chunk))
-
-    def _decoder(self, dtype: DType) -> DequantizeJob:
-        whole = self.job.whole
-        parameters = {**whole.given, **self.chosen}
-        held = Entry[Reader](whole.source.name, self.codes, whole.granularity, parameters)
-        return DequantizePlanner(DequantizeOptions(dtype=dtype)).plan(held)
 
     def _matrix(self, reader: Reader, loading: Loading, number: int) -> NDArray:
         start, stop = (n * self.height * self.width for n in (number, number + 1))

@@ -65,8 +65,11 @@ def test_it_serves_models_with_two_stacks_shared_blocks_or_no_logits(name, run, 
 def test_the_sensitivity_predicts_what_gptq_then_loses(run, report):
     from contextlib import closing
 
+    from qtool.devices import open_device
     from qtool.models.calibration.lookup import ModelStatistics
+    from qtool.models.calibration.sensitivity import sensitivity_of
     from qtool.run.files import Files, read_options
+    from qtool.run.stream import Stream
 
     saved("LlamaForCausalLM")
     run("observe model -o seen.safetensors", TEXT)
@@ -77,9 +80,10 @@ def test_the_sensitivity_predicts_what_gptq_then_loses(run, report):
         source = files.open("model")
         shapes = {name: array.shape for name, array in original.items()}
         statistics = ModelStatistics(files.statistics("seen.safetensors"), source, shapes)
+        stream = Stream(open_device()[0])
         for tensor in result["tensors"]:
             name = tensor["name"]
-            rows, columns = statistics.sensitivity(source.entries[name])
+            rows, columns = sensitivity_of(source.entries[name], statistics, stream)
             predicted = rows[0] @ np.square(nearest[name] - original[name]) @ columns[0]
             assert 0.7 < predicted / tensor["predicted_kl"] < 5
 

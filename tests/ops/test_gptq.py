@@ -358,6 +358,49 @@ def test_nan_is_an_error_or_zero():
     assert_same(qtool.quantize(weights, nan="zero", **options).data, wanted.data)
 
 
+@pytest.mark.parametrize("case", ["int4", "nvfp4", "q4_0"])
+def test_nan_in_one_expert_leaves_the_codes_of_the_others(case):
+    weights, inputs = layer(12, 64)
+    products = np.array([products_of(inputs[first::3]) for first in range(3)])
+    weights, options = weights.reshape(3, 4, 64), dict(calibrate="gptq", **CASES[case])
+    weights[2, 1, 7] = 0
+    wanted = qtool.quantize(weights, products=products, **options)
+    weights[2, 1, 7] = np.nan
+    with pytest.raises(InputError, match=r"1 NaN, the first at \[2, 1, 7\]"):
+        qtool.quantize(weights, products=products, **options)
+    assert_same(qtool.quantize(weights, products=products, nan="zero", **options).data, wanted.data)
+
+
+@pytest.mark.parametrize("case", ["int4", "nvfp4", "q4_k"])
+def test_experts_on_several_threads_get_the_codes_of_one_thread(case, device):
+    weights, inputs = layer(30, 256)
+    products = np.array([products_of(inputs[first::5]) for first in range(5)])
+    options = dict(calibrate="gptq", products=products, stats=True, **CASES[case])
+    wanted = qtool.quantize(weights.reshape(5, 6, 256), threads=1, **options)
+    got = qtool.quantize(weights.reshape(5, 6, 256), threads=3, device=device, **options)
+    assert_same(got.data, wanted.data)
+    assert (got.saturated, got.output_sqnr_db) == (wanted.saturated, wanted.output_sqnr_db)
+
+
+@pytest.mark.parametrize("case", ["int4-signed", "uint4", "nvfp4", "mxfp4"])
+def test_an_expert_is_measured_without_the_scales_of_later_ones(case, monkeypatch):
+    class Dirty(Memory):
+        """New memory may hold anything. All ones are NaN in any type of scales."""
+
+        def __init__(self, dtype, shape, data=None):
+            super().__init__(dtype, shape, data)
+            if data is None:
+                self.data.view(np.uint8)[:] = 255
+
+    weights, inputs = layer(12, 64)
+    products = np.array([products_of(inputs[first::3]) for first in range(3)])
+    options = dict(calibrate="gptq", products=products, stats=True, threads=1, **CASES[case])
+    monkeypatch.setattr("qtool.run.calibrated.Memory", Dirty)
+    tensor = qtool.quantize(weights.reshape(3, 4, 64), **options)
+    restored = values_of(tensor).reshape(12, 64)
+    assert tensor.sqnr_db == pytest.approx(output_sqnr(weights, restored, np.eye(64)), 1e-6)
+
+
 def test_min_sqnr_judges_the_output():
     weights, inputs = layer(16, 256)
     options = dict(products=products_of(inputs), min_sqnr=24, **INT4)
@@ -397,9 +440,9 @@ def test_the_damping_does_not_inflate_the_cost_of_errors(mean, rng):
     exact = np.diag(moves @ products[np.ix_(factor.order, factor.order)] @ moves.T)
     damped = factor.pivots[factor.order] * factor.unit
     expected = np.minimum(2 * exact, damped).sum()
-    assert factor.costs(tokens).sum() == pytest.approx(expected, rel=0.1)
+    assert factor.costs(tokens, in_turn).sum() == pytest.approx(expected, rel=0.1)
     assert damped.sum() > 20 * exact.sum() or not mean
-    assert factor.costs(1).sum() == pytest.approx(damped.sum(), rel=0.01)
+    assert factor.costs(1, in_turn).sum() == pytest.approx(damped.sum(), rel=0.01)
 
 
 def test_the_damping_of_a_few_huge_inputs_does_not_lower_the_cost_of_the_others(rng):
@@ -410,5 +453,5 @@ def test_the_damping_of_a_few_huge_inputs_does_not_lower_the_cost_of_the_others(
     x[:, -1] = x[:, 0] * 3
     triangle = np.float32((x.T @ x / tokens)[np.tril_indices(width)])
     factor = factorize(triangle, np.arange(width), tokens, in_turn)
-    shares = factor.costs(tokens) / (factor.pivots * factor.unit)
+    shares = factor.costs(tokens, in_turn) / (factor.pivots * factor.unit)
     assert shares[8:-1] == pytest.approx(1) and np.median(shares[:8]) < 0.5

@@ -11,7 +11,6 @@ import math
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
@@ -23,25 +22,14 @@ from qtool.formats.statistics_file import sample_of
 from qtool.models.names import expert_of, place
 from qtool.models.targets.llama_cpp.checkpoint_names import gguf_names
 from qtool.models.targets.llama_cpp.names import EMBEDDINGS, HEAD
-from qtool.ops.factor import factorize
-from qtool.ops.gptq import row_factor
 from qtool.ops.products import keys_of
-from qtool.ops.sharing import in_turn
 from qtool.plan.statistics import TensorStatistics
-from qtool.types.dtype import NDArray, Shape
+from qtool.types.dtype import Shape
 
 COMPARED = 32  # weights at each end of a model whose samples are compared
 _STACK_OF = {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj", "down_proj": "down_proj"}
 # Some families store these as K x N, and others as N x K.
 _EITHER_WAY = re.compile(r".*\.(c_(attn|fc|proj)\.weight|experts\.(gate_up|down)_proj)")
-
-
-class Sensitivity(NamedTuple):
-    """A tensor whose nearest codes have the errors E adds about sum(rows * columns * E^2) to the
-    model's KL divergence, once GPTQ has chosen its codes."""
-
-    rows: NDArray  # [experts or 1, N], in the tensor's own order
-    columns: NDArray  # [experts or 1, K]
 
 
 class ModelStatistics:
@@ -116,27 +104,6 @@ class ModelStatistics:
             if weight.input in self.file.cache
         }
 
-    def sensitivity(self, entry: Entry[Reader]) -> Sensitivity | None:
-        """Return None without the tensor's gradients. This reads it, and factors its products."""
-        statistics, values = self.of(entry), entry.values
-        if not (statistics and statistics.gradients and _is_readable(entry)):
-            return None
-        width, size = values.shape[-1], values.size // statistics.experts
-        found = Sensitivity(*(np.zeros((statistics.experts, n)) for n in (size // width, width)))
-        for expert in range(statistics.experts):
-            weights = values.dtype.decode(values.chunk(expert * size, size), size)
-            known = statistics.matrix(expert, weights.reshape(-1, width))
-            if known.products is None or known.row_squares is None:
-                return None
-            factor = factorize(known.products, np.arange(width), known.tokens, in_turn)
-            found.columns[expert] = factor.costs(known.tokens)
-            found.rows[expert] = known.row_squares / 2
-            for band in known.bands:
-                if known.row_squares[band.rows].any():
-                    factor = row_factor(band, known.tokens, in_turn)
-                    found.rows[expert, band.rows] = factor.costs(known.tokens) / 2
-        return found
-
     @cached_property
     def _layers(self) -> dict[int | None, list[Weight]]:
         """The file's weights by their layer's number. Expert 0 stands for all."""
@@ -172,7 +139,7 @@ class ModelStatistics:
         named, weights = self._by_name(entry.name, entry.values.shape), self.file.weights
         if not (weights and _is_gguf_name(entry.name)) or entry.name in weights:
             return named
-        if named and not (named.sample and _is_readable(entry)):
+        if named and not (named.sample and is_readable(entry)):
             return named
         if named and (not _holds_first_row(named, entry.name) or _agrees(named, entry)):
             return named
@@ -208,7 +175,7 @@ class ModelStatistics:
 
     def _by_first_row(self, entry: Entry[Reader]) -> Weight | None:
         """Return the weight of the same layer that has this GGUF tensor's first row."""
-        if not (self.file.weights and _is_gguf_name(entry.name) and _is_readable(entry)):
+        if not (self.file.weights and _is_gguf_name(entry.name) and is_readable(entry)):
             return None
         values, width = entry.values, entry.values.shape[-1]
         key = keys_of(values.dtype.decode(values.chunk(0, width), width))
@@ -260,7 +227,7 @@ def _size(weight: Weight, shape: Shape) -> int:
 
 def _comparable(weight: Weight, name: str, source: Input) -> bool:
     entry = source.entries.get(name)
-    return bool(weight.sample and entry and _is_readable(entry) and _holds_first_row(weight, name))
+    return bool(weight.sample and entry and is_readable(entry) and _holds_first_row(weight, name))
 
 
 def _holds_first_row(weight: Weight, name: str) -> bool:
@@ -268,7 +235,7 @@ def _holds_first_row(weight: Weight, name: str) -> bool:
     return name == weight.name or name not in gguf_names(weight.name)[2:]
 
 
-def _is_readable(entry: Entry[Reader]) -> bool:
+def is_readable(entry: Entry[Reader]) -> bool:
     values = entry.values
     plain = values.dtype.is_wide_float and not entry.quantized and not values.sequential
     return plain and len(values.shape) > 1 and values.size > 0
