@@ -9,6 +9,7 @@ from conftest import DATA, require_device
 
 import qtool
 from qtool.ops.factor import factorize
+from qtool.run.blas import _libraries
 
 VALUES, CODES = np.float32([[0, 0.25], [0.75, 200]]), [[1, 1], [3, 255]]
 MAIN_JOB = "quantize in.npy --scale 0.5 --offset 1"
@@ -39,6 +40,7 @@ def test_the_main_job_on_each_opencl_driver(report):
 
 
 def test_blas_has_one_thread_during_gptq_and_its_own_number_afterwards(monkeypatch):
+    _libraries.cache_clear()  # SciPy may have brought a second BLAS since qtool looked for NumPy's
     blas, during = threadpoolctl.ThreadpoolController().select(user_api="blas"), []
     if not blas.info():
         pytest.skip("NumPy's BLAS has no setting for its threads")
