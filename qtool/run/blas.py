@@ -1,6 +1,6 @@
 """Keeps NumPy's BLAS to one thread while qtool's own threads call it.
 
-Otherwise each of them would start work on every core, which takes nearly three times as long.
+Otherwise each of them would start work on every core, which takes several times as long.
 """
 
 from __future__ import annotations
@@ -12,29 +12,24 @@ from functools import cache
 from typing import Any
 
 _lock = threading.Lock()
-_limit = ExitStack()
-_users = 0
 
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """The limit holds for the whole process, so the first user sets it and the last lifts it."""
-    global _users
-    with _lock:
-        if not _users:
-            _limit.enter_context(_libraries().limit(limits=1, user_api="blas"))
-        _users += 1
-    try:
-        yield
-    finally:
+    """Set the limit unless it holds already, and lift it again on the same thread.
+
+    Some builds of BLAS have one limit for the process, and others one for each thread. So this is
+    called both by a thread that shares work out, and by those that do it.
+    """
+    with ExitStack() as stack:
         with _lock:
-            _users -= 1
-            if not _users:
-                _limit.close()
+            if any(library["num_threads"] != 1 for library in _libraries().info()):
+                stack.enter_context(_libraries().limit(limits=1))
+        yield
 
 
 @cache
 def _libraries() -> Any:
     from threadpoolctl import ThreadpoolController
 
-    return ThreadpoolController()
+    return ThreadpoolController().select(user_api="blas")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from qtool.plan.gemm import GemmJob
 from qtool.plan.ggml import GgmlJob
 from qtool.plan.job import Job, Plan
 from qtool.plan.quantize import QuantizeJob
+from qtool.run.blas import one_blas_thread
 from qtool.run.calibrated import run_calibrated
 from qtool.run.cast import run_cast
 from qtool.run.dequantize import run_dequantize
@@ -122,7 +124,9 @@ def run_plan(
             run(index, 1)
         else:
             small.append(index)
-    stream.each(small, lambda index: run(index, 1))
+    uses_blas = any(plan.jobs[index].on_host for index in small)
+    with one_blas_thread() if uses_blas else nullcontext():
+        stream.each(small, lambda index: run(index, 1))
     return outcomes
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from qtool.ops.sharing import Result, results_of
+from qtool.run.blas import one_blas_thread
 from qtool.run.stream import Stream
 
 MOST_FOR_ONE_THREAD = 1 << 23  # weights: each thread holds its matrix, and several copies of it
 
 
+@one_blas_thread()
 def each_matrix(
     stream: Stream, sizes: Sequence[int], work: Callable[[int, Stream], Result]
 ) -> list[Result]:

@@ -9,7 +9,6 @@ from conftest import DATA, require_device
 
 import qtool
 from qtool.ops.factor import factorize
-from qtool.run.blas import _libraries
 
 VALUES, CODES = np.float32([[0, 0.25], [0.75, 200]]), [[1, 1], [3, 255]]
 MAIN_JOB = "quantize in.npy --scale 0.5 --offset 1"
@@ -39,8 +38,8 @@ def test_the_main_job_on_each_opencl_driver(report):
         assert codes.data.tolist() == CODES
 
 
-def test_blas_has_one_thread_during_gptq_and_its_own_number_afterwards(monkeypatch):
-    _libraries.cache_clear()  # SciPy may have brought a second BLAS since qtool looked for NumPy's
+@pytest.mark.parametrize("experts", [1, 12])
+def test_blas_has_one_thread_during_gptq_and_its_own_number_afterwards(experts, monkeypatch):
     blas, during = threadpoolctl.ThreadpoolController().select(user_api="blas"), []
     if not blas.info():
         pytest.skip("NumPy's BLAS has no setting for its threads")
@@ -52,10 +51,15 @@ def test_blas_has_one_thread_during_gptq_and_its_own_number_afterwards(monkeypat
         during.append(threads())
         return factorize(*arguments)
 
+    def convert():
+        weights, products = np.ones((experts, 4, 64)), np.tile(np.eye(64), (experts, 1, 1))
+        options = {"dtype": "int8", "block_size": 32, "calibrate": "gptq", "threads": 3}
+        qtool.quantize(weights, products=products, **options)
+
     monkeypatch.setattr("qtool.run.calibrated.factorize", watched)
     with blas.limit(limits=2):
-        qtool.quantize(VALUES, dtype="int8", calibrate="gptq", products=np.eye(2))
-        assert (during, threads()) == ([{1}], {2})
+        convert()
+        assert (during, threads()) == ([{1}] * experts, {2})
 
 
 def test_tables_help_and_errors(run):

@@ -26,7 +26,6 @@ class Sensitivity(NamedTuple):
     columns: NDArray  # [experts or 1, K]
 
 
-@one_blas_thread()
 def sensitivity_of(
     entry: Entry[Reader], model: ModelStatistics, stream: Stream
 ) -> Sensitivity | None:
@@ -47,6 +46,7 @@ def sensitivity_of(
     return Sensitivity(*map(np.stack, zip(*found, strict=True)))
 
 
+@one_blas_thread()
 def _of_matrix(known: MatrixStatistics, each: Each) -> Sensitivity | None:
     if known.products is None or known.row_squares is None:
         return None
