@@ -27,13 +27,14 @@ class WordPacking:
         self.shift = 1 << (bits - 1) if dtype.lowest < 0 else 0
         # The top bit of each code in a byte.
         self._signs = np.uint8(self.shift * (255 // int(self.unsigned.highest)))
-        self.cycle = columns * self.per_word if down_columns else columns
-        self.words = columns if down_columns else ceil_div(columns, self.per_word)
-        self.stored = Header(
-            INT32, (ceil_div(rows, self.per_word) if down_columns else rows, self.words)
-        )
-        if not down_columns and columns % self.per_word == 0:  # no row is padded
-            self.cycle, self.words = self.per_word, 1
+        if down_columns:
+            self.stored = Header(INT32, (ceil_div(rows, self.per_word), columns))
+            self.cycle = columns * self.per_word
+        else:
+            self.stored = Header(INT32, (rows, ceil_div(columns, self.per_word)))
+            is_padded = columns % self.per_word > 0
+            self.cycle = columns if is_padded else self.per_word
+        self.words = ceil_div(self.cycle, self.per_word)
 
     def in_step(self, start: int, count: int) -> bool:
         """Return whether these values are whole words, so that only their sign bits differ."""
@@ -88,7 +89,7 @@ class PackedWriter(Writer):
     def write(self, start: int, data: NDArray) -> None:
         packing, cycle = self.packing, self.packing.cycle
         count = self.count_in(start, data)
-        if packing.in_step(start, count) and start % cycle == count % cycle == 0:
+        if packing.in_step(start, count):
             self.stored.write(start // packing.per_word, packing.flip(data).view(np.int32))
             return
         codes = self.dtype.decode(data, count)
