@@ -75,7 +75,7 @@ QT_INLINE void fit_vectors(TABLE GgmlType *t, const Part *part, i32 n, i32 toget
         Codes signs = negated(t, part->x + at, part->w + at, step);
         fit->signs[at / SIGNS_TOGETHER] = signs;
         EACH_OF_FEW(i, SIGNS_TOGETHER)
-        x[at + i] = with_bits(bits_of(part->x[at + i]) ^ (Bits)signs >> i << 31);
+            x[at + i] = with_bits(bits_of(part->x[at + i]) ^ (Bits)signs >> i << 31);
     }
     for (i32 at = 0; at < n; at += together) {
         const Reals *w = part->w + at;

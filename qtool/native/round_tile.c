@@ -68,6 +68,7 @@ QT_INLINE i64 round_rows(Tile tile, i64 top, i64 rows, float *down, Rounding how
     start_rows(tile, top, rows, down);
     for (i64 left = (width - 1) / PATCH_WIDTH * PATCH_WIDTH; left >= 0; left -= PATCH_WIDTH) {
         const i64 columns = MIN(PATCH_WIDTH, width - left);
+        /* A whole patch gets a copy in which the compiler knows its width. */
         if (columns == PATCH_WIDTH)
             saturated += round_patch(tile, (Patch){top, rows, left, PATCH_WIDTH}, down, how);
         else saturated += round_patch(tile, (Patch){top, rows, left, columns}, down, how);
@@ -75,7 +76,9 @@ QT_INLINE i64 round_rows(Tile tile, i64 top, i64 rows, float *down, Rounding how
         Matrix shares = {tile.column_shares + left * width, width, 1};
         add_product(found(tile, top, ACROSS), step, errors, shares, rows, columns, left);
     }
-    for (i64 row = top; row < top + rows; row++) EACH(width) found(tile, row, ACROSS)[i] += found(tile, row, ERRORS)[i];
+    for (i64 row = top; row < top + rows; row++) {
+        EACH(width) found(tile, row, ACROSS)[i] += found(tile, row, ERRORS)[i];
+    }
     return saturated;
 }
 
