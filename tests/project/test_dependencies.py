@@ -51,14 +51,11 @@ def test_blas_has_one_thread_during_gptq_and_its_own_number_afterwards(experts, 
         during.append(threads())
         return factorize(*arguments)
 
-    def convert():
-        weights, products = np.ones((experts, 4, 64)), np.tile(np.eye(64), (experts, 1, 1))
-        options = {"dtype": "int8", "block_size": 32, "calibrate": "gptq", "threads": 3}
-        qtool.quantize(weights, products=products, **options)
-
+    weights, products = np.ones((experts, 4, 64)), np.tile(np.eye(64), (experts, 1, 1))
+    options = {"dtype": "int8", "block_size": 32, "calibrate": "gptq", "threads": 3}
     monkeypatch.setattr("qtool.run.calibrated.factorize", watched)
     with blas.limit(limits=2):
-        convert()
+        qtool.quantize(weights, products=products, **options)
         assert (during, threads()) == ([{1}] * experts, {2})
 
 
