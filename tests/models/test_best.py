@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +9,7 @@ import pytest
 from conftest import assert_same
 from safetensors.numpy import load_file
 from test_observe import WORDS, save
+from test_ranks import torchrun
 
 import qtool
 from qtool.errors import InputError
@@ -205,9 +204,7 @@ def test_two_processes_share_the_windows_and_sum_their_statistics(run, report):
         "qtool.convert('quantize', 'model', 'two', dtype='int4', block_size=32, fake=True,\n"
         "              calibrate='best', report='two.json', **text)\n"
     )
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    local = ["--master-addr", "127.0.0.1", "--master-port", str(20_000 + os.getpid() % 10_000)]
-    subprocess.run([*torchrun, *local, "both.py"], check=True, timeout=300)
+    torchrun("both.py")
     run("observe model -o one.safetensors", TEXT)
     run(BEST, "-o one")
     one, two = load_file("one.safetensors"), load_file("two.safetensors")
