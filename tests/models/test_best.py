@@ -99,21 +99,21 @@ def test_the_name_of_the_partial_work_is_the_same_in_every_process():
 
 
 def test_a_stopped_run_goes_on_and_no_other_run_takes_its_work(run, report, monkeypatch):
-    from qtool.run.calibrated import HeldTensor
+    from qtool.run.calibrated import Matrix
 
     saved("MixtralForCausalLM")
     own_text = f"{INT4} --calibrate best --context 16 --max-tokens 256"
     run(own_text, "-o whole")
-    converted, convert = [], HeldTensor.convert
+    converted, convert = [], Matrix.convert
 
-    def counting(held, *given):
+    def counting(matrix, *given):
         if len(converted) == 20:
             converted.append(None)
             raise InputError("stopped")
-        converted.append(held.job.source.name)
-        convert(held, *given)
+        converted.append(matrix.job.source.name)
+        convert(matrix, *given)
 
-    monkeypatch.setattr(HeldTensor, "convert", counting)
+    monkeypatch.setattr(Matrix, "convert", counting)
     run(own_text, "-o out", status=2)
     assert not Path("out").exists()
 

@@ -87,7 +87,7 @@ def test_an_expert_is_measured_without_the_scales_of_later_ones(case, monkeypatc
     weights, inputs = layer(12, 64)
     products = products_of_experts(inputs, 3)
     options = dict(calibrate="gptq", products=products, stats=True, threads=1, **CASES[case])
-    monkeypatch.setattr("qtool.run.calibrated.Memory", Dirty)
+    monkeypatch.setattr("qtool.run.held.Memory", Dirty)
     tensor = qtool.quantize(weights.reshape(3, 4, 64), **options)
     restored = values_of(tensor).reshape(12, 64)
     assert tensor.sqnr_db == pytest.approx(output_sqnr(weights, restored, np.eye(64)), 1e-6)

@@ -19,7 +19,8 @@ from qtool.models.frameworks.streams import Stage, Streams
 from qtool.ops.products import MatrixStatistics
 from qtool.plan.codes import CalibratedJob
 from qtool.plan.job import Plan
-from qtool.run.calibrated import HeldTensor
+from qtool.run.calibrated import Matrix
+from qtool.run.held import HeldTensor
 from qtool.run.stream import Stream
 
 Parts = dict[Stage, list["Part"]]
@@ -69,11 +70,13 @@ def convert_in_order(
                     held[job] = HeldTensor(stream, job)
                     if is_saved:
                         held[job].load(partial.path_of(job))
-                weights = held[job].original(number)
+                matrix = Matrix(held[job], number, held[job].stream.branch())
+                weights = matrix.original()
                 if not is_saved:
                     alike = MatrixStatistics(np.ones(weights.shape[1], np.float32))
-                    held[job].convert(number, weights, streams.statistics(stage, weights) or alike)
-                streams.replace(stage, weights, held[job].restored(number))
+                    matrix.convert(weights, streams.statistics(stage, weights) or alike)
+                streams.replace(stage, weights, matrix.restored())
+                matrix.finish()
             if number == job.matrices - 1:
                 tensor = held.pop(job)
                 if not is_saved:
