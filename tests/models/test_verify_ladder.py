@@ -20,6 +20,15 @@ def ladder(run):
     return ["m-IQ3_S.gguf", "m-Q8_0.gguf"]
 
 
+def whole_comparison(llama_cpp, *arguments):
+    """llama-perplexity may exit before its logging thread has written all. Then it runs again."""
+    for _ in range(50):
+        log = llama(llama_cpp, "perplexity", *arguments, "--kl-divergence")
+        if "Same top p:" in log:  # the last line
+            return log
+    pytest.fail(f"llama-perplexity never finished its log:\n{log[-2000:]}")
+
+
 @consumers
 def test_the_figures_are_llama_perplexitys(ladder, run, report, llama_cpp):
     # In float32, llama.cpp does not round the layers' inputs, which transformers never does.
@@ -27,7 +36,7 @@ def test_the_figures_are_llama_perplexitys(ladder, run, report, llama_cpp):
     run("cast m-f16.gguf --dtype f32 -o m-f32.gguf")
     sample = "-c", 62, "--chunks", 4, "-t", 1, "--kl-divergence-base", "logits"
     llama(llama_cpp, "perplexity", "-m", "m-f32.gguf", "-f", "text.txt", *sample)
-    log = llama(llama_cpp, "perplexity", "-m", "wide.gguf", *sample, "--kl-divergence")
+    log = whole_comparison(llama_cpp, "-m", "wide.gguf", *sample)
     kl, error = map(float, re.search(r"Mean +KLD: +(\S+) ± +(\S+)", log).groups())
     found = report("verify m-f16.gguf m-IQ3_S.gguf", TEXT)
     assert found["positions"] == 4 * 30
