@@ -14,7 +14,7 @@ import numpy as np
 from qtool.arrays import Entry, Memory, Reader, Writer
 from qtool.errors import InputError
 from qtool.ops.base import Chunk, Loading, Op, Parameters, Tally
-from qtool.ops.factor import damped, factorize
+from qtool.ops.factor import factorize
 from qtool.ops.output_error import measure
 from qtool.ops.products import MatrixStatistics, diagonal
 from qtool.ops.rounders import BlockScales, GridVectors, Rounder, StoredScales
@@ -145,7 +145,7 @@ class Matrix:
         """Give it its scales and nearest codes, and return how many of those are clamped."""
         job = self.job.one_matrix
         if job is None:
-            return self._convert_whole()
+            return self.held.fill_once(self.stream, self.warnings)
         values = Memory(FLOAT32, job.source.values.shape, weights.reshape(-1))
         entry = Entry[Reader](job.source.name, values)
         job = replace(
@@ -155,17 +155,6 @@ class Matrix:
             importance=Memory.of(importance, FLOAT32) if job.importance else None,
         )
         return self.held.share_of(job, self.number).fill(self.stream, self.warnings)
-
-    def _convert_whole(self) -> int:
-        """Give the whole tensor its scales and nearest codes, once."""
-        if self.held.has_all_scales:
-            return 0
-        self.held.has_all_scales, job = True, self.job.whole
-        if self.job.method.choose_codes and job.importance:
-            # Errors will move to the columns that count least, so none may count for nothing.
-            raised = np.apply_along_axis(damped, -1, job.importance.values())
-            job = replace(job, importance=Memory.of(raised, FLOAT32))
-        return self.held.whole._replace(job=job).fill(self.stream, self.warnings)
 
     def _rounder(self) -> Rounder:
         whole, chosen, height = self.job.whole, self.held.chosen, self.held.height

@@ -12,6 +12,7 @@ import numpy as np
 
 from qtool.arrays import Entry, Header, Memory, Reader, Writer, copy
 from qtool.ops.base import Tally
+from qtool.ops.factor import damped
 from qtool.plan.codes import WIDEN, CalibratedJob, CodesJob
 from qtool.plan.dequantize import DequantizeJob, DequantizePlanner
 from qtool.plan.ggml import GgmlJob
@@ -51,7 +52,7 @@ class Codes(NamedTuple):
 
 
 class HeldTensor:
-    """It also gathers the counts and the warnings of its matrices."""
+    """A tensor's codes and scales, with the counts and the warnings of its finished matrices."""
 
     def __init__(self, stream: Stream, job: CalibratedJob) -> None:
         self.stream, self.job, whole = stream.branch(), job, job.whole
@@ -62,7 +63,7 @@ class HeldTensor:
         self.width = self.codes.shape[-1]
         self.height = self.codes.size // self.width // job.matrices
         self.warnings: list[str] = []
-        self.whole, self.has_all_scales = Codes(whole, self.codes, self.chosen), False
+        self.whole, self._has_all_scales = Codes(whole, self.codes, self.chosen), False
         self._advance = stream.advance
 
     def share_of(self, job: CodesJob, number: int) -> Codes:
@@ -74,6 +75,17 @@ class HeldTensor:
 
         chosen = {name: share(self.chosen[name], like) for name, like in job.chosen.items()}
         return Codes(job, share(self.codes, job.source.values), chosen)
+
+    def fill_once(self, stream: Stream, warnings: list[str]) -> int:
+        """Give the whole tensor its scales and nearest codes, unless it has them already."""
+        if self._has_all_scales:
+            return 0
+        self._has_all_scales, job = True, self.job.whole
+        if self.job.method.choose_codes and job.importance:
+            # Errors will move to the columns that count least, so none may count for nothing.
+            raised = np.apply_along_axis(damped, -1, job.importance.values())
+            job = replace(job, importance=Memory.of(raised, FLOAT32))
+        return self.whole._replace(job=job).fill(stream, warnings)
 
     def save(self, file: IO[bytes]) -> None:
         """Write all that `load` needs."""

@@ -69,9 +69,8 @@ def torchrun(*words):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the threads from /proc")
 @pytest.mark.parametrize("caller", ["", "starts", "ends", "starts ends"])
-def test_no_thread_that_exchanged_tensors_is_left_when_python_exits(caller, tmp_path, monkeypatch):
+def test_no_thread_that_exchanged_tensors_is_left_when_python_exits(caller, folder):
     """Such a thread can abort the process. The caller may start or end the default group."""
-    monkeypatch.chdir(tmp_path)
     Path("program.py").write_text(PROGRAM)
     assert "Traceback" not in torchrun("program.py", *caller.split())
     expected = {"sums": [3, 3], "groups": 2, "in the default group": 0, "stopped": True}
